@@ -1,0 +1,21 @@
+"""The errors that spec_exec raises on purpose. Each message names a cause and a remedy."""
+
+
+class SpecExecError(Exception):
+    """Base class of the errors below."""
+
+
+class ConfigError(SpecExecError, ValueError):
+    """An option or a prompt is invalid."""
+
+
+class CheckpointError(SpecExecError, ValueError):
+    """A checkpoint is missing, damaged, unsupported, or does not suit its partner."""
+
+
+class InsufficientMemoryError(SpecExecError, MemoryError):
+    """The weights or the KV cache do not fit."""
+
+
+class RequestError(SpecExecError, RuntimeError):
+    """A request failed while it ran, or the executor no longer takes requests."""

@@ -1,0 +1,171 @@
+"""The kernel interface over the C++ library. Shapes and dtypes are checked here, and indices there."""
+
+import math
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, float32, int64
+
+from spec_exec.kernels.cpu import library, packing
+from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, LinearWeight, Norm
+from spec_exec.kernels.memory import Arena, lazy_zeros
+
+_KV_SLACK = 64  # elements that a vector load may read past the last page
+
+
+class CpuKernels(Kernels):
+    torch_threads = 1  # torch's pool would spin on the cores that the kernels need
+    supports_int8 = True
+
+    def __init__(self, runtime: library.Runtime, dtype: torch.dtype) -> None:
+        self.name = f"cpu ({runtime.isa})"
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._runtime = runtime
+        self._arena = Arena()
+
+    def queued(self) -> AbstractContextManager[None]:
+        return self._runtime.queued()
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return stored if stored.itemsize == 2 else self.dtype  # widening as they are read loses nothing
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> LinearWeight:
+        return packing.pack(self._arena, weight, bias, torch.int8 if int8 else self.weight_dtype(weight.dtype), gated)
+
+    def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
+        def allocate(*page: int) -> Tensor:
+            size = (num_pages, shape.num_heads, *page)
+            return lazy_zeros((math.prod(size) + _KV_SLACK,), self.dtype)[:-_KV_SLACK].view(size)
+
+        keys, values = allocate(shape.head_dim, page_size), allocate(page_size, shape.head_dim)
+        return KvCache(keys, values, shape, num_pages, page_size)
+
+    def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
+        rows = packing.by_output(table.data)[tokens // packing.PANEL, tokens % packing.PANEL]
+        return rows.flatten(1)[:, : table.in_features].float().contiguous()
+
+    def linear(
+        self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        pointer, rows, inputs, outputs = self._runtime.pointer, x.shape[0], weight.in_features, weight.out_features
+        output = _empty((rows, outputs))
+        return self._runtime.submit(
+            library.LINEAR, output, weight,
+            pointer(x, float32, rows, inputs),
+            weight.data.data_ptr(),
+            0 if weight.scales is None else weight.scales.data_ptr(),
+            0 if weight.bias is None else weight.bias.data_ptr(),
+            pointer(norm.gain, float32, inputs) if norm else 0,
+            pointer(residual, float32, rows, outputs),
+            output.data_ptr(),
+            rows, inputs, outputs,
+            library.FORMATS[weight.data.dtype], weight.gated, self.dtype is torch.bfloat16,
+            norm.eps if norm else 0.0,
+        )  # fmt: skip
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        pointer, (rows, width) = self._runtime.pointer, x.shape
+        output = _empty((rows, width))
+        return self._runtime.submit(
+            library.RMS_NORM, output, None,
+            pointer(x, float32, rows, width), pointer(norm.gain, float32, width), output.data_ptr(),
+            rows, width, norm.eps,
+        )  # fmt: skip
+
+    def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+        pointer, rows, pairs = self._runtime.pointer, positions.shape[0], inv_freq.shape[0]
+        output = _empty((rows, 2 * pairs))
+        return self._runtime.submit(
+            library.ROTARY, output, None,
+            pointer(positions, int64, rows), pointer(inv_freq, float32, pairs), output.data_ptr(),
+            rows, pairs, scale,
+        )  # fmt: skip
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        pointer, (rows, width), dim = self._runtime.pointer, qkv.shape, cache.shape.head_dim
+        query_heads = _query_heads(width - 2 * cache.shape.num_heads * dim, cache)
+        queries = _empty((rows, query_heads * dim))
+        return self._runtime.submit(
+            library.ROPE_AND_CACHE, queries, cache,
+            pointer(qkv, float32, rows, width),
+            pointer(rotary, float32, rows, dim),
+            pointer(qk_norms[0].gain, float32, dim) if qk_norms else 0,
+            pointer(qk_norms[1].gain, float32, dim) if qk_norms else 0,
+            pointer(layout.write_slots, int64, rows),
+            queries.data_ptr(),
+            rows, query_heads, qk_norms[0].eps if qk_norms else 0.0,
+            *_cache_fields(cache),
+        )  # fmt: skip
+
+    def attention(
+        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+    ) -> Tensor:
+        pointer, (rows, width), tree = self._runtime.pointer, queries.shape, layout.tree
+        sequences, table_width = layout.page_table.shape
+        tree_width = tree.ancestors.shape[1] if tree else 0
+        output = _empty((rows, width))
+        return self._runtime.submit(
+            library.ATTENTION, output, cache,
+            pointer(queries, float32, rows, width),
+            pointer(layout.page_table, int64, sequences, table_width),
+            pointer(layout.sequence, int64, rows),
+            pointer(layout.positions, int64, rows),
+            pointer(layout.key_end, int64, rows),
+            pointer(tree.start, int64, rows) if tree else 0,
+            pointer(tree.ancestors, torch.bool, rows, tree_width) if tree else 0,
+            output.data_ptr(),
+            rows, _query_heads(width, cache), sequences, table_width, tree_width, window or 0, scale,
+            *_cache_fields(cache),
+        )  # fmt: skip
+
+    def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
+        pointer, (rows, vocab_size) = self._runtime.pointer, logits.shape
+        scores = _empty((rows, vocab_size))
+        return self._runtime.submit(
+            library.FILTER_LOGITS, scores, None,
+            pointer(logits, float32, rows, vocab_size),
+            pointer(filters.temperature, float32, rows),
+            pointer(filters.top_k, int64, rows),
+            pointer(filters.top_p, float32, rows),
+            pointer(filters.min_p, float32, rows),
+            scores.data_ptr(),
+            rows, vocab_size,
+        )  # fmt: skip
+
+    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        pointer, (rows, vocab_size) = self._runtime.pointer, scores.shape
+        tokens = torch.empty_like(seeds)
+        return self._runtime.submit(
+            library.GUMBEL_ARGMAX, tokens, None,
+            pointer(scores, float32, rows, vocab_size),
+            pointer(seeds, int64, rows),
+            pointer(offsets, int64, rows),
+            tokens.data_ptr(),
+            rows, vocab_size,
+        )  # fmt: skip
+
+    def read_memory(self, data: Tensor, streams: int, prefetch_distance: int) -> None:
+        """Reads a byte tensor on every thread and computes nothing, for measuring memory bandwidth."""
+        address = self._runtime.pointer(data, torch.uint8, len(data))
+        self._runtime.submit(library.READ_MEMORY, data, None, address, len(data), max(1, streams), prefetch_distance)
+
+
+# Allocating from a template is quick, and ignores whatever default dtype and device the user has set.
+_empty = torch.empty(0, dtype=float32, device="cpu").new_empty
+
+
+def _query_heads(width: int, cache: KvCache) -> int:
+    if width < 0 or width % (cache.shape.num_heads * cache.shape.head_dim):
+        raise ValueError(f"{width} query features do not form whole groups of heads for {cache.shape}")
+    return width // cache.shape.head_dim
+
+
+def _cache_fields(cache: KvCache) -> tuple[int, ...]:
+    shape, element = cache.shape, library.FORMATS[cache.keys.dtype]
+    keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
+    return keys, values, cache.num_pages, shape.num_heads, cache.page_size, shape.head_dim, element

@@ -1,0 +1,149 @@
+// Paged attention for a tile of queries that share a sequence and a KV head.
+//
+// A score is a running sum over features, and an output and its softmax denominator are running
+// sums over keys in cache order. A masked key has weight exactly 0 and so changes neither. A query
+// therefore gets the same bits alone, in a prefill chunk, or as a node of a tree.
+#pragma once
+
+#include "isa.h"
+#include "rope.h"
+#include "scan.h"
+#include "simd.h"
+
+namespace spec_exec {
+namespace {
+
+template <class Element, int Queries> class TileAttention {
+  using Stored = typename Element::Stored;
+  static constexpr int kKeyVectors = Queries <= 2 && kLanes < 16 ? 4 : 2;
+  static constexpr int kValueVectors = Queries * 4 <= kRegisters * 3 / 4 ? 4 : 2;
+  static_assert(kKeyVectors * kLanes <= kScoreSlack);
+
+ public:
+  // `scratch` is [Queries][stride], with room for every key and kScoreSlack more.
+  TileAttention(const Attention& call, QueryTile tile, int64_t kv_head, float* scratch, int64_t stride)
+      : call_(call), dim_(call.cache.head_dim), page_size_(call.cache.page_size), kv_head_(kv_head) {
+    const int64_t group = call.query_heads / call.cache.heads;
+    for (int q = 0; q < Queries; ++q) {
+      const int64_t row = rows_[q] = (tile.first + q) / group;
+      offsets_[q] = (row * call.query_heads + kv_head * group + (tile.first + q) % group) * dim_;
+      scores_[q] = scratch + q * stride;
+      begin_ = min(begin_, first_key(row));
+      end_ = max(end_, call.key_end[row]);
+    }
+    pages_ = call.page_table + call.sequence[rows_[0]] * call.table_width;
+    first_page_ = begin_ / page_size_;
+    end_page_ = ceil_div(end_, page_size_);
+  }
+
+  void run() {
+    for (int64_t page = first_page_; page < end_page_; ++page) score_page(page);
+    for (int q = 0; q < Queries; ++q) {
+      mask(q);
+      exponentiate(scores_[q]);
+    }
+    float totals[Queries] = {};
+    for (int64_t key = begin_; key < end_; ++key)
+      UNROLL for (int q = 0; q < Queries; ++q) totals[q] += scores_[q][key];
+    for (int64_t feature = 0; feature < dim_; feature += kValueVectors * kLanes) mix_values(feature, totals);
+  }
+
+ private:
+  int64_t first_key(int64_t row) const {
+    return call_.window ? max<int64_t>(0, call_.positions[row] + 1 - call_.window) : 0;
+  }
+
+  const Stored* page_of(const char* array, int64_t page) const {
+    return reinterpret_cast<const Stored*>(array) + (pages_[page] * call_.cache.heads + kv_head_) * page_size_ * dim_;
+  }
+
+  // Lanes past the page's end compute rubbish, which the next page or the mask overwrites.
+  void score_page(int64_t page) {
+    const Stored* keys = page_of(call_.cache.keys, page);
+    const Stored* next =
+        page + 1 < end_page_ ? page_of(call_.cache.keys, page + 1) : page_of(call_.cache.values, first_page_);
+    const int64_t count = min(page_size_, end_ - page * page_size_), dim = dim_, page_size = page_size_;
+    const float* queries[Queries];
+    UNROLL for (int q = 0; q < Queries; ++q) queries[q] = call_.queries + offsets_[q];
+    for (int64_t key = 0; key < count; key += kKeyVectors * kLanes) {
+      Floats sums[Queries][kKeyVectors] = {};
+      for (int64_t feature = 0; feature < dim; ++feature) {
+        const int64_t at = feature * page_size + key;
+        prefetch<kKeyVectors>(next + at);
+        Floats lanes[kKeyVectors];
+        UNROLL for (int v = 0; v < kKeyVectors; ++v) lanes[v] = Element::widen(keys + at + v * kLanes);
+        UNROLL for (int q = 0; q < Queries; ++q)
+          UNROLL for (int v = 0; v < kKeyVectors; ++v)
+            sums[q][v] = fma(lanes[v], splat(queries[q][feature]), sums[q][v]);
+      }
+      UNROLL for (int q = 0; q < Queries; ++q)
+        UNROLL for (int v = 0; v < kKeyVectors; ++v)
+          store(scores_[q] + page * page_size + key + v * kLanes, sums[q][v] * float(call_.scale));
+    }
+  }
+
+  void mask(int q) {
+    const int64_t row = rows_[q], key_end = call_.key_end[row];
+    float* scores = scores_[q];
+    for (int64_t key = begin_; key < min(first_key(row), end_); ++key) scores[key] = -kInfinity;
+    for (int64_t key = key_end; key < end_ + kLanes; ++key) scores[key] = -kInfinity;
+    if (!call_.ancestors) return;
+    const int64_t start = call_.tree_start[row];
+    for (int64_t node = 0; node < min(call_.tree_width, key_end - start); ++node)
+      if (!call_.ancestors[row * call_.tree_width + node]) scores[start + node] = -kInfinity;
+  }
+
+  void exponentiate(float* scores) const {
+    const float top = maximum(scores + begin_, end_ - begin_);
+    for (int64_t key = begin_; key < end_; key += kLanes)
+      store(scores + key, exp_negative(load<Floats>(scores + key) - top));
+  }
+
+  void mix_values(int64_t feature, const float* totals) {
+    Floats sums[Queries][kValueVectors] = {};
+    const int64_t dim = dim_;
+    for (int64_t page = first_page_; page < end_page_; ++page) {
+      const Stored* values = page_of(call_.cache.values, page) + feature;
+      const Stored* next = page_of(call_.cache.values, min(page + 1, end_page_ - 1)) + feature;
+      const int64_t first = page * page_size_, last = min(end_, first + page_size_);
+      for (int64_t key = max(begin_, first); key < last; ++key) {
+        const int64_t at = (key - first) * dim;
+        prefetch<kValueVectors>(next + at);
+        Floats lanes[kValueVectors];
+        UNROLL for (int v = 0; v < kValueVectors; ++v) lanes[v] = Element::widen(values + at + v * kLanes);
+        UNROLL for (int q = 0; q < Queries; ++q)
+          UNROLL for (int v = 0; v < kValueVectors; ++v)
+            sums[q][v] = fma(lanes[v], splat(scores_[q][key]), sums[q][v]);
+      }
+    }
+    UNROLL for (int q = 0; q < Queries; ++q) {
+      UNROLL for (int v = 0; v < kValueVectors; ++v) {
+        const int64_t at = feature + v * kLanes;
+        if (at < dim) store_first(call_.output + offsets_[q] + at, sums[q][v] / totals[q], dim - at);
+      }
+    }
+  }
+
+  template <int Vectors> static ALWAYS_INLINE void prefetch(const Stored* from) {
+    UNROLL for (int i = 0; i < Vectors * kLanes; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i, 0, 3);
+  }
+
+  const Attention& call_;
+  const int64_t dim_, page_size_, kv_head_;
+  const int64_t* pages_;
+  int64_t begin_ = INT64_MAX, end_ = 0;  // the keys that any query of the tile sees
+  int64_t first_page_, end_page_;
+  int64_t rows_[Queries], offsets_[Queries];
+  float* scores_[Queries];
+};
+
+void attend(const Attention& call, QueryTile tile, int64_t kv_head, float* scratch, int64_t stride) {
+  with_element(call.cache, [&](auto element) {
+    with_constant<kMaxTileQueries>(tile.count, [&](auto queries) {
+      TileAttention<decltype(element), decltype(queries)::value>(call, tile, kv_head, scratch, stride).run();
+    });
+  });
+}
+
+}  // namespace
+}  // namespace spec_exec

@@ -1,0 +1,19 @@
+// Compiled once per instruction set, with that set's flags and SPEC_EXEC_ISA naming the table.
+//
+// Everything included here has internal linkage and uses no standard-library templates: the linker
+// must never pick an AVX-512 copy of a function for a processor without it.
+#include "isa.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rope.h"
+#include "scan.h"
+
+namespace spec_exec {
+
+const Isa SPEC_EXEC_ISA = {
+    staged_bytes, stage_row, multiply_panel, rms_norm,    rope_and_cache,
+    attend,       maximum,   find_at_least,  read_memory,
+};
+
+}  // namespace spec_exec

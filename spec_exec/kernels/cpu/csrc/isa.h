@@ -1,0 +1,34 @@
+// What each instruction set supplies: single-threaded tasks that allocate nothing.
+#pragma once
+
+#include "commands.h"
+
+namespace spec_exec {
+
+// A linear call works on at most this many rows at once, so that their sums fit on the stack.
+constexpr int kMaxSlabRows = 128;
+// Queries (rows times grouped heads) that share one pass over a sequence's keys and values.
+constexpr int kMaxTileQueries = 6;
+// Floats past the last key that a row of attention scores must have room for.
+constexpr int kScoreSlack = 64;
+
+// Consecutive queries of one sequence and one KV head. Query q is row q / group, head q % group.
+struct QueryTile {
+  int64_t first, count;
+};
+
+struct Isa {
+  int64_t (*staged_bytes)(const Linear&);
+  void (*stage_row)(const Linear&, int64_t row, float* scratch, char* staged);
+  void (*multiply_panel)(const Linear&, int64_t panel, const char* staged);
+  void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
+  void (*rope_and_cache)(const RopeAndCache&, int64_t kv_head, float* scratch);
+  void (*attend)(const Attention&, QueryTile, int64_t kv_head, float* scratch, int64_t stride);
+  float (*maximum)(const float* values, int64_t count);
+  int64_t (*find_at_least)(const float* values, int64_t begin, int64_t end, float threshold);
+  void (*read_memory)(const ReadMemory&, int64_t begin, int64_t end);
+};
+
+extern const Isa isa_generic, isa_avx2, isa_avx512, isa_avx512_bf16;
+
+}  // namespace spec_exec

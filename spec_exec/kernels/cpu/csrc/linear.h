@@ -1,0 +1,271 @@
+// Matrix products over packed weights.
+//
+// Each output is one running sum over the inputs in order, whatever tile it falls in, so a row's
+// result does not depend on the other rows. A panel is walked in blocks that stay in L1 while every
+// tile of rows passes over them; those passes prefetch later blocks at an even rate, so that memory
+// keeps streaming during the arithmetic.
+#pragma once
+
+#include "isa.h"
+#include "norm.h"
+#include "simd.h"
+
+namespace spec_exec {
+namespace {
+
+constexpr int kBlockSteps = 64;
+constexpr int kBlockBytes = kBlockSteps * kStepBytes;
+constexpr int kPrefetchBytes = kBlockBytes;
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kMaxSums = kRegisters * 3 / 4;  // the rest hold weights and a broadcast input
+
+// One tile's pass over one block.
+struct Pass {
+  const char* inputs;      // staged: [rows][Product::kRowBytes]
+  const char* weights;     // the block's first step
+  const uint16_t* scales;  // the block's first group
+  int column;              // the tile's first output within the panel
+  int steps;
+  const char* prefetch;
+  int prefetch_stride;  // bytes per step
+
+  ALWAYS_INLINE void prefetch_for(int step) const {
+    const char* line = prefetch + step * prefetch_stride;
+    __builtin_prefetch(line, 0, 3);
+    __builtin_prefetch(line + prefetch_stride / 2, 0, 3);
+  }
+};
+
+// A product says how a block of one input row is staged, and how a tile accumulates over a block.
+
+// fp32 arithmetic on weights that are widened as they are read.
+template <class Element> struct Widened {
+  static constexpr int kStepInputs = 4 / sizeof(typename Element::Stored);
+  static constexpr int kRowBytes = kBlockSteps * kStepInputs * 4;
+  static constexpr int kMaxRows = kMaxSums / 2;
+
+  static void stage(const float* values, int count, char* staged) { __builtin_memcpy(staged, values, count * 4); }
+
+  // bf16 pairs are interleaved, as the dot-product instruction wants; fp16 pairs lie a half step apart.
+  static ALWAYS_INLINE Floats weights_of(const char* step, int output, int input) {
+    if constexpr (__is_same(Element, Bf16)) {
+      Words pairs = load<Words>(step + output * 4);
+      return (Floats)(input == 0 ? pairs << 16 : pairs & 0xffff0000);
+    } else {
+      return Element::widen(step + (input * kPanel + output) * sizeof(typename Element::Stored));
+    }
+  }
+
+  template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
+    for (int step = 0; step < pass.steps; ++step) {
+      pass.prefetch_for(step);
+      UNROLL for (int input = 0; input < kStepInputs; ++input) {
+        Floats weights[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v)
+          weights[v] = weights_of(pass.weights + step * kStepBytes, pass.column + v * kLanes, input);
+        UNROLL for (int row = 0; row < Rows; ++row) {
+          Floats x = splat(load<float>(pass.inputs + row * kRowBytes + (step * kStepInputs + input) * 4));
+          UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(weights[v], x, sums[row][v]);
+        }
+        asm volatile("" ::: "memory");  // reload the pairs instead of spilling sums to keep them
+      }
+    }
+  }
+};
+
+#if defined(__AVX512BF16__)
+// bf16 inputs times bf16 weights, summed in fp32: two products per lane and instruction.
+struct Bf16Dot {
+  static constexpr int kStepInputs = 2;
+  static constexpr int kRowBytes = kBlockSteps * 4;
+  static constexpr int kMaxRows = kMaxSums / 2;
+
+  static void stage(const float* values, int count, char* staged) {
+    for (int i = 0; i < count; i += kLanes) store(staged + i * 2, _mm512_cvtneps_pbh(load<Floats>(values + i)));
+  }
+
+  template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
+    for (int step = 0; step < pass.steps; ++step) {
+      pass.prefetch_for(step);
+      Words weights[Vectors];
+      UNROLL for (int v = 0; v < Vectors; ++v)
+        weights[v] = load<Words>(pass.weights + step * kStepBytes + (pass.column + v * kLanes) * 4);
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        Words x = splat_word(load<uint32_t>(pass.inputs + row * kRowBytes + step * 4));
+        UNROLL for (int v = 0; v < Vectors; ++v)
+          sums[row][v] = _mm512_dpbf16_ps(sums[row][v], (__m512bh)weights[v], (__m512bh)x);
+      }
+    }
+  }
+};
+#endif
+
+// Integer dot products. Inputs are quantised per row and group, so a scale never spans rows.
+struct Int8Dot {
+  static constexpr int kStepInputs = 4;
+  static constexpr int kGroupSteps = kGroup / kStepInputs;
+  struct Group {
+    int8_t values[kGroup];
+    float scale;
+    int32_t initial_sum;  // cancels kWeightOffset
+  };
+  static constexpr int kRowBytes = kBlockSteps / kGroupSteps * sizeof(Group);
+  static constexpr int kMaxRows = kRegisters / 4;
+
+  static void stage(const float* values, int count, char* staged) {
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    for (Group* group = reinterpret_cast<Group*>(staged); count > 0; count -= kGroup, values += kGroup, ++group) {
+      Floats largest{};
+      for (int i = 0; i < kGroup; i += kLanes)
+        largest = max_lanes(largest, (Floats)(load<Words>(values + i) & 0x7fffffff));
+      group->scale = max(reduce_max(largest) / 127, 1e-30f);
+      float inverse = 1 / group->scale;
+      Ints total{};
+      for (int i = 0; i < kGroup; i += kLanes) {
+        Floats shifted = fma(load<Floats>(values + i), splat(inverse), splat(kRoundingShift));
+        Ints rounded = (Ints)((Words)shifted << 24) >> 24;
+        store(group->values + i, __builtin_convertvector(rounded, Bytes));
+        total += rounded;
+      }
+      group->initial_sum = -kWeightOffset * reduce_sum(total);
+    }
+  }
+
+  template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
+    for (int index = 0; index < pass.steps / kGroupSteps; ++index) {
+      auto group = [&](int row) { return reinterpret_cast<const Group*>(pass.inputs + row * kRowBytes) + index; };
+      const uint16_t* scales = pass.scales + index * kPanel + pass.column;
+      __builtin_prefetch(scales + 8 * kPanel, 0, 3);
+      Ints dots[Rows][Vectors];
+      UNROLL for (int row = 0; row < Rows; ++row)
+        UNROLL for (int v = 0; v < Vectors; ++v) dots[row][v] = group(row)->initial_sum + Ints{};
+      _Pragma("GCC unroll 2") for (int i = 0; i < kGroupSteps; ++i) {
+        int step = index * kGroupSteps + i;
+        pass.prefetch_for(step);
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          Words weights = load<Words>(pass.weights + step * kStepBytes + (pass.column + v * kLanes) * 4);
+          UNROLL for (int row = 0; row < Rows; ++row)
+            dots[row][v] = dot_bytes(dots[row][v], weights, splat_word(load<uint32_t>(group(row)->values + i * 4)));
+        }
+      }
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        Floats scale = Bf16::widen(scales + v * kLanes);
+        UNROLL for (int row = 0; row < Rows; ++row)
+          sums[row][v] = fma(__builtin_convertvector(dots[row][v], Floats), scale * group(row)->scale, sums[row][v]);
+      }
+    }
+  }
+};
+
+template <class Body> ALWAYS_INLINE auto with_product(const Linear& call, Body body) {
+  switch (call.format) {
+    case Format::f32: return body(Widened<F32>());
+    case Format::f16: return body(Widened<F16>());
+    case Format::int8: return body(Int8Dot());
+    default:
+#if defined(__AVX512BF16__)
+      if (call.bf16_activations) return body(Bf16Dot());
+#endif
+      return body(Widened<Bf16>());
+  }
+}
+
+constexpr int64_t padded_inputs(const Linear& call) { return ceil_div(call.inputs, kGroup) * kGroup; }
+
+// Few rows take wide tiles, or the latency of their few sums would be slower than memory.
+template <class Product> constexpr int tile_vectors(int64_t rows) {
+  return rows * 2 < Product::kMaxRows ? min(4, kPanelVectors) : 2;
+}
+
+template <class Product, int Rows, int Vectors>
+__attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kPanel]) {
+  const Pass pass = shared;
+  Floats sums[Rows][Vectors];
+  UNROLL for (int row = 0; row < Rows; ++row)
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = load<Floats>(&totals[row][pass.column + v * kLanes]);
+  Product::run(pass, sums);
+  UNROLL for (int row = 0; row < Rows; ++row)
+    UNROLL for (int v = 0; v < Vectors; ++v) store(&totals[row][pass.column + v * kLanes], sums[row][v]);
+}
+
+template <class Product>
+void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*totals)[kPanel]) {
+  const int steps = padded_inputs(call) / Product::kStepInputs, rows = call.rows;
+  const int tiles = ceil_div(rows, Product::kMaxRows), tile_rows = ceil_div(rows, tiles);
+  const int tile_columns = tile_vectors<Product>(tile_rows) * kLanes;
+  Pass pass;
+  pass.inputs = staged;
+  pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
+  for (int step = 0; step < steps; step += kBlockSteps) {
+    const int64_t first_step = panel * steps + step;
+    pass.steps = min(kBlockSteps, steps - step);
+    pass.weights = call.weight + first_step * kStepBytes;
+    pass.scales = call.scales ? call.scales + first_step / Int8Dot::kGroupSteps * kPanel : nullptr;
+    pass.prefetch = pass.weights + kPrefetchBytes;
+    for (int row = 0; row < rows; row += tile_rows) {
+      const int count = min(tile_rows, rows - row);
+      with_constant<Product::kMaxRows>(count, [&](auto constant) {
+        constexpr int kRows = decltype(constant)::value, kVectors = tile_vectors<Product>(kRows);
+        for (pass.column = 0; pass.column < kPanel; pass.column += kVectors * kLanes) {
+          accumulate<Product, kRows, kVectors>(pass, totals + row);
+          pass.prefetch += pass.steps * pass.prefetch_stride;
+        }
+      });
+      pass.inputs += count * Product::kRowBytes;
+    }
+  }
+}
+
+ALWAYS_INLINE Floats silu(Floats x) {
+  Floats decay = exp_negative((Floats)((Words)x | 0x80000000));  // e^-|x|
+  return select(x < 0.f, x * decay, x) / (1.f + decay);
+}
+
+// The staged input is [blocks][rows][Product::kRowBytes].
+int64_t staged_bytes(const Linear& call) {
+  return with_product(call, [&](auto product) {
+    return ceil_div(call.inputs, kBlockSteps * product.kStepInputs) * call.rows * product.kRowBytes;
+  });
+}
+
+// `scratch` holds the padded row.
+void stage_row(const Linear& call, int64_t row, float* scratch, char* staged) {
+  const float* input = call.input + row * call.inputs;
+  const int64_t padded = padded_inputs(call);
+  if (call.norm_gain || padded != call.inputs) {
+    if (call.norm_gain) rms_norm(input, call.norm_gain, call.inputs, call.norm_eps, scratch);
+    else __builtin_memcpy(scratch, input, call.inputs * sizeof(float));
+    for (int64_t i = call.inputs; i < padded; ++i) scratch[i] = 0;
+    input = scratch;
+  }
+  with_product(call, [&](auto product) {
+    const int64_t width = kBlockSteps * product.kStepInputs;
+    for (int64_t block = 0; block * width < padded; ++block)
+      product.stage(input + block * width, min(width, padded - block * width),
+                    staged + (block * call.rows + row) * product.kRowBytes);
+  });
+}
+
+void multiply_panel(const Linear& call, int64_t panel, const char* staged) {
+  alignas(64) float totals[kMaxSlabRows][kPanel];
+  for (int64_t row = 0; row < call.rows; ++row)
+    for (int column = 0; column < kPanel; column += kLanes)
+      store(&totals[row][column], call.bias ? load<Floats>(call.bias + panel * kPanel + column) : Floats{});
+
+  with_product(call, [&](auto product) { sum_panel<decltype(product)>(call, panel, staged, totals); });
+
+  const int64_t width = call.gated ? kPanel / 2 : kPanel;
+  const int64_t columns = min(width, call.outputs - panel * width);
+  for (int64_t row = 0; row < call.rows; ++row) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int64_t at = row * call.outputs + panel * width + column;
+      Floats value = load<Floats>(&totals[row][column]);
+      if (call.gated) value = silu(value) * load<Floats>(&totals[row][column + width]);
+      if (call.residual) value += load_first(call.residual + at, columns - column);
+      store_first(call.output + at, value, columns - column);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace spec_exec

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "simd.h"
+
+namespace spec_exec {
+namespace {
+
+void rms_norm(const float* input, const float* gain, int64_t width, float eps, float* output) {
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Floats x = load_first(input + i, width - i);
+    squares = fma(x, x, squares);
+  }
+  float scale = 1.f / __builtin_sqrtf(reduce_sum(squares) / width + eps);
+  for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale * gain[i];
+}
+
+}  // namespace
+}  // namespace spec_exec

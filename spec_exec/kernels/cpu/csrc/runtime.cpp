@@ -1,0 +1,247 @@
+// The C entry points: choose an instruction set, check indices, and spread each command over threads.
+// Threads split outputs, never a sum, so results do not depend on how many there are.
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "isa.h"
+#include "sampling.h"
+#include "thread_pool.h"
+
+namespace spec_exec {
+namespace {
+
+struct NamedIsa {
+  const char* name;
+  const Isa* isa;
+};
+
+// What this processor can run, best first.
+std::vector<NamedIsa> runnable_isas() {
+  std::vector<NamedIsa> isas;
+#if defined(SPEC_EXEC_X86)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+  if (avx512) isas.push_back({"avx512", &isa_avx512});
+  // The bf16 dot product is known to beat two fp32 FMAs only on AMD.
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), {"avx512_bf16", &isa_avx512_bf16});
+  if (avx2) isas.push_back({"avx2", &isa_avx2});
+#endif
+  isas.push_back({"generic", &isa_generic});
+  return isas;
+}
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::out_of_range(message);
+}
+
+// Cache-line-aligned memory that only grows.
+class Scratch {
+ public:
+  template <class T> T* reserve(int64_t count) {
+    lines_.resize(std::max<size_t>(lines_.size(), ceil_div(count * sizeof(T), sizeof(Line))));
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+class Runtime {
+ public:
+  Runtime(const Isa& isa, int threads) : isa_(isa), pool_(threads) {}
+
+  // A program is a run of (opcode, size, command). Opcodes follow the order of `library.Command`.
+  void run(const char* program, const char* end) {
+    while (program < end) {
+      int64_t header[2];
+      std::memcpy(header, program, sizeof header);
+      program += sizeof header;
+      dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory>(
+          header[0], program, header[1]);
+      program += header[1];
+    }
+  }
+
+  std::string error;
+
+ private:
+  // Below this many elements, a second thread costs more than it saves.
+  static constexpr int64_t kParallelElements = 16384;
+
+  template <class Command, class... Rest> void dispatch(int64_t opcode, const char* bytes, int64_t size) {
+    if constexpr (sizeof...(Rest) > 0) {
+      if (opcode > 0) return dispatch<Rest...>(opcode - 1, bytes, size);
+    }
+    require(opcode == 0 && size == sizeof(Command), "the compiled kernels are out of date; reinstall spec_exec");
+    Command command;
+    std::memcpy(&command, bytes, sizeof command);
+    execute(command);
+  }
+
+  // Calls `body(task, scratch)`, where each thread's scratch holds `floats` floats.
+  template <class Body> void for_each(int64_t tasks, bool parallel, int64_t floats, const Body& body) {
+    const int64_t stride = ceil_div(floats, 32) * 32;
+    float* scratch = per_thread_.reserve<float>(stride * pool_.size());
+    if (parallel) return pool_.run(tasks, [&](int64_t task, int thread) { body(task, scratch + thread * stride); });
+    for (int64_t task = 0; task < tasks; ++task) body(task, scratch);
+  }
+
+  void execute(const Linear& whole) {
+    if (whole.rows == 0) return;
+    const int64_t slab_rows = ceil_div(whole.rows, ceil_div(whole.rows, kMaxSlabRows));
+    for (int64_t first = 0; first < whole.rows; first += slab_rows) {
+      Linear call = whole;
+      call.rows = std::min(slab_rows, whole.rows - first);
+      call.input += first * call.inputs;
+      call.output += first * call.outputs;
+      if (call.residual) call.residual += first * call.outputs;
+      char* staged = staged_.reserve<char>(isa_.staged_bytes(call));
+      for_each(call.rows, call.rows * call.inputs >= kParallelElements, call.inputs + kGroup,
+               [&](int64_t row, float* scratch) { isa_.stage_row(call, row, scratch, staged); });
+      pool_.run(ceil_div(call.outputs, call.gated ? kPanel / 2 : kPanel),
+                [&](int64_t panel, int) { isa_.multiply_panel(call, panel, staged); });
+    }
+  }
+
+  void execute(const RmsNorm& call) {
+    for_each(call.rows, call.rows * call.width >= kParallelElements, 0, [&](int64_t row, float*) {
+      isa_.rms_norm(call.input + row * call.width, call.gain, call.width, call.eps, call.output + row * call.width);
+    });
+  }
+
+  void execute(const Rotary& call) {
+    for (int64_t row = 0; row < call.rows; ++row) {
+      float* output = call.output + row * 2 * call.pairs;
+      for (int64_t pair = 0; pair < call.pairs; ++pair) {
+        const float angle = call.positions[row] * call.inv_freq[pair];
+        output[pair] = std::cos(angle) * float(call.scale);
+        output[call.pairs + pair] = std::sin(angle) * float(call.scale);
+      }
+    }
+  }
+
+  void execute(const RopeAndCache& call) {
+    for (int64_t row = 0; row < call.rows; ++row)
+      require(call.write_slots[row] < call.cache.pages * call.cache.page_size, "a write slot is outside the KV cache");
+    for_each(call.cache.heads, true, call.cache.head_dim,
+             [&](int64_t head, float* scratch) { isa_.rope_and_cache(call, head, scratch); });
+  }
+
+  void execute(const Attention& call) {
+    const int64_t longest = plan_tiles(call), stride = ceil_div(longest + kScoreSlack, 16) * 16;
+    const int64_t tiles = tiles_.size();
+    // Neighbouring tasks share a head, and so find its keys in the cache.
+    for_each(tiles * call.cache.heads, true, stride * kMaxTileQueries, [&](int64_t task, float* scratch) {
+      isa_.attend(call, tiles_[task % tiles], task / tiles, scratch, stride);
+    });
+  }
+
+  // Cuts each run of one sequence's rows into even tiles, and zeroes padding rows. Returns the most keys seen.
+  int64_t plan_tiles(const Attention& call) {
+    const int64_t group = call.query_heads / call.cache.heads, width = call.query_heads * call.cache.head_dim;
+    int64_t longest = 0;
+    tiles_.clear();
+    for (int64_t first = 0, last; first < call.rows; first = last) {
+      last = first + 1;
+      if (call.key_end[first] <= 0) {
+        std::fill_n(call.output + first * width, width, 0.f);
+        continue;
+      }
+      while (last < call.rows && call.sequence[last] == call.sequence[first] && call.key_end[last] > 0) ++last;
+      longest = std::max(longest, check_run(call, first, last));
+      const int64_t queries = (last - first) * group, size = ceil_div(queries, ceil_div(queries, kMaxTileQueries));
+      for (int64_t query = 0; query < queries; query += size)
+        tiles_.push_back({first * group + query, std::min(size, queries - query)});
+    }
+    return longest;
+  }
+
+  static int64_t check_run(const Attention& call, int64_t first, int64_t last) {
+    const int64_t sequence = call.sequence[first];
+    require(sequence >= 0 && sequence < call.sequences, "a row's sequence is outside the page table");
+    int64_t keys = 0;
+    for (int64_t row = first; row < last; ++row) {
+      require(call.positions[row] >= 0 && call.positions[row] < call.key_end[row], "a row cannot see its own position");
+      require(!call.ancestors || call.tree_start[row] >= 0, "a tree starts before its sequence");
+      keys = std::max(keys, call.key_end[row]);
+    }
+    require(keys <= call.table_width * call.cache.page_size, "a row sees keys beyond the page table");
+    for (int64_t i = 0; i < ceil_div(keys, call.cache.page_size); ++i) {
+      const int64_t page = call.page_table[sequence * call.table_width + i];
+      require(page >= 0 && page < call.cache.pages, "a page is outside the KV cache");
+    }
+    return keys;
+  }
+
+  void execute(const FilterLogits& call) {
+    for_each(call.rows, true, call.vocab,
+             [&](int64_t row, float* scratch) { sampling::filter_row(isa_, call, row, scratch); });
+  }
+
+  void execute(const GumbelArgmax& call) {
+    pool_.run(call.rows, [&](int64_t row, int) { call.tokens[row] = sampling::draw_row(isa_, call, row); });
+  }
+
+  void execute(const ReadMemory& call) {
+    constexpr int64_t kChunk = 2 << 20;
+    pool_.run(ceil_div(call.bytes, kChunk), [&](int64_t chunk, int) {
+      isa_.read_memory(call, chunk * kChunk, std::min(call.bytes, (chunk + 1) * kChunk));
+    });
+  }
+
+  const Isa& isa_;
+  ThreadPool pool_;
+  Scratch staged_, per_thread_;
+  std::vector<QueryTile> tiles_;
+};
+
+}  // namespace
+}  // namespace spec_exec
+
+using spec_exec::Runtime;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// The name of the index-th instruction set that can run here, best first; null past the last.
+const char* spec_exec_isa_name(int index) {
+  const auto isas = spec_exec::runnable_isas();
+  return static_cast<size_t>(index) < isas.size() ? isas[index].name : nullptr;
+}
+
+// Null if the threads cannot be started.
+void* spec_exec_create(int isa_index, int threads) {
+  try {
+    return new Runtime(*spec_exec::runnable_isas().at(isa_index).isa, threads);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+void spec_exec_destroy(void* runtime) { delete static_cast<Runtime*>(runtime); }
+
+// Null on success, else a message that lasts until the next call.
+const char* spec_exec_run(void* handle, const char* program, int64_t size) {
+  Runtime& runtime = *static_cast<Runtime*>(handle);
+  try {
+    runtime.run(program, program + size);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (runtime.error = error.what()).c_str();
+  }
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

@@ -1,0 +1,92 @@
+// Sampling filters and the Gumbel draw, one row at a time. `kernels/reference.py` states the maths.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "isa.h"
+
+namespace spec_exec::sampling {
+
+constexpr float kExcluded = -std::numeric_limits<float>::infinity();
+
+// The lowest score among the best ones that together hold `top_p` of the mass. Scores are at most 0.
+// A histogram finds the bin that holds it, so that only that bin is sorted.
+inline float nucleus_floor(float* scores, int64_t count, float top_p) {
+  constexpr int kBins = 1024, kBinsPerUnit = 32;
+  auto bin_of = [](float score) { return static_cast<int>(std::min(-score * kBinsPerUnit, kBins - 1.f)); };
+  std::array<double, kBins> mass{};
+  double total = 0;
+  for (int64_t i = 0; i < count; ++i) mass[bin_of(scores[i])] += std::exp(scores[i]);
+  for (double part : mass) total += part;
+
+  double missing = top_p * total;
+  int bin = 0;
+  while (bin < kBins - 1 && mass[bin] < missing) missing -= mass[bin++];
+  float* end = std::partition(scores, scores + count, [&](float score) { return bin_of(score) == bin; });
+  std::sort(scores, end, std::greater<>());
+  for (float* score = scores; score < end; ++score)
+    if ((missing -= std::exp(*score)) <= 0 || score + 1 == end) return *score;
+  return kExcluded;
+}
+
+// `scratch` holds one row.
+inline void filter_row(const Isa& isa, const FilterLogits& call, int64_t row, float* scratch) {
+  const int64_t vocab = call.vocab, top_k = call.top_k[row];
+  const float* logits = call.logits + row * vocab;
+  float* scores = call.scores + row * vocab;
+  const float top = isa.maximum(logits, vocab), temperature = call.temperature[row], top_p = call.top_p[row];
+  if (!std::isfinite(top) || !(temperature > 0)) {
+    std::fill(scores, scores + vocab, kExcluded);
+    if (std::isfinite(top)) scores[isa.find_at_least(logits, 0, vocab, top)] = 0;
+    return;
+  }
+  for (int64_t i = 0; i < vocab; ++i) scores[i] = (logits[i] - top) / temperature;
+
+  float floor = std::log(call.min_p[row]);
+  const bool limited = top_k > 0 && top_k < vocab;
+  if (limited) {
+    std::partial_sort_copy(scores, scores + vocab, scratch, scratch + top_k, std::greater<>());
+    floor = std::max(floor, scratch[top_k - 1]);
+  }
+  if (top_p < 1) {
+    float* end = std::copy_if(scores, scores + vocab, scratch, [&](float score) { return score >= floor; });
+    floor = std::max(floor, nucleus_floor(scratch, end - scratch, top_p));
+  }
+  for (int64_t i = 0; i < vocab; ++i) scores[i] = scores[i] >= floor ? scores[i] : kExcluded;
+}
+
+// Philox4x32-10 (Salmon et al., 2011).
+inline std::array<uint32_t, 4> philox(uint64_t seed, std::array<uint32_t, 4> counter) {
+  uint32_t key0 = seed, key1 = seed >> 32;
+  for (int round = 0; round < 10; ++round, key0 += 0x9e3779b9, key1 += 0xbb67ae85) {
+    const uint64_t a = uint64_t{0xd2511f53} * counter[0], b = uint64_t{0xcd9e8d57} * counter[2];
+    counter = {uint32_t(b >> 32) ^ counter[1] ^ key0, uint32_t(b), uint32_t(a >> 32) ^ counter[3] ^ key1, uint32_t(a)};
+  }
+  return counter;
+}
+
+inline float gumbel(uint32_t bits) { return -std::log(-std::log1p(-(bits + 0.5) * 0x1p-32)); }
+
+// Noise is below -log(u), which the leading zeros of its bits bound; most tokens lose on that alone.
+inline float gumbel_bound(uint32_t bits) { return ((bits ? __builtin_clz(bits) : 32) + 1) * 0.6932f; }
+
+inline int64_t draw_row(const Isa& isa, const GumbelArgmax& call, int64_t row) {
+  const float* scores = call.scores + row * call.vocab;
+  const uint64_t offset = call.offsets[row];
+  float best = std::numeric_limits<float>::lowest();
+  int64_t winner = -1;
+  for (int64_t token = 0; (token = isa.find_at_least(scores, token, call.vocab, best - gumbel_bound(0))) < call.vocab;) {
+    const auto bits = philox(call.seeds[row], {uint32_t(token / 4), uint32_t(offset), uint32_t(offset >> 32), 0});
+    do {
+      if (!(scores[token] + gumbel_bound(bits[token % 4]) >= best)) continue;
+      if (const float value = scores[token] + gumbel(bits[token % 4]); value > best) best = value, winner = token;
+    } while (++token % 4 != 0 && token < call.vocab);
+  }
+  return winner;
+}
+
+}  // namespace spec_exec::sampling

@@ -1,0 +1,200 @@
+// The vector type and the few operations that differ between instruction sets.
+// The build turns contraction off, so `fma` below is the only fused arithmetic.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace spec_exec {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+// The tests override the width, to cover vectors that their processor does not have.
+#ifndef SPEC_EXEC_GENERIC_LANES
+#define SPEC_EXEC_GENERIC_LANES 4
+#endif
+constexpr int kLanes = SPEC_EXEC_GENERIC_LANES, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T> ALWAYS_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T> ALWAYS_INLINE void store(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
+
+// Tails go through whole vectors too, so that an element's arithmetic never depends on its place.
+ALWAYS_INLINE Floats load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats value{};
+  __builtin_memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+ALWAYS_INLINE void store_first(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  __builtin_memcpy(to, &value, count * sizeof(float));
+}
+
+ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+ALWAYS_INLINE Words splat_word(uint32_t value) { return value + Words{}; }
+
+ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
+  return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+ALWAYS_INLINE Floats max_lanes(Floats a, Floats b) { return select(a < b, b, a); }
+
+ALWAYS_INLINE float reduce_max(Floats values) {
+  float best = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = max(best, values[lane]);
+  return best;
+}
+
+template <class Vector> ALWAYS_INLINE auto reduce_sum(Vector values) {
+  auto sum = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
+
+ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && SPEC_EXEC_GENERIC_LANES == 4
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Adding this leaves a small float's nearest integer in the low bits of the sum.
+constexpr float kRoundingShift = 0x1.8p23f;
+
+// e^x for x <= 0, to about 2 ulp. Exactly 0 below -87, so that a masked score has no weight.
+ALWAYS_INLINE Floats exp_negative(Floats x) {
+  Floats shifted = fma(x, splat(1.44269504f), splat(kRoundingShift));
+  Floats n = shifted - kRoundingShift;
+  Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  Floats series = splat(1.f / 5040);
+  UNROLL for (float coefficient : kTaylor) series = fma(series, r, splat(coefficient));
+  Floats power_of_two = (Floats)(((Words)shifted + 127) << 23);
+  return select(x < -87.f, Floats{}, series * power_of_two);
+}
+
+// Element types of weights and caches: `widen` reads a vector, `narrow` rounds one value.
+struct F32 {
+  using Stored = float;
+  static ALWAYS_INLINE Floats widen(const void* from) { return load<Floats>(from); }
+  static ALWAYS_INLINE Stored narrow(float value) { return value; }
+};
+
+struct Bf16 {
+  using Stored = uint16_t;
+  static ALWAYS_INLINE Floats widen(const void* from) {
+#if defined(__AVX512F__)
+    return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+#elif defined(__AVX2__)
+    return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+    return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+#endif
+  }
+  static ALWAYS_INLINE Stored narrow(float value) {
+    uint32_t bits = load<uint32_t>(&value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+struct F16 {
+  using Stored = uint16_t;
+  static ALWAYS_INLINE Floats widen(const void* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__) && SPEC_EXEC_GENERIC_LANES == 4
+    return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+    Words bits = __builtin_convertvector(load<Halves>(from), Words);
+    Floats magnitude = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // rebias; exact for subnormals too
+    Words not_finite = (Words)(magnitude >= 65536.f) & 0x7f800000;
+    return (Floats)((Words)magnitude | not_finite | (bits & 0x8000) << 16);
+#endif
+  }
+  // Saturates: an infinite value in the cache would turn a zero attention weight into NaN.
+  static ALWAYS_INLINE Stored narrow(float value) {
+    if (value != value) return 0x7e00;
+    uint32_t sign = load<uint32_t>(&value) >> 16 & 0x8000;
+    float magnitude = min(__builtin_fabsf(value), 65504.f);
+    if (magnitude < 0x1p-14f) {
+      float aligned = magnitude + 0.5f;  // its last place is now a subnormal half's
+      return sign | (load<uint32_t>(&aligned) & 0x7ff);
+    }
+    uint32_t bits = load<uint32_t>(&magnitude) - (112u << 23);
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+  }
+};
+
+// Each lane of `sums` gains the dot product of its four signed bytes of `weights` and `inputs`, plus
+// kWeightOffset times the sum of those inputs, which the caller takes off again.
+#if defined(__AVX512VNNI__)
+constexpr int kWeightOffset = 128;
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)(weights ^ 0x80808080), (__m512i)inputs);
+}
+#elif defined(__AVX2__)
+constexpr int kWeightOffset = 0;
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_inputs);
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+#else
+constexpr int kWeightOffset = 0;
+ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
+  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+  auto low = [](Words bytes) { return (Shorts)(bytes << 8) >> 8; };
+  auto high = [](Words bytes) { return (Shorts)bytes >> 8; };
+  Ints pairs = (Ints)(low(weights) * low(inputs) + high(weights) * high(inputs));  // 2 * 127^2 fits
+  return sums + (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+}
+#endif
+
+// Calls `body(Constant<count>())` for a count in 1..Max that is known only at run time.
+template <int N> struct Constant { static constexpr int value = N; };
+template <int Max, class Body> ALWAYS_INLINE void with_constant(int64_t count, Body body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  }
+  body(Constant<Max>());
+}
+
+}  // namespace
+}  // namespace spec_exec

@@ -1,0 +1,122 @@
+"""Loads the compiled library, and sends it programs of commands (see `csrc/commands.h`)."""
+
+import ctypes
+import importlib.util
+import itertools
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from spec_exec.errors import ConfigError
+
+
+class Command:
+    """The wire format of one struct in `commands.h`: P is a pointer, q an integer, d a double."""
+
+    def __init__(self, opcode: int, fields: str) -> None:
+        self.header = struct.pack("qq", opcode, struct.calcsize(fields))
+        self.pack = struct.Struct(fields).pack
+
+
+_KV_CACHE = "2P5q"
+LINEAR = Command(0, "7P6qd")
+RMS_NORM = Command(1, "3P2qd")
+ROTARY = Command(2, "3P2qd")
+ROPE_AND_CACHE = Command(3, "6P2qd" + _KV_CACHE)
+ATTENTION = Command(4, "8P6qd" + _KV_CACHE)
+FILTER_LOGITS = Command(5, "6P2q")
+GUMBEL_ARGMAX = Command(6, "4P2q")
+READ_MEMORY = Command(7, "P3q")
+
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+
+def load(path: str | None = None) -> ctypes.CDLL:
+    """Raises `OSError` if the library was not built, or cannot be loaded."""
+    if path is None:
+        spec = importlib.util.find_spec("spec_exec.kernels.cpu._native")
+        if spec is None:
+            raise OSError("they were not compiled at installation")
+        path = spec.origin
+    native = ctypes.CDLL(path)
+    for function, result, arguments in (
+        (native.spec_exec_isa_name, ctypes.c_char_p, [ctypes.c_int]),
+        (native.spec_exec_create, ctypes.c_void_p, [ctypes.c_int, ctypes.c_int]),
+        (native.spec_exec_destroy, None, [ctypes.c_void_p]),
+        (native.spec_exec_run, ctypes.c_char_p, [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return native
+
+
+def runnable_isas(native: ctypes.CDLL) -> list[str]:
+    """The compiled instruction sets that this processor has, best first."""
+    return [name.decode() for name in itertools.takewhile(bool, map(native.spec_exec_isa_name, itertools.count()))]
+
+
+class Runtime:
+    """A thread pool and the program queued for it.
+
+    A program runs in one call, without the GIL. Taking the GIL back can cost a whole switch interval when
+    another thread is busy, so a forward pass should do it a few times, not once per kernel.
+    """
+
+    _MAX_HELD_BYTES = 4 << 20  # queued results stay allocated until they are computed
+
+    def __init__(self, native: ctypes.CDLL, isa: str | None, num_threads: int) -> None:
+        isas = runnable_isas(native)
+        self.isa = isa or isas[0]
+        if self.isa not in isas:
+            raise ConfigError(f"SPEC_EXEC_CPU_ISA={isa} cannot run here. Unset it, or choose from {', '.join(isas)}.")
+        self._handle = native.spec_exec_create(isas.index(self.isa), num_threads)
+        if not self._handle:
+            raise ConfigError(f"The system refused to start {num_threads} threads. Lower num_threads.")
+        weakref.finalize(self, native.spec_exec_destroy, self._handle).atexit = False  # a step may still be running
+        self._run = native.spec_exec_run
+        self._program: list[bytes] = []
+        self._held: list[object] = []
+        self._held_bytes = 0
+        self._queueing = False
+
+    def pointer(self, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+        """The address of a checked tensor, which is kept alive until the program has run; 0 for `None`."""
+        if tensor is None:
+            return 0
+        if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+            raise ValueError(
+                f"a kernel needs a contiguous CPU tensor of {dtype} {list(shape)}, "
+                f"but got {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+            )
+        self._held.append(tensor)
+        return tensor.data_ptr()
+
+    def submit(self, command: Command, output: Tensor, owner: object, *fields: float) -> Tensor:
+        """Queues a command that fills `output`. `owner` holds any memory whose address did not come from `pointer`."""
+        self._program += command.header, command.pack(*fields)
+        self._held += output, owner
+        self._held_bytes += output.nbytes
+        if not self._queueing or self._held_bytes > self._MAX_HELD_BYTES:
+            self._flush()
+        return output
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        outer, self._queueing = self._queueing, True
+        try:
+            yield
+        finally:
+            self._queueing = outer
+            self._flush()
+
+    def _flush(self) -> None:
+        program = b"".join(self._program)
+        self._program.clear()
+        error = self._run(self._handle, program, len(program))
+        self._held.clear()
+        self._held_bytes = 0
+        if error:
+            raise RuntimeError(f"C++ kernels: {error.decode()}")

@@ -1,0 +1,56 @@
+"""Rearranges `[out, in]` matrices into the panels that `csrc/linear.h` streams."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_exec.kernels.interface import LinearWeight
+from spec_exec.kernels.memory import Arena
+
+PANEL = 32  # outputs per panel
+GROUP = 64  # inputs are padded to a multiple of this, and share an int8 scale in groups of it
+_CHUNK_ELEMENTS = 1 << 20  # packed at a time, to keep temporaries small
+
+
+def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> LinearWeight:
+    in_features, out_features = weight.shape[1], weight.shape[0] // (2 if gated else 1)
+    outputs_per_panel = PANEL // 2 if gated else PANEL
+    num_panels, num_groups = -(-out_features // outputs_per_panel), -(-in_features // GROUP)
+    step_inputs = 4 // dtype.itemsize
+    step = (step_inputs, PANEL) if dtype is torch.float16 else (PANEL, step_inputs)
+    data = arena.allocate((num_panels, num_groups * GROUP // step_inputs, *step), dtype)
+    scales = arena.allocate((num_panels, num_groups, PANEL), torch.bfloat16) if dtype is torch.int8 else None
+
+    chunk = max(1, _CHUNK_ELEMENTS // (PANEL * in_features))
+    for first in range(0, num_panels, chunk):
+        panels = _panels(weight, gated, first, min(first + chunk, num_panels))
+        panels = F.pad(panels, (0, num_groups * GROUP - in_features))
+        if scales is not None:
+            panels, group_scales = quantize(panels)
+            scales[first : first + chunk] = group_scales.transpose(1, 2)
+        by_output(data)[first : first + chunk] = panels.unflatten(2, (-1, step_inputs))
+
+    if bias is not None:
+        bias = _panels(bias[:, None], gated, 0, num_panels).flatten().float()
+    return LinearWeight(data, scales, bias, in_features, out_features, gated)
+
+
+def by_output(data: Tensor) -> Tensor:
+    """Packed data seen as `[panels, PANEL, steps, inputs per step]`."""
+    return data.permute(0, 3, 1, 2) if data.dtype is torch.float16 else data.transpose(1, 2)
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Symmetric int8 values, and a bf16 scale for each group along the last dimension."""
+    groups = weight.float().unflatten(-1, (-1, GROUP))
+    scales = (groups.abs().amax(-1) / 127).clamp(min=1e-30).bfloat16()
+    return (groups / scales[..., None]).round().clamp(-127, 127).to(torch.int8).flatten(-2), scales
+
+
+def _panels(weight: Tensor, gated: bool, first: int, last: int) -> Tensor:
+    """`[last - first, PANEL, in]`, padded with zero rows. A gated panel is half gate rows and half up rows."""
+    parts = weight.unflatten(0, (2 if gated else 1, -1))
+    width = PANEL // len(parts)
+    rows = parts[:, first * width : last * width]
+    rows = F.pad(rows, (0, 0, 0, (last - first) * width - rows.shape[1]))
+    return rows.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)

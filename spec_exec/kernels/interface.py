@@ -1,0 +1,154 @@
+"""What a back end computes. `reference.py` states each operation in plain torch.
+
+Rows are tokens. Activations are float32 `[rows, features]` and indices are int64.
+"""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class LinearWeight:
+    """A matrix in the layout of the back end that packed it."""
+
+    data: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    in_features: int
+    out_features: int
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """An RMS norm."""
+
+    gain: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class KvShape:
+    """What one layer caches per token: a key and a value of this shape."""
+
+    num_heads: int
+    head_dim: int
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return 2 * self.num_heads * self.head_dim * dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class KvCache:
+    """One layer's pages, in the layout of the back end that allocated them."""
+
+    keys: Tensor
+    values: Tensor
+    shape: KvShape
+    num_pages: int
+    page_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class TreeMask:
+    """Row r sees the key at index `start[r] + i` only if `ancestors[r, i]`. A node counts as its own ancestor."""
+
+    start: Tensor  # [rows]
+    ancestors: Tensor  # [rows, nodes] bool
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionLayout:
+    """Where each row writes its key and value, and which keys it sees. A sequence's rows are adjacent.
+
+    `key_end` gives the kind of mask: one past the row's own index is causal, and the end of its block is
+    bidirectional. A padding row has `write_slots` -1 and `key_end` 0; it writes nothing and yields zeros.
+    """
+
+    page_table: Tensor  # [sequences, pages]
+    sequence: Tensor  # [rows] row of the page table
+    positions: Tensor  # [rows] for RoPE and windows; below the cache index for most nodes of a tree
+    write_slots: Tensor  # [rows] page * page_size + offset
+    key_end: Tensor  # [rows] keys at cache indices below this are visible
+    tree: TreeMask | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    """Each row's sampling settings. Temperature 0 is greedy; `top_k` 0, `top_p` 1 and `min_p` 0 are off."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+
+
+class Kernels(ABC):
+    """One back end, for one model dtype. Use an instance from one thread at a time."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of the KV cache; the inputs of matrix products may be rounded to it too
+    torch_threads: int  # how many threads torch's own operations should use beside this back end
+    supports_int8: bool
+
+    def queued(self) -> AbstractContextManager[None]:
+        """Lets the back end run a block's calls together. Inside it, results may go only to other kernels."""
+        return nullcontext()
+
+    @abstractmethod
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """The dtype in which an unquantised checkpoint matrix is held."""
+
+    @abstractmethod
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> LinearWeight:
+        """Takes a copy of an `[out, in]` matrix. A gated one is the gate's rows, then the up projection's."""
+
+    @abstractmethod
+    def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache: ...
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
+        """Rows of an unquantised matrix, so that a tied head and embedding are held once."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + norm(x) @ weight.T + bias`; a gated weight yields `silu(gate) * up`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    @abstractmethod
+    def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+        """`[rows, head_dim]`: each row's scaled cosines, then its sines."""
+
+    @abstractmethod
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        """Normalises and rotates each query and key head, caches keys and values, and returns the queries."""
+
+    @abstractmethod
+    def attention(
+        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+    ) -> Tensor:
+        """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself."""
+
+    @abstractmethod
+    def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
+        """Log-weights with their maximum at 0, and -inf for tokens that min-p, top-k, then top-p exclude.
+
+        Ties at a cut are kept. A greedy row keeps its first maximum; a row without a finite maximum keeps nothing.
+        """
+
+    @abstractmethod
+    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        """A draw from each row's softmax, under the noise of `philox.gumbel`; -1 if no score is finite."""

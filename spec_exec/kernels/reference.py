@@ -1,0 +1,129 @@
+"""Every kernel in plain torch: the statement that other back ends are tested against, and the fallback.
+
+No operation reads a value back or branches on one, so a step on these kernels can be traced.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_exec.kernels import philox
+from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, LinearWeight, Norm
+from spec_exec.kernels.memory import lazy_zeros
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    supports_int8 = False
+
+    def __init__(self, dtype: torch.dtype, num_threads: int) -> None:
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self.torch_threads = num_threads
+
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return self.dtype
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+    ) -> LinearWeight:
+        if int8:
+            raise ValueError("the reference kernels have no int8 weights")
+        data, bias = weight.to(self.dtype, copy=True), None if bias is None else bias.to(torch.float32, copy=True)
+        return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
+
+    def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
+        size = (num_pages * page_size + 1, shape.num_heads, shape.head_dim)  # padding rows write to the last slot
+        return KvCache(lazy_zeros(size, self.dtype), lazy_zeros(size, self.dtype), shape, num_pages, page_size)
+
+    def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
+        return F.embedding(tokens, table.data).float()
+
+    def linear(
+        self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if norm is not None:
+            x = self.rms_norm(x, norm)
+        y = F.linear(x.to(self.dtype), weight.data).float()
+        if weight.bias is not None:
+            y = y + weight.bias
+        if weight.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = F.silu(gate) * up
+        return y if residual is None else residual + y
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.gain
+
+    def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
+        angles = positions[:, None] * inv_freq
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        heads, kv_heads = qkv.unflatten(1, (-1, cache.shape.head_dim)), cache.shape.num_heads
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if qk_norms is not None:
+            queries, keys = self.rms_norm(queries, qk_norms[0]), self.rms_norm(keys, qk_norms[1])
+        cos, sin = rotary[:, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            a, b = x.chunk(2, dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+        largest = torch.finfo(self.dtype).max
+        cache.keys[layout.write_slots] = rotate(keys).clamp(-largest, largest).to(self.dtype)
+        cache.values[layout.write_slots] = values.clamp(-largest, largest).to(self.dtype)
+        return rotate(queries).flatten(1)
+
+    def attention(
+        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+    ) -> Tensor:
+        index = torch.arange(layout.page_table.shape[1] * cache.page_size, device=queries.device)
+        slots = layout.page_table[:, index // cache.page_size] * cache.page_size + index % cache.page_size
+        visible = _visible_keys(index, layout, window)
+        grouped = queries.view(len(queries), cache.shape.num_heads, -1, cache.shape.head_dim) * scale
+        output = torch.zeros_like(grouped)
+        for sequence in range(len(slots)):
+            sees = visible & (layout.sequence == sequence)[:, None]  # [rows, keys]
+            # Slots that nobody sees may hold an earlier request's NaN, which a zero weight would not remove.
+            values = cache.values[slots[sequence]].float().where(sees.any(0)[:, None, None], 0)
+            scores = torch.einsum("rhgd,khd->rhgk", grouped, cache.keys[slots[sequence]].float())
+            weights = scores.masked_fill(~sees[:, None, None], -math.inf).softmax(-1)
+            output = torch.einsum("rhgk,khd->rhgd", weights, values).where(sees.any(1)[:, None, None, None], output)
+        return output.flatten(1)
+
+    def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
+        vocab_size = logits.shape[1]
+        top, first = logits.max(-1, keepdim=True)
+        scores = (logits - top) / filters.temperature[:, None]
+        ranked = scores.sort(-1, descending=True).values
+
+        top_k = filters.top_k.clamp(max=vocab_size).where(filters.top_k > 0, vocab_size)
+        floor = torch.maximum(filters.min_p.log()[:, None], ranked.gather(1, top_k[:, None] - 1))
+        mass = ranked.exp().where(ranked >= floor, 0).double().cumsum(-1)
+        last = (mass < filters.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
+        floor = torch.maximum(floor, ranked.gather(1, last)).where(filters.top_p[:, None] < 1, floor)
+
+        sampled = scores.where(scores >= floor, -math.inf)
+        greedy = torch.full_like(logits, -math.inf).scatter(1, first, 0.0)
+        return sampled.where(filters.temperature[:, None] > 0, greedy).where(top.isfinite(), -math.inf)
+
+    def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        best, tokens = (scores + philox.gumbel(seeds, offsets, scores.shape[1])).max(-1)
+        return tokens.where(best.isfinite(), -1)
+
+
+def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) -> Tensor:
+    """`[rows, keys]` bool, over the keys of each row's own sequence."""
+    visible = index < layout.key_end[:, None]
+    if window is not None:
+        visible = visible & (index > layout.positions[:, None] - window)
+    if layout.tree is not None:
+        node, num_nodes = index - layout.tree.start[:, None], layout.tree.ancestors.shape[1]
+        is_ancestor = layout.tree.ancestors.gather(1, node.clamp(0, num_nodes - 1))
+        visible = visible & (is_ancestor | (node < 0) | (node >= num_nodes))
+    return visible
