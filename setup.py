@@ -11,7 +11,16 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("spec_exec/kernels/cpu/csrc")
 # No fast-math and no contraction: the order and rounding of every sum is part of the promise.
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-wrapv",
+    "-fvisibility=hidden",
+    "-pthread",
+]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # The last flag silences a false warning inside the AVX-512 headers of GCC 12.
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-Wno-uninitialized"]

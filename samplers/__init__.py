@@ -1,0 +1,12 @@
+"""The one sampler that serves plain decoding and every speculative mode."""
+
+from spec_exec.samplers.spec_sampler import (
+    AcceptanceBoundError,
+    DraftDraw,
+    SampledRequest,
+    SampleState,
+    SpecSampler,
+    Verification,
+)
+
+__all__ = ["AcceptanceBoundError", "DraftDraw", "SampleState", "SampledRequest", "SpecSampler", "Verification"]

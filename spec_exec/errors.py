@@ -1,5 +1,8 @@
 """The errors that spec_exec raises on purpose. Each message names a cause and a remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SpecExecError(Exception):
     """Base class of the errors below."""
@@ -19,3 +22,14 @@ class InsufficientMemoryError(SpecExecError, MemoryError):
 
 class RequestError(SpecExecError, RuntimeError):
     """A request failed while it ran, or the executor no longer takes requests."""
+
+
+@contextmanager
+def naming_item(noun: str, index: int, count: int) -> Iterator[None]:
+    """Says which of several inputs a `ConfigError` is about."""
+    try:
+        yield
+    except ConfigError as error:
+        if count <= 1:
+            raise
+        raise ConfigError(f"{noun} at index {index}: {error}") from None

@@ -1,0 +1,6 @@
+"""The loop that batches requests, and the step that it runs."""
+
+from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, SpeculativeDecodingStats
+from spec_exec.executor.py_executor import PyExecutor
+
+__all__ = ["ExecutorRequest", "ExecutorResponse", "PyExecutor", "SpeculativeDecodingStats"]

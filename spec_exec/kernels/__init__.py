@@ -17,6 +17,7 @@ from spec_exec.kernels.interface import (
     Norm,
     TreeMask,
 )
+from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "KvShape",
     "LinearWeight",
     "Norm",
+    "Ragged",
     "TreeMask",
     "create_kernels",
 ]

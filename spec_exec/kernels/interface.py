@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.kernels.memory import lazy_zeros
+
 
 @dataclass(frozen=True, slots=True)
 class LinearWeight:
@@ -99,6 +101,10 @@ class Kernels(ABC):
     def queued(self) -> AbstractContextManager[None]:
         """Lets the back end run a block's calls together. Inside it, results may go only to other kernels."""
         return nullcontext()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Storage for state that lasts across steps."""
+        return lazy_zeros(shape, dtype)
 
     @abstractmethod
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:

@@ -1,0 +1,1 @@
+"""Targets, the layers that drafters reuse, and the batch that both read."""

@@ -24,15 +24,15 @@ struct Pass {
   const char* inputs;      // staged: [rows][Product::kRowBytes]
   const char* weights;     // the block's first step
   const uint16_t* scales;  // the block's first group
-  int column;              // the tile's first output within the panel
-  int steps;
+  int64_t column;          // the tile's first output within the panel
+  int64_t steps;
   const char* prefetch;
-  int prefetch_stride;  // bytes per step
+  int64_t prefetch_stride;  // bytes per step
 
-  ALWAYS_INLINE void prefetch_for(int step) const {
+  ALWAYS_INLINE void prefetch_for(int64_t step) const {
     const char* line = prefetch + step * prefetch_stride;
-    __builtin_prefetch(line, 0, 3);
-    __builtin_prefetch(line + prefetch_stride / 2, 0, 3);
+    __builtin_prefetch(line, 0, 2);
+    __builtin_prefetch(line + prefetch_stride / 2, 0, 2);
   }
 };
 
@@ -47,7 +47,7 @@ template <class Element> struct Widened {
   static void stage(const float* values, int count, char* staged) { __builtin_memcpy(staged, values, count * 4); }
 
   // bf16 pairs are interleaved, as the dot-product instruction wants; fp16 pairs lie a half step apart.
-  static ALWAYS_INLINE Floats weights_of(const char* step, int output, int input) {
+  static ALWAYS_INLINE Floats weights_of(const char* step, int64_t output, int input) {
     if constexpr (__is_same(Element, Bf16)) {
       Words pairs = load<Words>(step + output * 4);
       return (Floats)(input == 0 ? pairs << 16 : pairs & 0xffff0000);
@@ -57,7 +57,7 @@ template <class Element> struct Widened {
   }
 
   template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
-    for (int step = 0; step < pass.steps; ++step) {
+    for (int64_t step = 0; step < pass.steps; ++step) {
       pass.prefetch_for(step);
       UNROLL for (int input = 0; input < kStepInputs; ++input) {
         Floats weights[Vectors];
@@ -85,7 +85,7 @@ struct Bf16Dot {
   }
 
   template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
-    for (int step = 0; step < pass.steps; ++step) {
+    for (int64_t step = 0; step < pass.steps; ++step) {
       pass.prefetch_for(step);
       Words weights[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v)
@@ -132,15 +132,15 @@ struct Int8Dot {
   }
 
   template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
-    for (int index = 0; index < pass.steps / kGroupSteps; ++index) {
+    for (int64_t index = 0; index < pass.steps / kGroupSteps; ++index) {
       auto group = [&](int row) { return reinterpret_cast<const Group*>(pass.inputs + row * kRowBytes) + index; };
       const uint16_t* scales = pass.scales + index * kPanel + pass.column;
       __builtin_prefetch(scales + 8 * kPanel, 0, 3);
       Ints dots[Rows][Vectors];
       UNROLL for (int row = 0; row < Rows; ++row)
         UNROLL for (int v = 0; v < Vectors; ++v) dots[row][v] = group(row)->initial_sum + Ints{};
-      _Pragma("GCC unroll 2") for (int i = 0; i < kGroupSteps; ++i) {
-        int step = index * kGroupSteps + i;
+      _Pragma("GCC unroll 2") for (int64_t i = 0; i < kGroupSteps; ++i) {
+        int64_t step = index * kGroupSteps + i;
         pass.prefetch_for(step);
         UNROLL for (int v = 0; v < Vectors; ++v) {
           Words weights = load<Words>(pass.weights + step * kStepBytes + (pass.column + v * kLanes) * 4);
@@ -180,12 +180,13 @@ template <class Product> constexpr int tile_vectors(int64_t rows) {
 template <class Product, int Rows, int Vectors>
 __attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kPanel]) {
   const Pass pass = shared;
+  float* tile = totals[0] + pass.column;
   Floats sums[Rows][Vectors];
   UNROLL for (int row = 0; row < Rows; ++row)
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = load<Floats>(&totals[row][pass.column + v * kLanes]);
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = load<Floats>(tile + row * kPanel + v * kLanes);
   Product::run(pass, sums);
   UNROLL for (int row = 0; row < Rows; ++row)
-    UNROLL for (int v = 0; v < Vectors; ++v) store(&totals[row][pass.column + v * kLanes], sums[row][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) store(tile + row * kPanel + v * kLanes, sums[row][v]);
 }
 
 template <class Product>
@@ -198,7 +199,7 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
   pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
   for (int step = 0; step < steps; step += kBlockSteps) {
     const int64_t first_step = panel * steps + step;
-    pass.steps = min(kBlockSteps, steps - step);
+    pass.steps = min<int64_t>(kBlockSteps, steps - step);
     pass.weights = call.weight + first_step * kStepBytes;
     pass.scales = call.scales ? call.scales + first_step / Int8Dot::kGroupSteps * kPanel : nullptr;
     pass.prefetch = pass.weights + kPrefetchBytes;

@@ -35,17 +35,19 @@ int64_t find_at_least(const float* values, int64_t begin, int64_t end, float thr
 }
 
 void read_memory(const ReadMemory& call, int64_t begin, int64_t end) {
-  const int64_t length = (end - begin) / call.streams;
-  Words seen{};
-  for (int64_t offset = 0; offset + 64 <= length; offset += 64) {
-    for (int64_t stream = 0; stream < call.streams; ++stream) {
-      const char* line = call.data + begin + stream * length + offset;
-      if (call.prefetch_distance) __builtin_prefetch(line + call.prefetch_distance, 0, 3);
-      UNROLL for (int i = 0; i < 64; i += sizeof(Words)) seen |= load<Words>(line + i);
+  with_constant<4>(call.streams, [&](auto streams) {
+    const int64_t length = (end - begin) / streams.value / 256 * 256, distance = call.prefetch_distance;
+    Words seen[2] = {};
+    for (const char *at = call.data + begin, *stop = at + length; at < stop; at += 256) {
+      UNROLL for (int stream = 0; stream < streams.value; ++stream) {
+        const char* lines = at + stream * length;
+        if (distance) UNROLL for (int i = 0; i < 256; i += 64) __builtin_prefetch(lines + distance + i, 0, 3);
+        UNROLL for (int i = 0; i < 64 / kLanes; ++i) seen[i % 2] |= load<Words>(lines + i * sizeof(Words));
+      }
     }
-  }
-  volatile uint32_t keep = reduce_sum(seen);
-  (void)keep;
+    volatile uint32_t keep = reduce_sum(seen[0] | seen[1]);
+    (void)keep;
+  });
 }
 
 }  // namespace

@@ -1,0 +1,120 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and fetches weights only when asked."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from spec_exec.errors import CheckpointError
+
+_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """Opening one reads only its config, so that a refusal never waits for a download."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
+        path = Path(name).expanduser()
+        self.folder = path if path.is_dir() else None
+        if name.endswith(".gguf"):
+            raise self._quantised("GGUF")
+        if path.is_file():
+            raise CheckpointError(f"{name} is a file. Name the folder that holds config.json and the weights.")
+        if self.folder is None and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise CheckpointError(f"The folder {name} does not exist. Give a checkpoint folder, or a hub id.")
+        if self.folder is not None and revision is not None:
+            raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
+        self.config = self._read_config()
+        if quantisation := self._quantisation():
+            raise self._quantised(quantisation)
+
+    def find(self, filename: str) -> Path | None:
+        """The local path of one file, downloaded if need be; `None` if the checkpoint has no such file."""
+        if self.folder is not None:
+            return self.folder / filename if (self.folder / filename).is_file() else None
+        try:
+            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
+        except hub_errors.LocalEntryNotFoundError:
+            return None  # offline, and not in the cache
+        except hub_errors.EntryNotFoundError:
+            return None
+        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+            raise CheckpointError(self._explain(error, filename)) from None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot read {path}: {error}. Repair it, or download it again.") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} should hold a JSON object. Repair it, or download it again.")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        if (whole := self.find(_WEIGHTS)) is not None:
+            return [whole]
+        index = self.read_json(_WEIGHT_INDEX)
+        if index is None or not isinstance(index.get("weight_map"), dict):
+            raise self._missing(_WEIGHTS, "Only safetensors weights are read; save the model again with transformers.")
+        paths = []
+        for shard in sorted({str(shard) for shard in index["weight_map"].values()}):
+            if (path := self.find(shard)) is None:
+                raise self._missing(shard, f"{_WEIGHT_INDEX} lists it; download the checkpoint again.")
+            paths.append(path)
+        return paths
+
+    def _read_config(self) -> dict[str, Any]:
+        if (config := self.read_json("config.json")) is not None:
+            return config
+        if "gguf" in self.name.lower() or (self.folder is not None and any(self.folder.glob("*.gguf"))):
+            raise self._quantised("GGUF")
+        raise self._missing("config.json", "Name a checkpoint in the transformers format.")
+
+    def _quantisation(self) -> str | None:
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if settings := self.config.get(key):
+                named = isinstance(settings, dict) and (settings.get("quant_method") or settings.get("quant_algo"))
+                return str(named or ("MLX" if "quantization" in self.config else key))
+        if (modelopt := self.read_json("hf_quant_config.json")) is not None:
+            return f"ModelOpt {modelopt.get('quantization', {}).get('quant_algo', '')}".strip()
+        return None
+
+    def _quantised(self, format_name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} is in the quantised format {format_name}, which cannot be read. "
+            "Use the model's bfloat16 or float16 safetensors checkpoint."
+        )
+
+    def _missing(self, filename: str, remedy: str) -> CheckpointError:
+        if self.folder is not None:
+            return CheckpointError(f"{self.name} has no {filename}. {remedy}")
+        if hub.is_offline_mode():
+            return CheckpointError(
+                f"{filename} of {self.name} is not in the local cache, and HF_HUB_OFFLINE is set. "
+                "Unset it for one run, or name a folder."
+            )
+        return CheckpointError(
+            f"{filename} of {self.name} could not be fetched: the hub has no such file, or cannot be reached. "
+            f"Check the name and the connection. {remedy}"
+        )
+
+    def _explain(self, error: Exception, filename: str) -> str:
+        if isinstance(error, hub_errors.GatedRepoError):
+            return (
+                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self.revision}. Name one of its branches, tags or commits."
+        if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+            return (
+                f"{self.name} is neither a folder nor a model on the hub. "
+                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+            )
+        reason = str(error).strip().partition("\n")[0]
+        return f"Cannot fetch {filename} of {self.name}: {reason} Check the name, the connection and the disk."

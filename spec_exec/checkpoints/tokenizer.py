@@ -1,0 +1,54 @@
+"""Loads tokenizers, and checks that a drafter's agrees with its target's."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+def load_tokenizer(name: str, revision: str | None = None, *, use_fast: bool = True) -> Tokenizer:
+    from transformers import AutoTokenizer  # slow to import, so only once a model is loaded
+
+    try:
+        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
+            str(Path(name).expanduser()), revision=revision, use_fast=use_fast, trust_remote_code=False
+        )
+        tokenizer.encode("")  # the first call settles truncation settings; later ones are safe on any thread
+    except Exception as error:  # the tokenizers library raises bare exceptions
+        reason = " ".join(str(error).split())[:300]
+        raise CheckpointError(
+            f"Cannot load the tokenizer of {name}: {reason} Download it again, or name another with `tokenizer`."
+        ) from None
+    return tokenizer
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return any(checkpoint.find(filename) for filename in _VOCABULARY_FILES)
+
+
+def end_of_sequence_ids(checkpoint: Checkpoint, tokenizer: "Tokenizer | None") -> frozenset[int]:
+    """Chat models often end a turn with a token that only generation_config.json lists."""
+    listed = (checkpoint.read_json("generation_config.json") or checkpoint.config).get("eos_token_id")
+    ids = [*(listed if isinstance(listed, list) else [listed]), None if tokenizer is None else tokenizer.eos_token_id]
+    return frozenset(token for token in ids if isinstance(token, int))
+
+
+def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
+    """Every id must mean the same to both. Only added tokens, such as chat markers, may exist on one side alone."""
+    ours, theirs = ({index: token for token, index in side.get_vocab().items()} for side in (target, drafter))
+    added = {*target.get_added_vocab().values(), *drafter.get_added_vocab().values()}
+    for index in sorted(ours.keys() | theirs.keys()):
+        if ours.get(index) != theirs.get(index) and (index not in added or (index in ours and index in theirs)):
+            raise CheckpointError(
+                f"{drafter_name} has a different tokenizer from the target: id {index} is {theirs.get(index)!r} "
+                f"there and {ours.get(index)!r} in the target. Pick a drafter of the target's family, "
+                "or decoding_type SA, which needs none."
+            )

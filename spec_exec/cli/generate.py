@@ -1,0 +1,122 @@
+"""`spec-exec generate`: the answer goes to standard output, and the figures to standard error."""
+
+import logging
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from spec_exec.cli.options import json_object, llm_options
+from spec_exec.cli.streaming import TimedRun, follow
+from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from spec_exec.llm import LLM
+    from spec_exec.prompts import Prompt
+
+logger = logging.getLogger(__name__)
+
+
+def _flag(name: str, help_text: str, panel: str, *aliases: str) -> Any:
+    """TensorRT-LLM spells flags with underscores, so both spellings work."""
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}", *aliases])
+    return Option(*spellings, help=help_text, rich_help_panel=panel)
+
+
+def generate(
+    model: Annotated[str, Argument(help="A checkpoint folder or a hub id.")],
+    prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads it from standard input.")],
+    draft: Annotated[str | None, _flag("draft", "A smaller model with the same tokenizer.", "Speculation")] = None,
+    max_draft_len: Annotated[int | None, _flag("max-draft-len", "Drafts per step.", "Speculation")] = None,
+    compare: Annotated[bool, _flag("compare", "Also decode plainly; compare speed and tokens.", "Speculation")] = False,
+    max_tokens: Annotated[int, _flag("max-tokens", "The most tokens to generate.", "Sampling")] = 256,
+    temperature: Annotated[float | None, _flag("temperature", "Greedy if no sampler is set.", "Sampling")] = None,
+    top_k: Annotated[int | None, _flag("top-k", "Keep the k likeliest tokens.", "Sampling")] = None,
+    top_p: Annotated[float | None, _flag("top-p", "Keep the likeliest tokens up to this mass.", "Sampling")] = None,
+    min_p: Annotated[float | None, _flag("min-p", "Drop tokens below this share of the best.", "Sampling")] = None,
+    seed: Annotated[int | None, _flag("seed", "Makes sampling repeatable.", "Sampling")] = None,
+    stop: Annotated[list[str] | None, _flag("stop", "Stop before this text; repeatable.", "Sampling")] = None,
+    raw: Annotated[bool, _flag("raw", "Do not apply the chat template.", "Model")] = False,
+    chat_template_kwargs: Annotated[str | None, _flag("chat-template-kwargs", "As JSON.", "Model")] = None,
+    config: Annotated[Path | None, _flag("config", "A YAML file.", "Model", "--extra_llm_api_options")] = None,
+    revision: Annotated[str | None, _flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
+    dtype: Annotated[str | None, _flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
+    num_threads: Annotated[int | None, _flag("num-threads", "By default, one per core.", "Model")] = None,
+) -> None:
+    """Stream one answer. On a terminal, accepted drafts are green."""
+    options = llm_options(
+        config, draft, max_draft_len, model=model, revision=revision, dtype=dtype, num_threads=num_threads
+    )
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=secrets.randbits(63) if seed is None else seed,  # a comparison needs the same one twice
+        stop=stop,
+    )
+    template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+    if not text:
+        raise ConfigError("The prompt is empty. Give some text after --prompt.")
+    if compare and options.get("speculative_config") is None:
+        raise ConfigError("--compare needs a drafter. Add --draft MODEL, or a --config with speculative_config.")
+    if raw and template_kwargs:
+        raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
+
+    from spec_exec.llm import LLM  # slow, so only once the command line has passed
+
+    with LLM(**options | {"stream_interval": 1}) as llm:  # every step is timed
+        request = text if raw else _as_chat(llm, text, template_kwargs)
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        run = follow(llm.generate_async(request, params, streaming=True), show=True, colour=colour)
+        speculation = llm.args.speculative_config
+        _say(f"\n{_describe(run, speculated=speculation is not None)}; kernels: {llm.kernels_name}")
+        if compare and isinstance(speculation, DecodingBaseConfig):
+            _say("Decoding plainly...")
+            params.max_draft_len = 0
+            plain = follow(llm.generate_async(request, params, streaming=True, cache_salt="plain"), show=False)
+            _compare(run, plain, may_differ=speculation.use_rejection_sampling and not params.is_greedy)
+
+
+def _as_chat(llm: "LLM", text: str, template_kwargs: dict[str, Any]) -> "Prompt":
+    if llm.tokenizer is not None and not llm.tokenizer.chat_template and not template_kwargs:
+        logger.warning("%s has no chat template, so the prompt is sent as it is.", llm.args.model)
+        return text
+    return llm.chat_prompt([{"role": "user", "content": text}], chat_template_kwargs=template_kwargs)
+
+
+def _describe(run: TimedRun, speculated: bool) -> str:
+    line = f"{run.output.length} tokens, the first after {run.seconds_to_first_token:.2f} s"
+    if run.decode_tokens:
+        line += f", then {run.tokens_per_second:.1f} tokens/s"
+    stats = run.output.speculative_decoding
+    if stats.num_spec_steps:
+        accepted = f"{stats.total_accepted_draft_tokens} of {stats.total_draft_tokens} drafts"
+        return f"{line}; accept length {stats.acceptance_length:.2f} ({accepted})"
+    return f"{line}; nothing was drafted" if speculated else line
+
+
+def _compare(run: TimedRun, plain: TimedRun, may_differ: bool) -> None:
+    _say(_describe(plain, speculated=False))
+    measured = run.decode_tokens and plain.decode_tokens
+    speed = f"Speed-up {run.tokens_per_second / plain.tokens_per_second:.2f}x" if measured else "Too short to time"
+    if run.output.token_ids == plain.output.token_ids:
+        _say(f"\n{speed}; the tokens are identical.")
+    elif may_differ:
+        _say(f"\n{speed}; the tokens differ, as rejection sampling keeps only their distribution.")
+    else:
+        first = len(os.path.commonprefix([run.output.token_ids, plain.output.token_ids]))  # type: ignore[type-var]
+        _say(f"\n{speed}; the tokens DIFFER from token {first} on. Only the C++ kernels are exact to the bit.")
+        raise typer.Exit(1)
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,43 @@
+"""The entry point: registers the commands, and turns expected failures into one plain message."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import spec_exec
+from spec_exec.cli.generate import generate
+from spec_exec.errors import SpecExecError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(no_args_is_help=True)(generate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(spec_exec.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Speculative decoding: same tokens, sooner."""
+
+
+def main() -> None:
+    notices = logging.StreamHandler()
+    notices.setFormatter(logging.Formatter("note: %(message)s"))
+    logging.getLogger("spec_exec").addHandler(notices)
+    try:
+        app(prog_name="spec-exec")
+    except SpecExecError as error:
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: Out of memory. Free some, lower kv_cache_config.max_tokens, or use a smaller model.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""Decides who runs in a step, and with how many rows. It works on integers and lists."""
+
+import bisect
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from spec_exec.config.llm_args import CapacitySchedulerPolicy, LlmArgs
+from spec_exec.executor.page_pool import PagePool
+from spec_exec.executor.request import Request, Residence
+
+
+@dataclass(slots=True)
+class Work:
+    """One request's part in a step."""
+
+    request: Request
+    residence: Residence
+    num_rows: int  # a prompt chunk, or the anchor and its drafts
+    num_logits: int  # the last rows, which yield tokens; 0 in the middle of a prompt
+    is_context: bool
+    num_ingest_rows: int = 0  # an upper bound on the rows for the drafter's cache
+    draft_len: int = 0  # drafts to make for the next step
+
+    @property
+    def num_drafts(self) -> int:
+        return max(0, self.num_logits - 1)
+
+
+@dataclass(slots=True)
+class Plan:
+    work: list[Work] = field(default_factory=list)
+    num_admitted: int = 0
+    num_preempted: int = 0
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What the scheduler needs to know of the mode. The defaults are plain decoding."""
+
+    max_draft_len: int = 0
+    draft_len_at: Callable[[int], int] = lambda batch_size: 0
+    on_device: bool = False
+    may_lag: bool = True  # false for a drafter that reads target states, which are gone after their step
+    width: int = 0  # cache positions that drafting writes, counted from the anchor
+
+
+class Scheduler:
+    """Decodes come first, then their drafts, then prompts, all within one budget of rows."""
+
+    def __init__(self, args: LlmArgs, pool: PagePool, drafting: Drafting, on_release: Callable[[int], None]) -> None:
+        self.pool, self.drafting = pool, drafting
+        self.running: list[Request] = []  # by rank; the last is preempted first
+        self._waiting: dict[int, Request] = {}
+        self._queue: list[tuple[float, int]] = []  # a heap of ranks; those no longer waiting are skipped
+        self._budget, self._chunked = args.token_budget, args.enable_chunked_prefill
+        self._policy = args.scheduler_config.capacity_scheduler_policy
+        self._by_priority = args.scheduler_config.waiting_queue_policy == "priority"
+        self.num_slots = min(args.max_batch_size, self._budget)  # every running request must be able to get a row
+        self._free_slots = list(reversed(range(self.num_slots)))
+        self._on_release = on_release
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = request
+        heapq.heappush(self._queue, self._rank(request))
+
+    def remove(self, request: Request) -> None:
+        """Gives back the request's slot and pages, if it has any."""
+        self._waiting.pop(request.id, None)
+        if (held := request.residence) is not None:
+            request.residence = None
+            self.running.remove(request)
+            self.pool.release(held.pages)
+            self._free_slots.append(held.slot)
+            self._on_release(held.slot)
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        self._grow_or_preempt(plan)
+        decoding = [request for request in self.running if not request.running.is_prefilling]
+        self._limit_drafts(decoding, len(self.running))
+        budget = self._budget - sum(1 + request.running.num_drafts for request in decoding)
+
+        for request in self.running:
+            if request.running.is_prefilling and budget > 0:
+                budget -= self._add_chunk(plan, request, budget)
+        while budget > 0 and not plan.num_preempted and (admitted := self._admit(budget)):
+            plan.num_admitted += 1
+            budget -= self._add_chunk(plan, admitted, budget)
+
+        if plan.num_admitted:
+            self._limit_drafts(decoding, len(self.running))
+        for request in decoding:
+            rows = 1 + request.running.num_drafts
+            plan.work.append(Work(request, request.running, rows, rows, is_context=False))
+        if self.drafting.on_device:
+            self._plan_drafting(plan.work)
+        return plan
+
+    def _rank(self, request: Request) -> tuple[float, int]:
+        return -request.priority if self._by_priority else 0, request.id
+
+    def _pages_for_step(self, request: Request, num_drafts: int) -> int:
+        """Enough for the case that every draft is accepted, and the drafter goes on from there."""
+        drafts_again = request.max_draft_len > 0 or not self.drafting.may_lag
+        length = len(request.tokens) + num_drafts + self.drafting.width * drafts_again
+        return self.pool.pages_for(min(length, request.max_len))
+
+    def _grow_or_preempt(self, plan: Plan) -> None:
+        for request in list(self.running):
+            while (held := request.residence) is not None:
+                missing = self._pages_for_step(request, held.num_drafts) - len(held.pages)
+                if missing <= self.pool.num_free:
+                    held.pages += self.pool.allocate(missing)
+                    break
+                # The victim keeps its tokens. Its drafts go with its residence, and its KV is computed again.
+                victim = self.running[-1]
+                self.remove(victim)
+                self.add(victim)
+                plan.num_preempted += 1
+
+    def _limit_drafts(self, decoding: list[Request], batch_size: int) -> None:
+        """Cuts drafts to the schedule's length, and evenly to the rows that the budget has left."""
+        room, allowed = self._budget - len(decoding), self.drafting.draft_len_at(batch_size)
+        is_cut = allowed < self.drafting.max_draft_len  # a full draft may have more nodes than it is deep
+        held = sorted((request.running for request in decoding), key=lambda residence: residence.num_drafts)
+        for index, residence in enumerate(held):
+            share = room // (len(held) - index)
+            residence.num_drafts = min(residence.num_drafts, min(share, allowed) if is_cut else share)
+            room -= residence.num_drafts
+
+    def _add_chunk(self, plan: Plan, request: Request, budget: int) -> int:
+        left = len(request.tokens) - request.running.num_cached
+        rows = min(left, budget)
+        plan.work.append(Work(request, request.running, rows, num_logits=int(rows == left), is_context=True))
+        return rows
+
+    def _admit(self, budget: int) -> Request | None:
+        """Starts the first waiting request if it fits. Later ones never overtake it, so it cannot starve."""
+        while self._queue and self._queue[0][1] not in self._waiting:
+            heapq.heappop(self._queue)
+        if not self._queue or not self._free_slots:
+            return None
+        is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
+        if is_static and not all(request.running.is_prefilling for request in self.running):
+            return None
+        request, pool = self._waiting[self._queue[0][1]], self.pool
+        prefix = pool.find_prefix(request)
+        num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
+        if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
+            return None
+        if self._pages_to_admit(request) - len(prefix) > pool.num_free - pool.num_idle(prefix):
+            return None
+
+        pool.hold_prefix(request, prefix)
+        pages = prefix + pool.allocate(self._pages_for_step(request, 0) - len(prefix))
+        num_draft_cached = pool.num_with_draft_kv(prefix) * pool.page_size
+        request.residence = Residence(self._free_slots.pop(), pages, num_cached, num_draft_cached)
+        if not is_resumed:
+            request.completion.cached_tokens = num_cached
+        heapq.heappop(self._queue)
+        del self._waiting[request.id]
+        bisect.insort(self.running, request, key=self._rank)
+        return request
+
+    def _pages_to_admit(self, request: Request) -> int:
+        """The request's own pages, and those that must stay free for the running ones."""
+        owed = [self.pool.pages_for(other.max_len) - len(other.running.pages) for other in self.running]
+        if self._policy is CapacitySchedulerPolicy.MAX_UTILIZATION:  # a page each, or it would be preempted at once
+            return self._pages_for_step(request, 0) + sum(pages > 0 for pages in owed)
+        return self.pool.pages_for(request.max_len) + sum(owed)
+
+    def _plan_drafting(self, batch: list[Work]) -> None:
+        """Sets what the drafter ingests after this step, and how far it drafts for the next."""
+        allowed = self.drafting.draft_len_at(len(self.running))
+        spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else
+        for work in batch:
+            request, held = work.request, work.residence
+            draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
+            is_current = work.num_logits > 0
+            if not self.drafting.may_lag:
+                work.num_ingest_rows = work.num_rows
+            elif draft_len > 0:
+                unseen = max(1, held.num_cached + work.num_rows + is_current - held.num_draft_cached)
+                work.num_ingest_rows = min(unseen, work.num_rows + 1 + spare_rows)
+                spare_rows -= max(0, work.num_ingest_rows - work.num_rows - 1)
+                is_current &= work.num_ingest_rows == unseen
+            work.draft_len = draft_len if is_current else 0

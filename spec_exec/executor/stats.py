@@ -1,0 +1,85 @@
+"""Per-step statistics, under TensorRT-LLM's names."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import psutil
+
+from spec_exec.executor.scheduler import Plan, Scheduler
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over a step's requests. Their growth during the step is what it delivered."""
+
+    tokens: int
+    drafted: int
+    accepted: int
+
+    @staticmethod
+    def of(plan: Plan) -> "Totals":
+        completions = [work.request.completion for work in plan.work if not work.is_context]
+        return Totals(
+            tokens=sum(len(completion.token_ids) for completion in completions),
+            drafted=sum(completion.num_drafted for completion in completions),
+            accepted=sum(completion.num_accepted for completion in completions),
+        )
+
+
+def step_record(index: int, seconds: float, plan: Plan, before: Totals, scheduler: Scheduler) -> dict[str, Any]:
+    after, pool = Totals.of(plan), scheduler.pool
+    context = [work for work in plan.work if work.is_context]
+    num_generating = len(plan.work) - len(context)
+    num_with_drafts = sum(work.num_drafts > 0 for work in plan.work)
+    num_completed = sum(work.request.completion.is_finished for work in plan.work)
+    accepted = after.accepted - before.accepted
+    return {
+        "timestamp": datetime.now().astimezone().isoformat(),
+        "iter": index,
+        "iterLatencyMS": seconds * 1000,
+        "numActiveRequests": len(scheduler.running) + num_completed,
+        "numNewActiveRequests": plan.num_admitted,
+        "numQueuedRequests": scheduler.num_waiting,
+        "numCompletedRequests": num_completed,
+        "maxNumActiveRequests": scheduler.num_slots,
+        "cpuMemUsage": psutil.Process().memory_info().rss,
+        "gpuMemUsage": 0,
+        "inflightBatchingStats": {
+            "numScheduledRequests": len(plan.work),
+            "numScheduledTokens": sum(work.num_rows for work in plan.work),
+            "numContextRequests": len(context),
+            "numGenRequests": num_generating,
+            "numPausedRequests": plan.num_preempted,
+            "numCtxTokens": sum(work.num_rows for work in context),
+            "microBatchId": 0,
+            "avgNumDecodedTokensPerIter": (after.tokens - before.tokens) / (num_generating or 1),
+        },
+        "specDecodingStats": {
+            "numDraftTokens": after.drafted - before.drafted,
+            "numAcceptedTokens": accepted,
+            "numRequestsWithDraftTokens": num_with_drafts,
+            "acceptanceLength": 1 + accepted / num_with_drafts if num_with_drafts else 0.0,
+        },
+        "kvCacheStats": {
+            "maxNumBlocks": pool.num_pages,
+            "freeNumBlocks": pool.num_free,
+            "usedNumBlocks": pool.num_pages - pool.num_free,
+            "tokensPerBlock": pool.page_size,
+            "allocTotalBlocks": pool.num_allocated + pool.num_reused,
+            "allocNewBlocks": pool.num_allocated,
+            "reusedBlocks": pool.num_reused,
+            "missedBlocks": pool.num_missed,
+            "cacheHitRate": pool.num_reused / (pool.num_reused + pool.num_missed or 1),
+        },
+    }
+
+
+def log_line(record: dict[str, Any]) -> str:
+    batch, drafts, cache = (record[key] for key in ("inflightBatchingStats", "specDecodingStats", "kvCacheStats"))
+    return (
+        f"iter {record['iter']}: {record['iterLatencyMS']:.1f} ms, {batch['numScheduledRequests']} requests "
+        f"({record['numQueuedRequests']} queued), {batch['numScheduledTokens']} rows, "
+        f"{drafts['numAcceptedTokens']}/{drafts['numDraftTokens']} drafts accepted, "
+        f"{cache['usedNumBlocks']}/{cache['maxNumBlocks']} pages"
+    )

@@ -1,0 +1,82 @@
+"""Per-slot state on the device, and the flat batches derived from it.
+
+Nothing here reads a value back: every shape comes from the host, and every index from a tensor.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spec_exec.kernels import AttentionLayout, Kernels, Ragged
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The input of one forward pass: the rows of all sequences, in one dimension."""
+
+    tokens: Tensor  # [rows]
+    layout: AttentionLayout
+
+    @property
+    def live(self) -> Tensor:
+        """`[rows]` bool; false for padding."""
+        return self.layout.write_slots >= 0
+
+
+class SlotState:
+    """What the device knows of each running request. A request keeps one slot for as long as it runs.
+
+    The last slot belongs to padding, and so does the last column of `tokens`: masked writes go there.
+    """
+
+    def __init__(self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int) -> None:
+        def zeros(*width: int) -> Tensor:
+            return kernels.zeros((num_slots + 1, *width), torch.int64)
+
+        self.padding_slot = num_slots
+        self.max_seq_len = max_seq_len
+        self.page_size = page_size
+        self.tokens = zeros(max_seq_len + 1)  # the committed tokens, then the drafts for the next step
+        self.num_tokens = zeros()  # committed; the last of them is the anchor
+        self.num_drafts = zeros()
+        self.num_cached = zeros()  # positions with valid target KV
+        self.num_draft_cached = zeros()  # positions with valid drafter KV, which may include its own drafts
+        self.max_len = zeros()  # prompt plus `max_tokens`; no page exists beyond it
+        self.page_table = zeros(-(-max_seq_len // page_size))
+
+    def read_tokens(self, slots: Tensor, positions: Tensor) -> Tensor:
+        return self.tokens[slots, positions.clamp(0, self.max_seq_len)]
+
+    def write_tokens(self, slots: Tensor, start: Tensor, tokens: Tensor, counts: Tensor) -> None:
+        """Writes the first `counts[i]` of `tokens[i]` from position `start[i]` on."""
+        offsets = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = (start[:, None] + offsets).where(offsets < counts[:, None], self.max_seq_len)
+        self.tokens[slots[:, None], positions.clamp(max=self.max_seq_len)] = tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    """The slots that take part in a pass, and their pages."""
+
+    state: SlotState
+    slots: Tensor  # [sequences]
+    page_table: Tensor  # [sequences, pages]
+
+    @classmethod
+    def select(cls, state: SlotState, slots: Tensor, num_pages: int) -> Self:
+        return cls(state, slots, state.page_table[slots, :num_pages])
+
+    def stored_rows(self, rows: Ragged, start: Tensor, end: Tensor) -> Batch:
+        """Each sequence's stored tokens from position `start` on. Rows at or past `end` become padding."""
+        positions = start[rows.sequence] + rows.offset
+        tokens = self.state.read_tokens(self.slots[rows.sequence], positions)
+        return self.causal_rows(tokens, rows.sequence, positions, rows.live & (positions < end[rows.sequence]))
+
+    def causal_rows(self, tokens: Tensor, sequence: Tensor, positions: Tensor, live: Tensor) -> Batch:
+        """Rows that are cached at their positions, and see everything up to themselves."""
+        page_size, positions = self.state.page_size, positions * live
+        write_slots = self.page_table[sequence, positions // page_size] * page_size + positions % page_size
+        layout = AttentionLayout(self.page_table, sequence, positions, write_slots.where(live, -1), positions + live)
+        return Batch(tokens * live, layout)

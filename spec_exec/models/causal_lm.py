@@ -1,0 +1,65 @@
+"""Llama, Mistral, Qwen2 and Qwen3: one model, told apart by its `DecoderSpec`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.weights import Weights
+from spec_exec.kernels import Kernels, KvCache, KvShape, LinearWeight
+from spec_exec.models.batch import Batch
+from spec_exec.models.layers import DecoderLayer, WeightLoader
+from spec_exec.models.target import Forward, Target
+
+
+def kv_layers(spec: DecoderSpec) -> tuple[KvShape, ...]:
+    return (KvShape(spec.num_kv_heads, spec.head_dim),) * spec.num_layers
+
+
+def weight_bytes(spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> int:
+    itemsize = kernels.weight_dtype(spec.dtype).itemsize
+    embedding = spec.vocab_size * spec.hidden_size * itemsize  # never quantised
+    return spec.num_parameters + embedding if int8 else spec.num_parameters * itemsize
+
+
+class CausalLM(Target):
+    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> None:
+        self.spec, self.kernels = spec, kernels
+        self.vocab_size, self.kv_layers = spec.vocab_size, kv_layers(spec)
+        load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8)
+        # The tables go first, while there is most room for the copy that is being read.
+        self.embedding = replace(load, int8=False).linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
+        self.head = self._load_head(load)
+        self.norm = load.norm("norm", spec.hidden_size)
+        with tqdm(spec.windows, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as windows:
+            self.layers = [DecoderLayer(load, f"layers.{i}", spec, window) for i, window in enumerate(windows)]
+        load.weights.check_all_read()
+
+    def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
+        x, tapped = self.kernels.embed(batch.tokens, self.embedding), {}
+        with self.kernels.queued():
+            rotary = self.kernels.rotary(batch.layout.positions, self.spec.rope_inv_freq, self.spec.rope_scale)
+            for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+                if index in taps:
+                    tapped[index] = x
+                x = layer(x, rotary, cache, batch.layout)
+        tapped[len(self.layers)] = x
+        return Forward(x, tuple(tapped[tap] for tap in taps))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.linear(hidden, self.head, self.norm)
+
+    def _load_head(self, load: WeightLoader) -> LinearWeight:
+        shape, read = (self.vocab_size, self.spec.hidden_size), load.weights.read
+        # As in transformers, a stored head that differs from the embedding outranks the config.
+        tied = self.spec.tied_embeddings and (
+            "lm_head.weight" not in load.weights
+            or torch.equal(read("lm_head.weight", *shape), read("embed_tokens.weight", *shape))
+        )
+        if tied and not load.int8:
+            return self.embedding
+        return load.linear({"embed_tokens" if tied else "lm_head": shape[0]}, shape[1])
