@@ -13,7 +13,7 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -71,12 +71,13 @@ def main() -> None:
         speculative_config=DraftTargetDecodingConfig(max_draft_len=args.max_draft_len, speculative_model=args.draft),
         kv_cache_config=KvCacheConfig(enable_block_reuse=False),
     )
-    plain, speculative, read_seconds, longest = [], [], Counter[str](), 0
+    plain, speculative, read_seconds, longest = [], [], defaultdict[str, float](float), 0
     # The buffer lives in another process, to stay out of this one's peak memory.
     with llm, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as reader:
 
         def sample_bandwidth() -> None:
-            read_seconds.update(reader.submit(time_reads, llm.args.num_threads).result())
+            for pattern, seconds in reader.submit(time_reads, llm.args.num_threads or 1).result().items():
+                read_seconds[pattern] += seconds
 
         def run(text: str, max_draft_len: int | None) -> TimedRun:
             nonlocal longest

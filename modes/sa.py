@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
+from typing import ClassVar
 
 from spec_exec.config.speculative import MAX_POOL_MATCH, DecodingBaseConfig, NGramDecodingConfig, SADecodingConfig
 from spec_exec.errors import ConfigError
@@ -16,7 +17,7 @@ MIN_DEFAULT_POOL_SIZE = 64
 
 
 class SAMode(Mode):
-    config_class: type[DecodingBaseConfig] = SADecodingConfig  # type: ignore[misc]
+    config_class: ClassVar[type[DecodingBaseConfig]] = SADecodingConfig
 
     def __init__(self, config: SADecodingConfig, setup: ModeSetup) -> None:
         draft_len = chain_length(config, DEFAULT_DRAFT_LEN)

@@ -38,7 +38,7 @@ class LLM:
         tokenizer_revision: str | None = None,
         **options: Any,
     ) -> None:
-        args = LlmArgs(
+        options.update(
             model=model,
             tokenizer=tokenizer,
             tokenizer_mode=tokenizer_mode,
@@ -48,9 +48,8 @@ class LLM:
             dtype=dtype,
             revision=revision,
             tokenizer_revision=tokenizer_revision,
-            **options,
         )
-        self._executor = PyExecutor(args)
+        self._executor = PyExecutor(LlmArgs(**options))
         weakref.finalize(self, self._executor.shutdown)
         self.args = self._executor.args
         self.tokenizer = self._executor.tokenizer
@@ -58,7 +57,7 @@ class LLM:
         self.llm_id = uuid.uuid4().hex
 
     @overload
-    def generate(  # type: ignore[overload-overlap]
+    def generate(
         self, inputs: Prompt, sampling_params: Params = None, use_tqdm: bool = True, **options: Any
     ) -> RequestOutput: ...
 

@@ -1,5 +1,6 @@
 """`spec-exec generate`: the answer goes to standard output, and the figures to standard error."""
 
+import itertools
 import logging
 import os
 import secrets
@@ -73,7 +74,8 @@ def generate(
 
     from spec_exec.llm import LLM  # slow, so only once the command line has passed
 
-    with LLM(**options | {"stream_interval": 1}) as llm:  # every step is timed
+    options["stream_interval"] = 1  # the first token and the last are timed as they arrive
+    with LLM(**options) as llm:
         request = text if raw else _as_chat(llm, text, template_kwargs)
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         run = follow(llm.generate_async(request, params, streaming=True), show=True, colour=colour)
@@ -113,7 +115,8 @@ def _compare(run: TimedRun, plain: TimedRun, may_differ: bool) -> None:
     elif may_differ:
         _say(f"\n{speed}; the tokens differ, as rejection sampling keeps only their distribution.")
     else:
-        first = len(os.path.commonprefix([run.output.token_ids, plain.output.token_ids]))  # type: ignore[type-var]
+        pairs = itertools.zip_longest(run.output.token_ids, plain.output.token_ids)
+        first = next(index for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
         _say(f"\n{speed}; the tokens DIFFER from token {first} on. Only the C++ kernels are exact to the bit.")
         raise typer.Exit(1)
 

@@ -45,7 +45,7 @@ def follow(request: "RequestOutput", *, show: bool, colour: bool = False) -> Tim
 
 def _highlight(text: str, start: int, spans: list[tuple[int, int]]) -> str:
     """`text[start:]`, with the spans in green."""
-    pieces = []
+    pieces: list[str] = []
     for span_start, span_end in spans:
         pieces += text[start:span_start], typer.style(text[span_start:span_end], fg="green")
         start = span_end

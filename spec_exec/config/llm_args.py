@@ -132,6 +132,13 @@ class LlmArgs(Options):
         """Rows in one step. Short steps keep a CPU responsive, but an unchunked prompt has to fit in one."""
         return self.max_num_tokens or (256 if self.enable_chunked_prefill else 8192)
 
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _as_keys(cls, value: object) -> object:
+        if not (value is None or isinstance(value, Mapping | DecodingBaseConfig)):
+            raise ValueError("should be a config object or a mapping of its keys")
+        return value
+
     @field_validator("dtype", mode="before")
     @classmethod
     def _name_dtype(cls, value: object) -> str:

@@ -41,7 +41,8 @@ class Options(BaseModel):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     def __init__(self, /, **given: Any) -> None:
-        values, ignored = {}, []
+        values: dict[str, Any] = {}
+        ignored = []
         for spelling, value in given.items():
             key = self.aliases.get(spelling, spelling)
             if key in self.tuning_keys:

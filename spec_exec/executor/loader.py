@@ -50,7 +50,8 @@ def load(args: LlmArgs) -> Parts:
     num_threads = args.num_threads or host.usable_cores()
     kernels = create_kernels(args.backend_kernels, dtype, num_threads)
 
-    mode = mode_class and mode_class(config, ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size))
+    setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size)
+    mode = mode_class(config, setup) if mode_class else None
     needs = mode.needs if mode else _PLAIN_DECODING
     _check_drafts_fit(args, needs)
     if config is not None and config.adaptive and "adaptive" in config.model_fields_set:

@@ -4,7 +4,7 @@ Rows are tokens. Activations are float32 `[rows, features]` and indices are int6
 """
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -44,7 +44,7 @@ class KvShape:
         return 2 * self.num_heads * self.head_dim * dtype.itemsize
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class KvCache:
     """One layer's pages, in the layout of the back end that allocated them."""
 
@@ -89,6 +89,10 @@ class Filters:
     min_p: Tensor
 
 
+Layers = Callable[..., tuple[Tensor, ...]]
+"""A pass through some layers: `(x, layout, *constants)`, where the constants are hashable."""
+
+
 class Kernels(ABC):
     """One back end, for one model dtype. Use an instance from one thread at a time."""
 
@@ -98,9 +102,9 @@ class Kernels(ABC):
     torch_threads: int  # how many threads torch's own operations should use beside this back end
     supports_int8: bool
 
-    def queued(self) -> AbstractContextManager[None]:
-        """Lets the back end run a block's calls together. Inside it, results may go only to other kernels."""
-        return nullcontext()
+    def fuse(self, layers: Layers) -> Layers:
+        """Lets the back end run a pass as one unit. The pass may use its tensors only as arguments of kernels."""
+        return layers
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Storage for state that lasts across steps."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from tqdm.auto import tqdm
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
-from spec_exec.kernels import Kernels, KvCache, KvShape, LinearWeight
+from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, LinearWeight
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers import DecoderLayer, WeightLoader
 from spec_exec.models.target import Forward, Target
@@ -36,19 +37,14 @@ class CausalLM(Target):
         self.head = self._load_head(load)
         self.norm = load.norm("norm", spec.hidden_size)
         with tqdm(spec.windows, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as windows:
-            self.layers = [DecoderLayer(load, f"layers.{i}", spec, window) for i, window in enumerate(windows)]
+            layers = [DecoderLayer(load, f"layers.{i}", spec, window) for i, window in enumerate(windows)]
         load.weights.check_all_read()
+        self._run_layers = kernels.fuse(partial(_run_layers, kernels, spec, layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
-        x, tapped = self.kernels.embed(batch.tokens, self.embedding), {}
-        with self.kernels.queued():
-            rotary = self.kernels.rotary(batch.layout.positions, self.spec.rope_inv_freq, self.spec.rope_scale)
-            for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-                if index in taps:
-                    tapped[index] = x
-                x = layer(x, rotary, cache, batch.layout)
-        tapped[len(self.layers)] = x
-        return Forward(x, tuple(tapped[tap] for tap in taps))
+        embedded = self.kernels.embed(batch.tokens, self.embedding)
+        hidden, *tapped = self._run_layers(embedded, batch.layout, tuple(caches), tuple(taps))
+        return Forward(hidden, tuple(tapped))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head, self.norm)
@@ -63,3 +59,21 @@ class CausalLM(Target):
         if tied and not load.int8:
             return self.embedding
         return load.linear({"embed_tokens" if tied else "lm_head": shape[0]}, shape[1])
+
+
+def _run_layers(
+    kernels: Kernels,
+    spec: DecoderSpec,
+    layers: Sequence[DecoderLayer],
+    x: Tensor,
+    layout: AttentionLayout,
+    caches: Sequence[KvCache],
+    taps: Sequence[int],
+) -> tuple[Tensor, ...]:
+    """The last layer's output, then the taps."""
+    rotary, tapped = kernels.rotary(layout.positions, spec.rope_inv_freq, spec.rope_scale), {0: x}
+    for depth, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
+        x = layer(x, rotary, cache, layout)
+        if depth in taps:
+            tapped[depth] = x
+    return x, *(tapped[tap] for tap in taps)

@@ -1,13 +1,13 @@
 """The kernel interface over the C++ library. Shapes and dtypes are checked here, and indices there."""
 
 import math
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, float32, int64
 
 from spec_exec.kernels.cpu import library, packing
-from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, LinearWeight, Norm
+from spec_exec.kernels.cpu.replay import ReplayedLayers
+from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Layers, LinearWeight, Norm
 from spec_exec.kernels.memory import Arena, lazy_zeros
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
@@ -24,8 +24,8 @@ class CpuKernels(Kernels):
         self._runtime = runtime
         self._arena = Arena()
 
-    def queued(self) -> AbstractContextManager[None]:
-        return self._runtime.queued()
+    def fuse(self, layers: Layers) -> Layers:
+        return ReplayedLayers(self._runtime, layers)
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored.itemsize == 2 else self.dtype  # widening as they are read loses nothing

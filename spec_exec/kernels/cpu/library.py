@@ -5,13 +5,16 @@ import importlib.util
 import itertools
 import struct
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from spec_exec.errors import ConfigError
+
+T = TypeVar("T")
 
 
 class Command:
@@ -34,6 +37,13 @@ READ_MEMORY = Command(7, "P3q")
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 
+_SIGNATURES = {  # the result, then the arguments
+    "spec_exec_isa_name": (ctypes.c_char_p, ctypes.c_int),
+    "spec_exec_create": (ctypes.c_void_p, ctypes.c_int, ctypes.c_int),
+    "spec_exec_destroy": (None, ctypes.c_void_p),
+    "spec_exec_run": (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64),
+}
+
 
 def load(path: str | None = None) -> ctypes.CDLL:
     """Raises `OSError` if the library was not built, or cannot be loaded."""
@@ -43,12 +53,8 @@ def load(path: str | None = None) -> ctypes.CDLL:
             raise OSError("they were not compiled at installation")
         path = spec.origin
     native = ctypes.CDLL(path)
-    for function, result, arguments in (
-        (native.spec_exec_isa_name, ctypes.c_char_p, [ctypes.c_int]),
-        (native.spec_exec_create, ctypes.c_void_p, [ctypes.c_int, ctypes.c_int]),
-        (native.spec_exec_destroy, None, [ctypes.c_void_p]),
-        (native.spec_exec_run, ctypes.c_char_p, [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64]),
-    ):
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(native, name)
         function.restype, function.argtypes = result, arguments
     return native
 
@@ -58,14 +64,21 @@ def runnable_isas(native: ctypes.CDLL) -> list[str]:
     return [name.decode() for name in itertools.takewhile(bool, map(native.spec_exec_isa_name, itertools.count()))]
 
 
+@dataclass(slots=True)
+class Program:
+    """Commands, and everything that their addresses point into."""
+
+    commands: bytearray = field(default_factory=bytearray)
+    held: list[object] = field(default_factory=list)
+    output_bytes: int = 0
+
+
 class Runtime:
-    """A thread pool and the program queued for it.
+    """A thread pool, and the program being queued for it.
 
     A program runs in one call, without the GIL. Taking the GIL back can cost a whole switch interval when
-    another thread is busy, so a forward pass should do it a few times, not once per kernel.
+    another thread is busy, so a forward pass should do that a few times, not once per kernel.
     """
-
-    _MAX_HELD_BYTES = 4 << 20  # queued results stay allocated until they are computed
 
     def __init__(self, native: ctypes.CDLL, isa: str | None, num_threads: int) -> None:
         isas = runnable_isas(native)
@@ -77,13 +90,11 @@ class Runtime:
             raise ConfigError(f"The system refused to start {num_threads} threads. Lower num_threads.")
         weakref.finalize(self, native.spec_exec_destroy, self._handle).atexit = False  # a step may still be running
         self._run = native.spec_exec_run
-        self._program: list[bytes] = []
-        self._held: list[object] = []
-        self._held_bytes = 0
-        self._queueing = False
+        self._program = Program()
+        self._max_queued_bytes = 0.0
 
     def pointer(self, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
-        """The address of a checked tensor, which is kept alive until the program has run; 0 for `None`."""
+        """The address of a checked tensor, which the program keeps alive; 0 for `None`."""
         if tensor is None:
             return 0
         if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
@@ -91,32 +102,28 @@ class Runtime:
                 f"a kernel needs a contiguous CPU tensor of {dtype} {list(shape)}, "
                 f"but got {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
             )
-        self._held.append(tensor)
+        self._program.held.append(tensor)
         return tensor.data_ptr()
 
     def submit(self, command: Command, output: Tensor, owner: object, *fields: float) -> Tensor:
-        """Queues a command that fills `output`. `owner` holds any memory whose address did not come from `pointer`."""
-        self._program += command.header, command.pack(*fields)
-        self._held += output, owner
-        self._held_bytes += output.nbytes
-        if not self._queueing or self._held_bytes > self._MAX_HELD_BYTES:
-            self._flush()
+        """Runs or queues a command that fills `output`. `owner` holds memory whose address `pointer` did not give."""
+        program = self._program
+        program.commands += command.header + command.pack(*fields)
+        program.held += output, owner
+        program.output_bytes += output.nbytes
+        if program.output_bytes >= self._max_queued_bytes:
+            self._program = Program()
+            self.run(program)
         return output
 
-    @contextmanager
-    def queued(self) -> Iterator[None]:
-        outer, self._queueing = self._queueing, True
+    def queue(self, calls: Callable[[], T], max_bytes: float) -> tuple[T, Program]:
+        """Makes the calls, running them whenever their outputs reach `max_bytes`. Returns what is still to be run."""
+        self._max_queued_bytes = max_bytes
         try:
-            yield
+            return calls(), self._program
         finally:
-            self._queueing = outer
-            self._flush()
+            self._program, self._max_queued_bytes = Program(), 0
 
-    def _flush(self) -> None:
-        program = b"".join(self._program)
-        self._program.clear()
-        error = self._run(self._handle, program, len(program))
-        self._held.clear()
-        self._held_bytes = 0
-        if error:
+    def run(self, program: Program) -> None:
+        if error := self._run(self._handle, bytes(program.commands), len(program.commands)):
             raise RuntimeError(f"C++ kernels: {error.decode()}")

@@ -28,7 +28,10 @@ def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, 
         if scales is not None:
             panels, group_scales = quantize(panels)
             scales[first : first + chunk] = group_scales.transpose(1, 2)
-        by_output(data)[first : first + chunk] = panels.unflatten(2, (-1, step_inputs))
+        source, destination = panels.to(dtype).unflatten(2, (-1, step_inputs)), by_output(data)[first : first + chunk]
+        if dtype is not torch.float16:  # a step's inputs stay together, and move faster as one word
+            source, destination = source.view(torch.int32), destination.view(torch.int32)
+        destination.copy_(source)
 
     if bias is not None:
         bias = _panels(bias[:, None], gated, 0, num_panels).flatten().float()
@@ -49,8 +52,8 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _panels(weight: Tensor, gated: bool, first: int, last: int) -> Tensor:
     """`[last - first, PANEL, in]`, padded with zero rows. A gated panel is half gate rows and half up rows."""
-    parts = weight.unflatten(0, (2 if gated else 1, -1))
+    parts: Tensor = weight.unflatten(0, (2 if gated else 1, -1))
     width = PANEL // len(parts)
     rows = parts[:, first * width : last * width]
     rows = F.pad(rows, (0, 0, 0, (last - first) * width - rows.shape[1]))
-    return rows.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(rows, 1, (-1, width)).transpose(0, 1).flatten(1, 2)

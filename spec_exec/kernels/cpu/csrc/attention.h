@@ -17,6 +17,7 @@ template <class Element, int Queries> class TileAttention {
   using Stored = typename Element::Stored;
   static constexpr int kKeyVectors = Queries <= 2 && kLanes < 16 ? 4 : 2;
   static constexpr int kValueVectors = Queries * 4 <= kRegisters * 3 / 4 ? 4 : 2;
+  static constexpr int kPagesAhead = 2;
   static_assert(kKeyVectors * kLanes <= kScoreSlack);
 
  public:
@@ -57,11 +58,16 @@ template <class Element, int Queries> class TileAttention {
     return reinterpret_cast<const Stored*>(array) + (pages_[page] * call_.cache.heads + kv_head_) * page_size_ * dim_;
   }
 
+  // What to prefetch during the n-th page that is read, counting the keys' pages and then the values'.
+  const Stored* ahead_of(int64_t n) const {
+    const int64_t pages = end_page_ - first_page_, next = min(n + kPagesAhead, 2 * pages - 1);
+    return page_of(next < pages ? call_.cache.keys : call_.cache.values, first_page_ + next % pages);
+  }
+
   // Lanes past the page's end compute rubbish, which the next page or the mask overwrites.
   void score_page(int64_t page) {
     const Stored* keys = page_of(call_.cache.keys, page);
-    const Stored* next =
-        page + 1 < end_page_ ? page_of(call_.cache.keys, page + 1) : page_of(call_.cache.values, first_page_);
+    const Stored* next = ahead_of(page - first_page_);
     const int64_t count = min(page_size_, end_ - page * page_size_), dim = dim_, page_size = page_size_;
     const float* queries[Queries];
     UNROLL for (int q = 0; q < Queries; ++q) queries[q] = call_.queries + offsets_[q];
@@ -104,7 +110,7 @@ template <class Element, int Queries> class TileAttention {
     const int64_t dim = dim_;
     for (int64_t page = first_page_; page < end_page_; ++page) {
       const Stored* values = page_of(call_.cache.values, page) + feature;
-      const Stored* next = page_of(call_.cache.values, min(page + 1, end_page_ - 1)) + feature;
+      const Stored* next = ahead_of(end_page_ + page - 2 * first_page_) + feature;
       const int64_t first = page * page_size_, last = min(end_, first + page_size_);
       for (int64_t key = max(begin_, first); key < last; ++key) {
         const int64_t at = (key - first) * dim;
@@ -125,7 +131,7 @@ template <class Element, int Queries> class TileAttention {
   }
 
   template <int Vectors> static ALWAYS_INLINE void prefetch(const Stored* from) {
-    UNROLL for (int i = 0; i < Vectors * kLanes; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i, 0, 3);
+    UNROLL for (int i = 0; i < Vectors * kLanes; i += 64 / sizeof(Stored)) __builtin_prefetch(from + i, 0, 2);
   }
 
   const Attention& call_;

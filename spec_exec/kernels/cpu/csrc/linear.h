@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kBlockSteps = 64;
 constexpr int kBlockBytes = kBlockSteps * kStepBytes;
-constexpr int kPrefetchBytes = kBlockBytes;
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kMaxSums = kRegisters * 3 / 4;  // the rest hold weights and a broadcast input
 
@@ -194,6 +193,8 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
   const int steps = padded_inputs(call) / Product::kStepInputs, rows = call.rows;
   const int tiles = ceil_div(rows, Product::kMaxRows), tile_rows = ceil_div(rows, tiles);
   const int tile_columns = tile_vectors<Product>(tile_rows) * kLanes;
+  // Where memory is the limit, a short lead streams best; where arithmetic is, a long one hides the loads.
+  const int prefetch_distance = tiles == 1 && tile_columns == kPanel && rows <= 4 ? 2048 : kBlockBytes;
   Pass pass;
   pass.inputs = staged;
   pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
@@ -202,7 +203,7 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
     pass.steps = min<int64_t>(kBlockSteps, steps - step);
     pass.weights = call.weight + first_step * kStepBytes;
     pass.scales = call.scales ? call.scales + first_step / Int8Dot::kGroupSteps * kPanel : nullptr;
-    pass.prefetch = pass.weights + kPrefetchBytes;
+    pass.prefetch = pass.weights + prefetch_distance;
     for (int row = 0; row < rows; row += tile_rows) {
       const int count = min(tile_rows, rows - row);
       with_constant<Product::kMaxRows>(count, [&](auto constant) {

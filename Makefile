@@ -1,0 +1,51 @@
+BIN := .venv/bin
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard spec_exec/kernels/cpu/csrc/*)
+MODELS := HuggingFaceTB/SmolLM2
+PROMPT ?= Write a Python function that merges two sorted lists.
+export PYTHON PROMPT
+COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
+
+.PHONY: help demo demo-small test test-integration test-full lint bench clean
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
+
+demo: .venv/installed  ## SmolLM2-1.7B drafted by 135M, against plain decoding
+	@echo "The first run downloads 3.7 GB, and needs 4.5 GB of memory. For 1 GB instead: make demo-small"
+	$(BIN)/spec-exec generate $(MODELS)-1.7B-Instruct $(COMPARE)
+
+demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is smaller
+	@echo "The first run downloads 1 GB."
+	$(BIN)/spec-exec generate $(MODELS)-360M-Instruct --max-draft-len 2 $(COMPARE)
+
+test: .venv/installed-dev  ## The quick tests: offline, on tiny models
+	$(BIN)/pytest -q -m "not slow" tests
+
+test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, and the built wheel (downloads 0.3 GB)
+	$(BIN)/pytest -q -m "not slow" integration
+
+test-full: .venv/installed-dev  ## Everything, with the long property run
+	$(BIN)/pytest -q tests integration
+
+# Type checkers have to see samplers/ and modes/ where they are installed: inside the package.
+lint: .venv/installed-dev  ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf build/view && mkdir -p build/view/spec_exec
+	@for path in spec_exec/* samplers modes; do ln -s "$(CURDIR)/$$path" build/view/spec_exec/; done
+	cd build/view && "$(CURDIR)/$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache \
+		spec_exec ../../benchmarks
+
+bench: .venv/installed  ## The benchmark of docs/performance.md: make bench PROMPTS=question.jsonl
+	$(BIN)/python benchmarks/decode.py $(or $(PROMPTS),$(error Name a Spec-Bench file: make bench PROMPTS=FILE))
+
+clean:  ## Remove the environment and all that was built
+	rm -rf .venv build dist *.egg-info spec_exec/kernels/cpu/*.so
+
+.venv/installed: $(INSTALL_INPUTS)
+	@scripts/install.sh
+	@touch $@
+
+.venv/installed-dev: $(INSTALL_INPUTS)
+	@scripts/install.sh dev
+	@touch $@ .venv/installed

@@ -1,0 +1,100 @@
+import io
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from spec_exec.cli.main import main
+from spec_exec.samplers import acceptance
+
+from tiny_models import TARGET, copy_model
+
+RECORD = "write a note : quito rosa bell friday six white"
+COMMAND = [sys.executable, "-m", "spec_exec.cli.main", "generate"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["spec-exec", "generate", *map(str, args)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("sampling", [[], ["--temperature", "1.5"]])
+def test_compare(run, drafter, sampling):
+    code, out, err = run(TARGET, "--draft", drafter, "--prompt", RECORD, "--compare", *sampling)
+    assert code == 0
+    assert sampling or out.startswith("this is about rosa and the bell .")
+    assert "\x1b" not in out
+    assert re.search(r"tokens/s; accept length \d\.\d\d .*kernels: cpu", err)
+    assert re.search(r"Speed-up \d+\.\d\dx; the tokens are identical", err)
+
+
+def test_compare_notices_a_broken_promise(run, random_model, monkeypatch):
+    monkeypatch.setattr(acceptance, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
+    config = random_model.parent / "sa.yaml"
+    config.write_text("speculative_config: {decoding_type: SA}")
+    code, _, err = run(random_model, "--config", config, "--prompt", "the tea", "--compare")
+    assert code == 1
+    assert "no chat template" in err
+    assert "the tokens DIFFER from token" in err
+
+
+def test_flags_outrank_the_file(run, tmp_path, monkeypatch):
+    config = tmp_path / "options.yaml"
+    config.write_text(f"speculative_config:\n  speculative_model_dir: {TARGET}\n  max_draft_len: 6\n")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"\ufeff{RECORD}".encode())))
+    code, out, err = run(TARGET, "--config", config, "--max_draft_len", 2, "--max-tokens", 7, "--prompt", "-")
+    assert (code, out) == (0, "this is about rosa and the bell\n")
+    assert "overriding 6" in err
+    assert "accept length 3.00 (4 of 4 drafts)" in err
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["./missing", "-p", "a"], "does not exist"),
+        ([TARGET, "-p", ""], "empty"),
+        ([TARGET, "-p", "bell " * 600], "max_seq_len"),
+        ([TARGET, "-p", "a", "--temperature", "nan"], "finite"),
+        ([TARGET, "-p", "a", "--compare"], "needs a drafter"),
+        ([TARGET, "-p", "a", "--max-draft-len", "2"], "needs a drafter"),
+        ([TARGET, "-p", "a", "--config", "missing.yaml"], "Cannot read missing.yaml"),
+        ([TARGET, "-p", "a", "--chat-template-kwargs", "x=1"], "JSON object"),
+    ],
+)
+def test_bad_input_is_one_line(run, args, message):
+    code, out, _ = run(*args)
+    assert re.fullmatch(f"error: .*{message}.*", code)
+    assert out == ""
+
+
+def test_on_a_terminal_drafts_are_green_and_ctrl_c_ends_cleanly(tmp_path):
+    model = copy_model(TARGET, tmp_path / "model", max_position_embeddings=100_000)
+    (model / "generation_config.json").write_text("{}")
+    settings = model / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace('"eos_token": "<|im_end|>",', ""))  # it never stops
+    ours, theirs = pty.openpty()
+    args = [*COMMAND, model, "--draft", model, "--prompt", RECORD, "--max-tokens", "90000"]
+    environment = os.environ | {"NO_COLOR": ""}
+    with subprocess.Popen(args, stdout=theirs, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            os.close(theirs)
+            shown = b""
+            while b"\x1b[32m is\x1b[0m" not in shown:
+                shown += os.read(ours, 4096)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+            os.close(ours)
+        assert "Traceback" not in process.stderr.read()
+    assert shown.startswith(b"this\x1b[32m")

@@ -1,0 +1,63 @@
+import os
+from importlib.metadata import EntryPoint, EntryPoints
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import huggingface_hub
+import pytest
+
+from spec_exec import LLM
+from spec_exec.modes import registry
+
+import tiny_models
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def make_llm():
+    """Builds `LLM`s, on the trained target by default, and shuts them down afterwards."""
+    made = []
+
+    def make(model=tiny_models.TARGET, **options):
+        made.append(LLM(model, **options))
+        return made[-1]
+
+    yield make
+    for llm in made:
+        llm.shutdown()
+
+
+@pytest.fixture(scope="session")
+def plain():
+    """The trained target without speculation: the baseline."""
+    with LLM(tiny_models.TARGET, kv_cache_config={"enable_block_reuse": False}) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    """The trained drafter, with the target's tokenizer."""
+    folder = tiny_models.copy_model(tiny_models.DATA / "pard", tmp_path_factory.mktemp("drafter") / "model")
+    for path in tiny_models.TARGET.glob("tokenizer*"):
+        (folder / path.name).write_bytes(path.read_bytes())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    """A random Llama with a byte-level tokenizer."""
+    return tiny_models.write_model(tmp_path_factory.mktemp("random"))
+
+
+@pytest.fixture
+def probe_modes(monkeypatch):
+    """Registers the modes of `probes`, as an installed package would."""
+    group = registry.ENTRY_POINT_GROUP
+    extra = [EntryPoint(name, f"probes:{name}", group) for name in ("TapRecorder", "OverAccepting", "WithHostDrafts")]
+    entries = EntryPoints([*registry.entry_points(group=group), *extra])
+    monkeypatch.setattr(registry, "entry_points", lambda group: entries)

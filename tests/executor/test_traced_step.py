@@ -1,0 +1,115 @@
+"""A trace of the step must hold for every later step of its bucket, as a CUDA graph will have to."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from spec_exec import RequestError, SamplingParams
+from spec_exec.executor.step import Bucket, StepInputs
+from spec_exec.modes.draft_target import LanguageModelDrafter
+
+from probes import ids, parts
+from tiny_models import oracle, write_model
+
+K, REQUESTS = 3, 4
+BUCKET = Bucket(
+    num_rows=REQUESTS * (K + 1), num_logits=REQUESTS * (K + 1), num_pages=8, num_ingest_rows=REQUESTS * 2, draft_len=K
+)
+PROMPTS = [[5, 6, 7, 5, 6, 7, 5], [9] * 13, [1, 2]]
+PARAMS = [
+    SamplingParams(max_tokens=30),
+    SamplingParams(max_tokens=22, temperature=1.0, top_k=40, top_p=0.95, seed=1),
+    SamplingParams(max_tokens=16, temperature=3.0, seed=2, max_draft_len=2),
+]
+
+
+class TraceAndReplay:
+    """Pads each decode step to one bucket. Traces the first on fake tensors, then checks the trace on all."""
+
+    def __init__(self, llm):
+        self.step, self.graph, self.seen = parts(llm).engine.step, None, []
+        parts(llm).engine.run = self
+
+    def __call__(self, bucket, inputs):
+        if bucket.num_rows != bucket.num_logits:
+            return self.step(bucket, inputs)
+        fills = (self.step.state.padding_slot, 0) * 2 + (0,)
+        inputs = StepInputs(*(F.pad(t, (0, REQUESTS - len(t)), value=v) for t, v in zip(inputs, fills, strict=True)))
+        if self.graph is None:
+            with torch.inference_mode(False):
+                self.graph = make_fx(self.run_directly, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+        before = self.snapshot()
+        expected, expected_state = self.run_directly(*inputs), self.snapshot()
+        for tensor, saved in zip(self.state(), before, strict=True):
+            tensor.copy_(saved)
+        replayed = self.graph(*inputs)
+        torch.testing.assert_close((replayed, self.snapshot()), (expected, expected_state), rtol=0, atol=0)
+        self.seen.append((tuple(inputs.num_rows.tolist()), tuple(replayed.counts.tolist())))
+        return replayed
+
+    def run_directly(self, *inputs):
+        return self.step(BUCKET, StepInputs(*inputs))
+
+    def state(self):
+        owners = [vars(self.step.state), vars(self.step.sampler)]
+        caches = [*self.step.target_caches, *self.step.draft_caches]
+        tensors = [value for owner in owners for value in owner.values() if torch.is_tensor(value)]
+        return tensors + [tensor for cache in caches for tensor in (cache.keys, cache.values)]
+
+    def snapshot(self):
+        return [tensor.clone() for tensor in self.state()]
+
+
+@pytest.fixture(scope="module")
+def drafter(tmp_path_factory):
+    """The random model with one matrix changed: right some of the time."""
+    model = oracle(write_model(folder := tmp_path_factory.mktemp("drafter")))
+    for parameter in model.model.layers[1].mlp.down_proj.parameters():
+        parameter.data *= 0.5
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def make_traceable(make_llm, random_model, drafter):
+    def make(mode, rejection=False):
+        speculation = {"decoding_type": mode, "max_draft_len": K, "use_rejection_sampling": rejection}
+        if mode == "Draft_Target":
+            speculation["speculative_model"] = drafter
+        return make_llm(
+            random_model,
+            dtype="float32",
+            backend_kernels="reference",
+            max_batch_size=REQUESTS,
+            max_seq_len=64,
+            kv_cache_config={"tokens_per_block": 8},
+            speculative_config=speculation,
+        )
+
+    return make
+
+
+@pytest.mark.parametrize(("mode", "rejection"), [("Draft_Target", False), ("Draft_Target", True), ("SA", False)])
+def test_one_trace_serves_every_step_of_its_bucket(make_traceable, mode, rejection):
+    llm = make_traceable(mode, rejection)
+    replay = TraceAndReplay(llm)
+    outputs = llm.generate(PROMPTS, PARAMS)
+    lengths, counts = zip(*replay.seen, strict=True)
+    assert len(set(lengths)) >= 3
+    assert len(set(counts)) >= 3
+    assert ids(outputs) == ids(make_traceable(mode, rejection).generate(PROMPTS, PARAMS))  # padding changed nothing
+
+
+def test_a_planted_read_of_the_device_fails_the_trace(make_traceable, monkeypatch):
+    advance = LanguageModelDrafter.advance
+
+    def peeking(self, batch, rows, hidden):
+        return advance(self, batch, rows, hidden) if batch.draft_lens.max().item() > 1 else hidden
+
+    monkeypatch.setattr(LanguageModelDrafter, "advance", peeking)
+    assert make_traceable("Draft_Target").generate(PROMPTS, PARAMS)[0].finished  # harmless when run directly
+    TraceAndReplay(llm := make_traceable("Draft_Target"))
+    with pytest.raises(RequestError, match=r"(?i)data.?dependent"):
+        llm.generate(PROMPTS, PARAMS)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from spec_exec import SamplingParams
+from spec_exec.checkpoints.decoder_spec import read_decoder_spec
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.kernels import Ragged, create_kernels
+from spec_exec.models.batch import Sequences, SlotState
+from spec_exec.models.causal_lm import CausalLM
+
+from probes import ids
+from tiny_models import CASES, PROMPTS, copy_model, oracle, write_model
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases-fp32": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
+    "llama3-rope-sharded": ("llama", {"rope_parameters": LLAMA3 | SCALED, "shard": "20KB"}),
+    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
+    "mistral-window-fp16": ("mistral", {"sliding_window": 9, "head_dim": 16, "dtype": torch.float16}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"sliding_window": 9, "use_sliding_window": False}),
+    "qwen2-some-windows": ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SCALED}),
+}
+TOKENS = torch.randint(300, (70,), generator=torch.Generator().manual_seed(0))
+
+
+def our_logits(folder, backend="cpu"):
+    """In chunks, so that the cache is read back."""
+    checkpoint, kernels = Checkpoint(str(folder)), create_kernels(backend, torch.float32, 2)
+    model = CausalLM(checkpoint, read_decoder_spec(checkpoint), kernels)
+    caches = [kernels.allocate_kv(shape, 5, 16) for shape in model.kv_layers]
+    state = SlotState(kernels, 1, 80, 16)
+    state.tokens[0, :70], state.page_table[0] = TOKENS, torch.tensor([3, 0, 4, 1, 2])
+    sequences, logits = Sequences.select(state, torch.tensor([0]), 5), []
+    for start, count in (0, 40), (40, 1), (41, 1), (42, 28):
+        rows = Ragged.of(torch.tensor([count]), count)
+        batch = sequences.stored_rows(rows, torch.tensor([start]), torch.tensor([70]))
+        logits.append(model.logits(model.forward(batch, caches).hidden))
+    return torch.cat(logits)
+
+
+def assert_matches_transformers(folder, backend="cpu"):
+    assert_close(our_logits(folder, backend), oracle(folder)(TOKENS[None]).logits[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_transformers(tmp_path, name):
+    family, config = FAMILIES[name]
+    write_model(tmp_path, family, tokenizer=False, **config)
+    assert ("shard" in config) == (tmp_path / "model.safetensors.index.json").exists()
+    for backend in "cpu", "reference":
+        assert_matches_transformers(tmp_path, backend)
+
+
+def test_the_older_spelling_of_a_config_is_read(tmp_path, random_model):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    folder = copy_model(random_model, tmp_path / "old", rope_parameters=None, rope_theta=777.0, rope_scaling=scaling)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"rope_parameters": null, ', "").replace('"dtype"', '"torch_dtype"'))
+    assert_matches_transformers(folder)
+    assert not torch.allclose(our_logits(folder), our_logits(random_model), atol=1e-2)
+    assert read_decoder_spec(Checkpoint(str(folder))).max_positions == 2048
+
+
+def test_a_stored_head_outranks_a_config_that_calls_it_tied(tmp_path, random_model):
+    assert_matches_transformers(copy_model(random_model, tmp_path / "tied", tie_word_embeddings=True))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_trained_target_gives_its_recorded_continuations(make_llm, drafter, backend):
+    llm = make_llm(dtype="float32", backend_kernels=backend, speculative_config={"speculative_model": drafter})
+    assert ids(llm.generate(PROMPTS, SamplingParams(max_tokens=64))) == [case["continuation"] for case in CASES]

@@ -1,0 +1,66 @@
+"""Checkpoints for tests: the trained pair in tests/data, and random ones written by transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+DATA = Path(__file__).parents[1] / "data"
+TARGET = DATA / "target"
+CASES = json.loads((DATA / "pard" / "expected.json").read_text())["cases"]
+PROMPTS = [case["prompt"] for case in CASES]
+
+TINY = {
+    "vocab_size": 300,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, tokenizer=True, shard="1GB", **config):
+    """Every parameter is random, norms and biases too, so that leaving one out shows."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | config))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, *((1, 0.2) if "norm" in name else (0, 0.15)))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(text="the café sells naïve 寿司 and the tea " * 20):
+    """Byte-level, so that a random model splits characters across tokens all the time."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([text], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+
+
+def copy_model(source, folder, **config):
+    shutil.copytree(source, folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return folder
+
+
+def oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def self_drafting(max_draft_len=4, target=TARGET, **options):
+    """The target as its own drafter, so that every draft is accepted."""
+    given = {"speculative_model": target, "max_draft_len": max_draft_len, "draft_quantization": "none"}
+    return {"decoding_type": "Draft_Target"} | given | options
