@@ -40,6 +40,8 @@ class DecoderSpec:
     rope_scale: float
     max_positions: int
     dtype: torch.dtype
+    rope_interleaved: bool = False  # features turn in adjacent pairs, rather than half a head apart
+    num_mtp_layers: int = 0  # stored after the last layer, and of its kind
 
     @property
     def num_layers(self) -> int:
@@ -48,11 +50,20 @@ class DecoderSpec:
     @property
     def num_parameters(self) -> int:
         """Of the matrices; norms and biases are too small to matter."""
-        layer = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.intermediate_size
-        return self.hidden_size * (self.num_layers * layer + self.vocab_size * (1 if self.tied_embeddings else 2))
+        tables = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+        return tables + sum(map(self.layer_parameters, range(self.num_layers)))
+
+    def layer_parameters(self, index: int) -> int:
+        return self.hidden_size * (
+            2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.intermediate_size
+        )
+
+    def window(self, index: int) -> int | None:
+        return self.windows[index] if index < self.num_layers else None
 
 
 def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
+    checkpoint.check_readable()
     raw = checkpoint.config
     family = str(raw.get("model_type"))
     declared = raw.get("architectures") or [_ARCHITECTURES.get(family, family)]
@@ -61,13 +72,18 @@ def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
             f"{checkpoint.name} has the architecture {declared} (model_type {family}), which is not supported. "
             f"Use one of {', '.join(_ARCHITECTURES.values())}."
         )
+    return decoder_spec(raw, checkpoint.name)
+
+
+def decoder_spec(raw: dict[str, Any], name: str) -> DecoderSpec:
+    """Goes by `model_type` alone, so it also serves for the layers of a drafter."""
     from transformers import AutoConfig  # slow to import, so only once a model is loaded
 
     try:
         return _normalise(AutoConfig.for_model(**copy.deepcopy(raw)))
     except Exception as error:  # transformers refuses a bad config with errors of many kinds
         reason = " ".join(str(error).split())
-        raise CheckpointError(f"The config.json of {checkpoint.name} cannot be used: {reason}") from None
+        raise CheckpointError(f"The config.json of {name} cannot be used: {reason}") from None
 
 
 def _normalise(config: Any) -> DecoderSpec:
@@ -96,6 +112,7 @@ def _normalise(config: Any) -> DecoderSpec:
         rope_scale=rope_scale,
         max_positions=max_positions,
         dtype=config.dtype if config.dtype in _DTYPES else torch.bfloat16,
+        num_mtp_layers=int(getattr(config, "num_nextn_predict_layers", None) or 0),
     )
 
 

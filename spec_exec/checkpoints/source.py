@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 
 from spec_exec.errors import CheckpointError
 
-_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS, _PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 
 
 class Checkpoint:
@@ -28,6 +28,9 @@ class Checkpoint:
         if self.folder is not None and revision is not None:
             raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
         self.config = self._read_config()
+
+    def check_readable(self) -> None:
+        """Refuses a weight format that cannot be read."""
         if quantisation := self._quantisation():
             raise self._quantised(quantisation)
 
@@ -56,17 +59,25 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        if (whole := self.find(_WEIGHTS)) is not None:
-            return [whole]
-        index = self.read_json(_WEIGHT_INDEX)
-        if index is None or not isinstance(index.get("weight_map"), dict):
-            raise self._missing(_WEIGHTS, "Only safetensors weights are read; save the model again with transformers.")
-        paths = []
-        for shard in sorted({str(shard) for shard in index["weight_map"].values()}):
-            if (path := self.find(shard)) is None:
-                raise self._missing(shard, f"{_WEIGHT_INDEX} lists it; download the checkpoint again.")
-            paths.append(path)
-        return paths
+        for filename in _WEIGHTS, _PICKLED_WEIGHTS:
+            if (whole := self.find(filename)) is not None:
+                return [whole]
+            if shards := self._shard_by_tensor(filename):
+                return [self._find_shard(shard) for shard in sorted(set(shards.values()))]
+        raise self._missing(_WEIGHTS, "Save the model with transformers, or download it again.")
+
+    def listed_tensors(self) -> list[str] | None:
+        """The names in a sharded checkpoint's index, known without any shard; `None` if there is no index."""
+        return [name.removeprefix("model.") for name in self._shard_by_tensor(_WEIGHTS)] or None
+
+    def _shard_by_tensor(self, filename: str) -> dict[str, str]:
+        shards = (self.read_json(f"{filename}.index.json") or {}).get("weight_map")
+        return {name: str(shard) for name, shard in shards.items()} if isinstance(shards, dict) else {}
+
+    def _find_shard(self, shard: str) -> Path:
+        if (path := self.find(shard)) is None:
+            raise self._missing(shard, "Its index lists it; download the checkpoint again.")
+        return path
 
     def _read_config(self) -> dict[str, Any]:
         if (config := self.read_json("config.json")) is not None:

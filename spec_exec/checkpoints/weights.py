@@ -1,6 +1,9 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one."""
 
 import re
+import zipfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +13,7 @@ from torch import Tensor
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import CheckpointError
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")  # saved by old exporters, and computed from the config here
 
 
@@ -18,50 +21,88 @@ class Weights:
     """Names are given without the `model.` prefix, which a checkpoint may or may not have."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name = checkpoint.name
-        self._stored: dict[str, tuple[Path, str]] = {}
-        for path in checkpoint.weight_files():
-            try:
-                with safe_open(path, "pt") as file:
-                    self._stored |= {key.removeprefix("model."): (path, key) for key in file.offset_keys()}
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(
-                    f"{path} is truncated or damaged ({error}). Delete it and download it again."
-                ) from None
-        self._unread = {name for name in self._stored if not _DERIVED.search(name)}
+        self.name = checkpoint.name
+        self._readers = {
+            key.removeprefix("model."): reader for path in checkpoint.weight_files() for key, reader in _readers(path)
+        }
+        self._unread = {name for name in self._readers if not _DERIVED.search(name)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._readers
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._stored(name).shape)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """May be a view of the file. Each has its own mapping, so dropping it takes its pages out of the process."""
-        if name not in self._stored:
-            raise CheckpointError(f"{self._name} lacks the tensor {name}. Check that its weights suit its config.json.")
-        path, key = self._stored[name]
-        with safe_open(path, "pt") as file:
-            header = file.get_slice(key)
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise CheckpointError(
-                    f"{self._name} stores {key} in the quantised format {header.get_dtype()}, which cannot be read. "
-                    "Use the model's bfloat16 or float16 checkpoint."
-                )
-            if tuple(header.get_shape()) != shape:
-                raise CheckpointError(
-                    f"{self._name} stores {key} as {header.get_shape()}, but its config.json implies {list(shape)}. "
-                    "Check that the two belong together."
-                )
-            tensor: Tensor = file.get_tensor(key)
-        self._unread.discard(name)
-        return tensor
+        if (tensor := self._stored(name)).dtype not in _FLOAT_TYPES:
+            raise CheckpointError(
+                f"{self.name} stores {name} in the quantised format {str(tensor.dtype).removeprefix('torch.')}, "
+                "which cannot be read. Use the model's bfloat16 or float16 checkpoint."
+            )
+        return self._take(name, tensor, shape)
 
     def read_vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).to(torch.float32, copy=True)
 
-    def check_all_read(self) -> None:
+    def read_integers(self, name: str, size: int) -> Tensor:
+        if (tensor := self._stored(name)).is_floating_point():
+            raise CheckpointError(f"{self.name} stores {name} as {tensor.dtype}, not as integers. Export it again.")
+        return self._take(name, tensor, (size,)).to(torch.int64, copy=True)
+
+    def skip(self, *prefixes: str) -> None:
+        """Counts tensors as explained without reading them."""
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
+    def check_all_read(self, prefix: str = "") -> None:
         """A tensor that nothing reads means that the checkpoint is not the model it was taken for."""
-        if self._unread:
-            examples = ", ".join(sorted(self._unread)[:3])
+        if unread := sorted(name for name in self._unread if name.startswith(prefix)):
             raise CheckpointError(
-                f"{self._name} holds {len(self._unread)} tensors that its config.json does not explain ({examples}). "
+                f"{self.name} holds {len(unread)} tensors that its config.json does not explain "
+                f"({', '.join(unread[:3])}). Check that the two belong together."
+            )
+
+    def _stored(self, name: str) -> Tensor:
+        if name not in self._readers:
+            raise CheckpointError(f"{self.name} lacks the tensor {name}. Check that its weights suit its config.json.")
+        return self._readers[name]()
+
+    def _take(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{self.name} stores {name} as {list(tensor.shape)}, but its config.json implies {list(shape)}. "
                 "Check that the two belong together."
             )
+        self._unread.discard(name)
+        return tensor
+
+
+def load_pickled(path: Path) -> object:
+    """What `torch.save` wrote, if that is only tensors and plain containers. No code in the file can run."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception:  # a damaged pickle fails with errors of any kind
+        raise CheckpointError(
+            f"{path} is damaged, or holds objects other than tensors, which are never unpickled. "
+            "Download it again, or convert it to safetensors."
+        ) from None
+
+
+def _readers(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    if path.suffix == ".bin":
+        tensors = load_pickled(path)
+        if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+            raise CheckpointError(f"{path} should map names to tensors. Save the model's state_dict alone.")
+        yield from ((str(key), tensor.detach) for key, tensor in tensors.items())
+        return
+    try:
+        with safe_open(path, "pt") as file:
+            yield from ((key, partial(_read_safetensor, path, key)) for key in file.offset_keys())
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). Delete it and download it again.") from None
+
+
+def _read_safetensor(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+    return tensor

@@ -4,7 +4,7 @@ Rows are tokens. Activations are float32 `[rows, features]` and indices are int6
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -122,6 +122,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache: ...
+
+    @abstractmethod
+    def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        """Copies between write slots, reading every source first. A destination of -1 copies nothing."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:

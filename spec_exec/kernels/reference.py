@@ -4,6 +4,7 @@ No operation reads a value back or branches on one, so a step on these kernels c
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +38,10 @@ class ReferenceKernels(Kernels):
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         size = (num_pages * page_size + 1, shape.num_heads, shape.head_dim)  # padding rows write to the last slot
         return KvCache(lazy_zeros(size, self.dtype), lazy_zeros(size, self.dtype), shape, num_pages, page_size)
+
+    def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        for cache in caches:
+            cache.keys[destinations], cache.values[destinations] = cache.keys[sources], cache.values[sources]
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
         return F.embedding(tokens, table.data).float()

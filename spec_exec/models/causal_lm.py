@@ -17,8 +17,12 @@ from spec_exec.models.layers import DecoderLayer, WeightLoader
 from spec_exec.models.target import Forward, Target
 
 
+def kv_shape(spec: DecoderSpec) -> KvShape:
+    return KvShape(spec.num_kv_heads, spec.head_dim)
+
+
 def kv_layers(spec: DecoderSpec) -> tuple[KvShape, ...]:
-    return (KvShape(spec.num_kv_heads, spec.head_dim),) * spec.num_layers
+    return (kv_shape(spec),) * spec.num_layers
 
 
 def weight_bytes(spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> int:
@@ -29,25 +33,39 @@ def weight_bytes(spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> 
 
 class CausalLM(Target):
     def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> None:
-        self.spec, self.kernels = spec, kernels
+        self.spec, self.kernels, self._checkpoint = spec, kernels, checkpoint
         self.vocab_size, self.kv_layers = spec.vocab_size, kv_layers(spec)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8)
         # The tables go first, while there is most room for the copy that is being read.
         self.embedding = replace(load, int8=False).linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
         self.head = self._load_head(load)
         self.norm = load.norm("norm", spec.hidden_size)
-        with tqdm(spec.windows, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as windows:
-            layers = [DecoderLayer(load, f"layers.{i}", spec, window) for i, window in enumerate(windows)]
+        with tqdm(range(spec.num_layers), f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as bar:
+            layers = [DecoderLayer(load, spec, index) for index in bar]
+        load.weights.skip(*(f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)))
         load.weights.check_all_read()
         self._run_layers = kernels.fuse(partial(_run_layers, kernels, spec, layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
-        embedded = self.kernels.embed(batch.tokens, self.embedding)
-        hidden, *tapped = self._run_layers(embedded, batch.layout, tuple(caches), tuple(taps))
+        hidden, *tapped = self._run_layers(self.embed(batch.tokens), batch.layout, tuple(caches), tuple(taps))
         return Forward(hidden, tuple(tapped))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head, self.norm)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.kernels.embed(tokens, self.embedding)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self.kernels.rms_norm(hidden, self.norm)
+
+    def lend_head(self, int8: bool) -> LinearWeight:
+        if not int8:
+            return self.head
+        return self._load_head(WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8))
+
+    def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        self.kernels.copy_kv(caches, sources, destinations)
 
     def _load_head(self, load: WeightLoader) -> LinearWeight:
         shape, read = (self.vocab_size, self.spec.hidden_size), load.weights.read

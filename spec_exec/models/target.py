@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from spec_exec.kernels import KvCache, KvShape
+from spec_exec.kernels import KvCache, KvShape, LinearWeight
 from spec_exec.models.batch import Batch
 
 
@@ -28,6 +28,21 @@ class Target(ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """`[rows, vocab_size]`. Apart from `forward`, because most prompt rows need none."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Tensor:
+        """For a drafter that borrows the embedding."""
+
+    @abstractmethod
+    def final_norm(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def lend_head(self, int8: bool) -> LinearWeight:
+        """The output matrix, for a drafter that borrows it; a quantised copy if `int8`."""
+
+    @abstractmethod
+    def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        """Straightens the accepted path of a tree. The arguments are those of `Kernels.copy_kv`."""
 
     def commit(self, batch: Batch, kept: Tensor) -> None:  # noqa: B027
         """Forgets the rows that are not `kept`. Paged chains need nothing: later rows overwrite the rejected ones."""

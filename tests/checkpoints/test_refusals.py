@@ -62,7 +62,7 @@ def test_too_little_memory(make_llm, monkeypatch):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "truncated"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "truncated"),
-        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "Only safetensors"),
+        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin is damaged"),
         (lambda path: path.with_name("config.json").write_text('{"a": '), "Cannot read .*config.json"),
         (lambda path: path.with_name("config.json").unlink(), "has no config.json"),
         (lambda path: path.with_name("tokenizer.json").unlink(), "has no tokenizer"),
@@ -73,7 +73,7 @@ def test_too_little_memory(make_llm, monkeypatch):
         ),
         (lambda path: save_file(load_file(path) | {"fc.weight": torch.ones(2)}, path), r"not explain \(fc.weight\)"),
         (lambda path: save_file(load_file(path) | {"model.norm.weight": torch.ones(2)}, path), r"\[2\].*\[64\]"),
-        (lambda path: save_file({"model.embed_tokens.weight": torch.ones(2).char()}, path), "quantised format I8"),
+        (lambda path: save_file({"model.embed_tokens.weight": torch.ones(2).char()}, path), "quantised format int8"),
         (lambda path: save_file({}, path), "lacks the tensor embed_tokens.weight"),
     ],
 )

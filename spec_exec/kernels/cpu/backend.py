@@ -1,6 +1,7 @@
 """The kernel interface over the C++ library. Shapes and dtypes are checked here, and indices there."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, float32, int64
@@ -42,6 +43,15 @@ class CpuKernels(Kernels):
 
         keys, values = allocate(shape.head_dim, page_size), allocate(page_size, shape.head_dim)
         return KvCache(keys, values, shape, num_pages, page_size)
+
+    def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        if not (moves := destinations >= 0).any():
+            return
+        size = caches[0].page_size
+        source, destination = ((slots[moves] // size, slots[moves] % size) for slots in (sources, destinations))
+        for cache in caches:
+            for by_slot in cache.keys.permute(0, 3, 1, 2), cache.values.transpose(1, 2):
+                by_slot[destination] = by_slot[source]
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
         rows = packing.by_output(table.data)[tokens // packing.PANEL, tokens % packing.PANEL]
