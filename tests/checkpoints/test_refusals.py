@@ -143,3 +143,23 @@ def test_code_in_a_checkpoint_is_never_run(make_llm, tmp_path):
     )
     assert make_llm(folder, trust_remote_code=True).generate([1, 2, 3]).finished
     assert not (tmp_path / "ran").exists()
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return open, (str(self.marker), "w")
+
+
+def test_a_pickle_is_read_for_its_tensors_only(make_llm, plain, tmp_path):
+    folder = copy_model(TARGET, tmp_path / "model")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, folder / "pytorch_model.bin")
+    assert make_llm(folder).generate([1, 2]).outputs[0].token_ids == plain.generate([1, 2]).outputs[0].token_ids
+    torch.save(tensors | {"extra": Payload(tmp_path / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="never unpickled"):
+        make_llm(folder)
+    assert not (tmp_path / "ran").exists()

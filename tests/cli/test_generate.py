@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -84,14 +85,20 @@ def test_on_a_terminal_drafts_are_green_and_ctrl_c_ends_cleanly(tmp_path):
     settings.write_text(settings.read_text().replace('"eos_token": "<|im_end|>",', ""))  # it never stops
     ours, theirs = pty.openpty()
     args = [*COMMAND, model, "--draft", model, "--prompt", RECORD, "--max-tokens", "90000"]
-    environment = os.environ | {"NO_COLOR": ""}
-    with subprocess.Popen(args, stdout=theirs, stderr=subprocess.PIPE, text=True, env=environment) as process:
+    as_in_a_shell = {  # a background job inherits an ignored SIGINT
+        "env": os.environ | {"NO_COLOR": ""},
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(args, stdout=theirs, stderr=subprocess.PIPE, text=True, **as_in_a_shell) as process:
         try:
             os.close(theirs)
             shown = b""
             while b"\x1b[32m is\x1b[0m" not in shown:
                 shown += os.read(ours, 4096)
             process.send_signal(signal.SIGINT)
+            with suppress(OSError):  # a terminal keeps reading, until the other end closes
+                while os.read(ours, 4096):
+                    pass
             assert process.wait(30) == 130
         finally:
             process.kill()
