@@ -1,6 +1,7 @@
-"""One description of a Llama-style decoder, whichever family's config.json it came from."""
+"""One description of a pre-norm decoder, whichever family's config.json it came from."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +10,39 @@ from torch import Tensor
 
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import CheckpointError
+from spec_exec.kernels import Router
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
 }
 # The other kinds change with the sequence's length, so a token's result would depend on how it was chunked.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Multi-head latent attention. The decoder's `head_dim` is then the part of a head that RoPE turns."""
+
+    query_rank: int | None
+    rank: int
+    plain_dim: int  # the rest of a query or key head
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    count: int
+    size: int
+    shared_size: int  # of the MLP that every token takes as well; 0 for none
+    dense_layers: frozenset[int]
+    router: Router  # less its bias, which is a weight
 
 
 @dataclass(frozen=True)
@@ -38,10 +62,13 @@ class DecoderSpec:
     tied_embeddings: bool
     rope_inv_freq: Tensor
     rope_scale: float
+    attention_scale: float
     max_positions: int
     dtype: torch.dtype
     rope_interleaved: bool = False  # features turn in adjacent pairs, rather than half a head apart
     num_mtp_layers: int = 0  # stored after the last layer, and of its kind
+    latent: LatentSpec | None = None
+    experts: ExpertSpec | None = None
 
     @property
     def num_layers(self) -> int:
@@ -54,12 +81,26 @@ class DecoderSpec:
         return tables + sum(map(self.layer_parameters, range(self.num_layers)))
 
     def layer_parameters(self, index: int) -> int:
-        return self.hidden_size * (
-            2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.intermediate_size
-        )
+        if (experts := self.experts_of(index)) is None:
+            mlp = 3 * self.intermediate_size
+        else:
+            mlp = 3 * (experts.count * experts.size + experts.shared_size) + experts.count
+        return self.hidden_size * mlp + self._attention_parameters()
+
+    def experts_of(self, index: int) -> ExpertSpec | None:
+        return None if self.experts is None or index in self.experts.dense_layers else self.experts
 
     def window(self, index: int) -> int | None:
         return self.windows[index] if index < self.num_layers else None
+
+    def _attention_parameters(self) -> int:
+        hidden, heads, latent = self.hidden_size, self.num_heads, self.latent
+        if latent is None:
+            return 2 * hidden * (heads + self.num_kv_heads) * self.head_dim
+        query_size, query_rank = heads * (latent.plain_dim + self.head_dim), latent.query_rank
+        queries = query_rank * (hidden + query_size) if query_rank else hidden * query_size
+        keys = hidden * (latent.rank + self.head_dim) + latent.rank * heads * (latent.plain_dim + latent.value_dim)
+        return queries + keys + hidden * heads * latent.value_dim
 
 
 def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
@@ -93,7 +134,8 @@ def _normalise(config: Any) -> DecoderSpec:
     if config.num_attention_heads % config.num_key_value_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
     inv_freq, rope_scale, max_positions = _rope(config, head_dim)
-    attention_bias = config.model_type in ("llama", "qwen3") and config.attention_bias
+    family, is_latent = config.model_type, config.model_type == "deepseek_v3"
+    attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
     return DecoderSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -103,21 +145,57 @@ def _normalise(config: Any) -> DecoderSpec:
         head_dim=head_dim,
         windows=_windows(config),
         norm_eps=config.rms_norm_eps,
-        qk_norm=config.model_type == "qwen3",
-        qkv_bias=attention_bias or config.model_type == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=config.model_type == "llama" and config.mlp_bias,
+        qk_norm=family in ("qwen3", "qwen3_moe") or (family == "glm4_moe" and config.use_qk_norm),
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias and family != "glm4_moe",
+        mlp_bias=family == "llama" and config.mlp_bias,
         tied_embeddings=config.tie_word_embeddings,
         rope_inv_freq=inv_freq.float(),
         rope_scale=rope_scale,
+        attention_scale=_latent_scale(config) if is_latent else head_dim**-0.5,
         max_positions=max_positions,
         dtype=config.dtype if config.dtype in _DTYPES else torch.bfloat16,
         num_mtp_layers=int(getattr(config, "num_nextn_predict_layers", None) or 0),
+        rope_interleaved=is_latent and bool(config.rope_interleave),
+        latent=_latent(config) if is_latent else None,
+        experts=_experts(config),
     )
 
 
+def _latent(config: Any) -> LatentSpec:
+    return LatentSpec(config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
+
+
+def _latent_scale(config: Any) -> float:
+    """DeepSeek applies YaRN's correction to whole scores, not only to the part that RoPE turns."""
+    rope, scale = config.rope_parameters, float(config.qk_head_dim**-0.5)
+    if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
+        return scale
+    return scale * (1 + 0.1 * float(rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
+
+
+def _experts(config: Any) -> ExpertSpec | None:
+    if config.model_type not in ("qwen3_moe", "glm4_moe", "deepseek_v3"):
+        return None
+    top_k, normalise, size = config.num_experts_per_tok, bool(config.norm_topk_prob), config.moe_intermediate_size
+    if config.model_type == "qwen3_moe":
+        skipped = [index for index in range(config.num_hidden_layers) if (index + 1) % config.decoder_sparse_step]
+        count, shared_size, dense = config.num_experts, 0, [*skipped, *config.mlp_only_layers]
+        router = Router(top_k, 1, 1, sigmoid=False, bias=None, normalise=normalise, scale=1.0)
+    else:
+        if (scoring := getattr(config, "scoring_func", "sigmoid")) != "sigmoid":
+            raise ValueError(f"scoring_func is {scoring}, and only sigmoid is supported.")
+        count, shared_size = config.n_routed_experts, size * (config.n_shared_experts or 0)
+        dense = list(range(min(config.first_k_dense_replace or 0, config.num_hidden_layers)))
+        groups, scale = (config.n_group or 1, config.topk_group or 1), config.routed_scaling_factor
+        router = Router(top_k, *groups, sigmoid=True, bias=None, normalise=normalise, scale=scale)
+    if count % router.num_groups or not 0 < top_k <= min(count, count // router.num_groups * router.top_groups):
+        raise ValueError(f"num_experts_per_tok is {top_k}, which {count} experts in its groups cannot supply.")
+    return ExpertSpec(count, size, shared_size, frozenset(dense), router)
+
+
 def _windows(config: Any) -> tuple[int | None, ...]:
-    window = None if config.model_type == "llama" else config.sliding_window
+    window = None if config.model_type in ("llama", "glm4_moe", "deepseek_v3") else config.sliding_window
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
@@ -127,11 +205,13 @@ def _rope(config: Any, head_dim: int) -> tuple[Tensor, float, int]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope, max_positions = config.rope_parameters, config.max_position_embeddings
-    kind = rope.get("rope_type", "default")
-    if kind not in _ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError(f"its RoPE is {rope}, and only whole-head RoPE of type {', '.join(_ROPE_TYPES)} is supported.")
+    kind, turned = rope.get("rope_type", "default"), int(head_dim * rope.get("partial_rotary_factor", 1))
+    if kind not in _ROPE_TYPES:
+        raise ValueError(f"its RoPE is of type {kind}, and only {', '.join(_ROPE_TYPES)} are supported.")
+    if turned != head_dim and (config.model_type != "glm4_moe" or turned % 2 or not 0 < turned < head_dim):
+        raise ValueError(f"partial_rotary_factor is {rope['partial_rotary_factor']}, which this family does not allow.")
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned
         return 1.0 / rope["rope_theta"] ** exponents, 1.0, max_positions
     if kind == "yarn" and rope.get("factor"):  # users add YaRN to a config without raising its length
         max_positions = max(max_positions, int(rope["factor"] * rope["original_max_position_embeddings"]))

@@ -31,8 +31,16 @@ class Checkpoint:
 
     def check_readable(self) -> None:
         """Refuses a weight format that cannot be read."""
-        if quantisation := self._quantisation():
+        if self.fp8_block is None and (quantisation := self._quantisation()):
             raise self._quantised(quantisation)
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        """The outputs and inputs that share a scale, if the weights are FP8 in blocks."""
+        match self.config.get("quantization_config"):
+            case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+                return rows, columns
+        return None
 
     def find(self, filename: str) -> Path | None:
         """The local path of one file, downloaded if need be; `None` if the checkpoint has no such file."""

@@ -21,7 +21,7 @@ class Weights:
     """Names are given without the `model.` prefix, which a checkpoint may or may not have."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name = checkpoint.name
+        self.name, self._fp8_block = checkpoint.name, checkpoint.fp8_block
         self._readers = {
             key.removeprefix("model."): reader for path in checkpoint.weight_files() for key, reader in _readers(path)
         }
@@ -35,7 +35,10 @@ class Weights:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """May be a view of the file. Each has its own mapping, so dropping it takes its pages out of the process."""
-        if (tensor := self._stored(name)).dtype not in _FLOAT_TYPES:
+        tensor = self._stored(name)
+        if tensor.dtype is torch.float8_e4m3fn and self._fp8_block and len(shape) == 2:
+            return self._dequantise(name, self._take(name, tensor, shape), *self._fp8_block)
+        if tensor.dtype not in _FLOAT_TYPES:
             raise CheckpointError(
                 f"{self.name} stores {name} in the quantised format {str(tensor.dtype).removeprefix('torch.')}, "
                 "which cannot be read. Use the model's bfloat16 or float16 checkpoint."
@@ -61,6 +64,15 @@ class Weights:
                 f"{self.name} holds {len(unread)} tensors that its config.json does not explain "
                 f"({', '.join(unread[:3])}). Check that the two belong together."
             )
+
+    def _dequantise(self, name: str, values: Tensor, rows: int, columns: int) -> Tensor:
+        """Despite its name, the scale multiplies. The last block of each dimension may be short."""
+        scales = self.read(f"{name}_scale_inv", -(-values.shape[0] // rows), -(-values.shape[1] // columns))
+        scales = scales.float().repeat_interleave(columns, dim=1)[:, : values.shape[1]]
+        result = torch.empty(values.shape, dtype=torch.bfloat16)
+        for stored, scale, restored in zip(values.split(rows), scales, result.split(rows), strict=True):
+            restored.copy_(stored.float() * scale)
+        return result
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._readers:

@@ -15,7 +15,9 @@ from spec_exec.kernels.interface import (
     KvShape,
     LinearWeight,
     Norm,
+    Router,
     TreeMask,
+    WeightBank,
 )
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
@@ -29,7 +31,9 @@ __all__ = [
     "LinearWeight",
     "Norm",
     "Ragged",
+    "Router",
     "TreeMask",
+    "WeightBank",
     "create_kernels",
 ]
 

@@ -26,6 +26,30 @@ class LinearWeight:
 
 
 @dataclass(frozen=True, slots=True)
+class WeightBank:
+    """Matrices of one shape, stacked along the first dimension of `data`: one per expert, or per head."""
+
+    data: Tensor
+    scales: Tensor | None
+    in_features: int
+    out_features: int
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    """How a row picks its experts. A group scores the sum of its best two, and only the best groups compete."""
+
+    top_k: int
+    num_groups: int
+    top_groups: int
+    sigmoid: bool  # else the scores are a softmax
+    bias: Tensor | None  # added to the scores for the choice, but not for the weights
+    normalise: bool  # the chosen weights sum to 1 before they are scaled
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
 class Norm:
     """An RMS norm."""
 
@@ -35,13 +59,18 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
-    """What one layer caches per token: a key and a value of this shape."""
+    """What one layer caches per token: a key and a value for each head."""
 
     num_heads: int
     head_dim: int
+    latent_dim: int | None = None  # for MLA, whose value is the first so many features of its key
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return 2 * self.num_heads * self.head_dim * dtype.itemsize
+        return self.num_heads * (self.head_dim + self.value_dim) * dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -89,6 +118,9 @@ class Filters:
     min_p: Tensor
 
 
+Latent = tuple[Tensor, Tensor]
+"""MLA's two parts: `[rows, heads * latent_dim]`, and the `[rows, heads * rope_dim]` that RoPE turns."""
+
 Layers = Callable[..., tuple[Tensor, ...]]
 """A pass through some layers: `(x, layout, *constants)`, where the constants are hashable."""
 
@@ -121,6 +153,12 @@ class Kernels(ABC):
         """Takes a copy of an `[out, in]` matrix. A gated one is the gate's rows, then the up projection's."""
 
     @abstractmethod
+    def pack_bank(
+        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    ) -> WeightBank:
+        """Like `pack`, for matrices that are read one at a time."""
+
+    @abstractmethod
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache: ...
 
     @abstractmethod
@@ -138,17 +176,38 @@ class Kernels(ABC):
         """`residual + norm(x) @ weight.T + bias`; a gated weight yields `silu(gate) * up`."""
 
     @abstractmethod
+    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+        """`[rows, k * out]`: part j is a product with matrix `choices[row, j]`, or without choices with matrix j.
+
+        `x` holds one input for all parts, `[rows, in]`, or one for each, `[rows, k * in]`.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """Each row's experts in rising order, and their weights; both `[rows, top_k]`."""
+
+    @abstractmethod
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        """`residual` plus the `[rows, k * width]` parts times their `[rows, k]` weights, added in order."""
+
+    @abstractmethod
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
-        """`[rows, head_dim]`: each row's scaled cosines, then its sines."""
+        """Each row's scaled cosines, then its sines. They turn as many leading features of a head."""
 
     @abstractmethod
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         """Normalises and rotates each query and key head, caches keys and values, and returns the queries."""
+
+    @abstractmethod
+    def cache_latent(
+        self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        """MLA's `rope_and_cache`: normalises the key's latent, turns the positional parts, and joins each pair."""
 
     @abstractmethod
     def attention(

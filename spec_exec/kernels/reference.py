@@ -4,14 +4,25 @@ No operation reads a value back or branches on one, so a step on these kernels c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.kernels import philox
-from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, LinearWeight, Norm
+from spec_exec.kernels.interface import (
+    AttentionLayout,
+    Filters,
+    Kernels,
+    KvCache,
+    KvShape,
+    Latent,
+    LinearWeight,
+    Norm,
+    Router,
+    WeightBank,
+)
 from spec_exec.kernels.memory import lazy_zeros
 
 
@@ -35,9 +46,18 @@ class ReferenceKernels(Kernels):
         data, bias = weight.to(self.dtype, copy=True), None if bias is None else bias.to(torch.float32, copy=True)
         return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
 
+    def pack_bank(
+        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    ) -> WeightBank:
+        each = [self.pack(read(index), gated=gated, int8=int8) for index in range(count)]
+        return WeightBank(
+            torch.stack([one.data for one in each]), None, each[0].in_features, each[0].out_features, gated
+        )
+
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
-        size = (num_pages * page_size + 1, shape.num_heads, shape.head_dim)  # padding rows write to the last slot
-        return KvCache(lazy_zeros(size, self.dtype), lazy_zeros(size, self.dtype), shape, num_pages, page_size)
+        size = (num_pages * page_size + 1, shape.num_heads)  # padding rows write to the last slot
+        keys, values = (lazy_zeros((*size, dim), self.dtype) for dim in (shape.head_dim, shape.value_dim))
+        return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         for cache in caches:
@@ -54,10 +74,34 @@ class ReferenceKernels(Kernels):
         y = F.linear(x.to(self.dtype), weight.data).float()
         if weight.bias is not None:
             y = y + weight.bias
-        if weight.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = F.silu(gate) * up
+        y = _gate(y) if weight.gated else y
         return y if residual is None else residual + y
+
+    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+        inputs = x.view(len(x), -1, bank.in_features).to(self.dtype)
+        if choices is None:
+            y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(bank.data), -1), bank.data)
+        else:  # every matrix is applied, since which of them are needed is data
+            y = inputs.new_zeros(*choices.shape, bank.data.shape[1])
+            for index, matrix in enumerate(bank.data):
+                y = F.linear(inputs, matrix).where(choices[..., None] == index, y)
+        return (_gate(y.float()) if bank.gated else y.float()).flatten(1)
+
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+        ranks = scores if router.bias is None else scores + router.bias
+        if router.top_groups < router.num_groups:
+            groups = ranks.view(len(ranks), router.num_groups, -1)
+            losers = groups.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, router.top_groups :]
+            ranks = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -math.inf).flatten(1)
+        choices = ranks.argsort(descending=True, stable=True)[:, : router.top_k].sort().values
+        weights = scores.gather(1, choices)
+        if router.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return choices, weights * router.scale
+
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        return residual + (parts.view(*weights.shape, -1) * weights[..., None]).sum(1)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.gain
@@ -73,16 +117,19 @@ class ReferenceKernels(Kernels):
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if qk_norms is not None:
             queries, keys = self.rms_norm(queries, qk_norms[0]), self.rms_norm(keys, qk_norms[1])
-        cos, sin = rotary[:, None].chunk(2, dim=-1)
+        _write(cache, layout, _rotate(keys, rotary), values)
+        return _rotate(queries, rotary).flatten(1)
 
-        def rotate(x: Tensor) -> Tensor:
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    def cache_latent(
+        self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        def join(latent: Tensor, positional: Tensor) -> Tensor:
+            turned = _rotate(positional.view(len(rotary), -1, rotary.shape[1]), rotary)
+            return torch.cat([latent.view(len(rotary), -1, cache.shape.value_dim), turned], dim=-1)
 
-        largest = torch.finfo(self.dtype).max
-        cache.keys[layout.write_slots] = rotate(keys).clamp(-largest, largest).to(self.dtype)
-        cache.values[layout.write_slots] = values.clamp(-largest, largest).to(self.dtype)
-        return rotate(queries).flatten(1)
+        keys = join(self.rms_norm(key[0], norm), key[1])
+        _write(cache, layout, keys, keys[..., : cache.shape.value_dim])
+        return join(*queries).flatten(1)
 
     def attention(
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
@@ -91,7 +138,7 @@ class ReferenceKernels(Kernels):
         slots = layout.page_table[:, index // cache.page_size] * cache.page_size + index % cache.page_size
         visible = _visible_keys(index, layout, window)
         grouped = queries.view(len(queries), cache.shape.num_heads, -1, cache.shape.head_dim) * scale
-        output = torch.zeros_like(grouped)
+        output = grouped.new_zeros(*grouped.shape[:-1], cache.shape.value_dim)
         for sequence in range(len(slots)):
             sees = visible & (layout.sequence == sequence)[:, None]  # [rows, keys]
             # Slots that nobody sees may hold an earlier request's NaN, which a zero weight would not remove.
@@ -120,6 +167,23 @@ class ReferenceKernels(Kernels):
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
         best, tokens = (scores + philox.gumbel(seeds, offsets, scores.shape[1])).max(-1)
         return tokens.where(best.isfinite(), -1)
+
+
+def _gate(y: Tensor) -> Tensor:
+    gate, up = y.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    cos, sin = rotary[:, None].chunk(2, dim=-1)
+    a, b = heads[..., : rotary.shape[1]].chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., rotary.shape[1] :]], dim=-1)
+
+
+def _write(cache: KvCache, layout: AttentionLayout, keys: Tensor, values: Tensor) -> None:
+    largest = torch.finfo(cache.keys.dtype).max
+    cache.keys[layout.write_slots] = keys.clamp(-largest, largest).to(cache.keys.dtype)
+    cache.values[layout.write_slots] = values.clamp(-largest, largest).to(cache.keys.dtype)
 
 
 def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) -> Tensor:

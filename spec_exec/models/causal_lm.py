@@ -1,7 +1,6 @@
-"""Llama, Mistral, Qwen2 and Qwen3: one model, told apart by its `DecoderSpec`."""
+"""Every native family as one model, told apart by its `DecoderSpec`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,13 +11,11 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, LinearWeight
+from spec_exec.models.attention import kv_shape
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers import DecoderLayer, WeightLoader
+from spec_exec.models.layers import DecoderLayer
+from spec_exec.models.loading import WeightLoader
 from spec_exec.models.target import Forward, Target
-
-
-def kv_shape(spec: DecoderSpec) -> KvShape:
-    return KvShape(spec.num_kv_heads, spec.head_dim)
 
 
 def kv_layers(spec: DecoderSpec) -> tuple[KvShape, ...]:
@@ -37,7 +34,7 @@ class CausalLM(Target):
         self.vocab_size, self.kv_layers = spec.vocab_size, kv_layers(spec)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8)
         # The tables go first, while there is most room for the copy that is being read.
-        self.embedding = replace(load, int8=False).linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
+        self.embedding = load.unquantised.linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
         self.head = self._load_head(load)
         self.norm = load.norm("norm", spec.hidden_size)
         with tqdm(range(spec.num_layers), f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as bar:

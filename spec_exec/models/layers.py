@@ -1,107 +1,69 @@
-"""The pre-norm decoder layer that targets and drafters share, and the reading of its weights."""
+"""The pre-norm decoder layer that targets and drafters share, with a dense MLP or a mixture of experts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.weights import Weights
-from spec_exec.kernels import AttentionLayout, Kernels, KvCache, LinearWeight, Norm
-
-
-@dataclass(frozen=True)
-class WeightLoader:
-    """Turns a checkpoint's tensors into a back end's."""
-
-    weights: Weights
-    kernels: Kernels
-    norm_eps: float
-    int8: bool = False
-
-    def norm(self, name: str, size: int, order: Tensor | None = None) -> Norm:
-        gain = self.weights.read_vector(f"{name}.weight", size)
-        return Norm(gain if order is None else gain[order], self.norm_eps)
-
-    def linear(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        order: Tensor | None = None,
-    ) -> LinearWeight:
-        """One matrix from all the named ones, which share an input. `order` permutes its outputs."""
-        parts = [self.weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.weights.read_vector(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        rows = slice(None) if order is None else order
-        return self.kernels.pack(weight[rows], torch.cat(biases)[rows] if bias else None, gated=gated, int8=self.int8)
-
-
-class QkvProjection:
-    """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
-
-    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
-        dim, kv_size = spec.head_dim, spec.num_kv_heads * spec.head_dim
-        sizes = {f"{name}.q_proj": spec.num_heads * dim} if queries else {}
-        sizes |= {f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-        head_order = order = None
-        if spec.rope_interleaved:  # the kernels turn halves; permuting queries and keys alike changes no score
-            head_order, order = torch.arange(dim).view(-1, 2).T.flatten(), torch.arange(sum(sizes.values()))
-            order[:-kv_size] = order[:-kv_size].view(-1, dim)[:, head_order].flatten()
-        self.kernels = load.kernels
-        self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, order=order)
-        self.qk_norms = None
-        if spec.qk_norm:
-            self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
-
-    def __call__(self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
-        qkv = self.kernels.linear(x, self.weight, norm)
-        return self.kernels.rope_and_cache(qkv, rotary, cache, layout, self.qk_norms)
-
-
-class Attention:
-    def __init__(
-        self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
-    ) -> None:
-        query_size = spec.num_heads * spec.head_dim
-        self.kernels = load.kernels
-        self.qkv = QkvProjection(load, name, spec, inputs or spec.hidden_size)
-        self.output = load.linear({f"{name}.o_proj": spec.hidden_size}, query_size, bias=spec.output_bias)
-        self.scale = spec.head_dim**-0.5
-        self.window = window
-
-    def __call__(
-        self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
-    ) -> Tensor:
-        queries = self.qkv(x, norm, rotary, cache, layout)
-        mixed = self.kernels.attention(queries, cache, layout, self.scale, self.window)
-        return self.kernels.linear(mixed, self.output, residual=residual)
+from spec_exec.checkpoints.decoder_spec import DecoderSpec, ExpertSpec
+from spec_exec.kernels import AttentionLayout, KvCache, Norm
+from spec_exec.models.attention import Attention, LatentAttention
+from spec_exec.models.loading import WeightLoader
 
 
 class Mlp:
-    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec) -> None:
-        sizes = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
+    """Its result includes the residual."""
+
+    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
+        size = size or spec.intermediate_size
+        halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
         self.kernels = load.kernels
-        self.gate_up = load.linear(sizes, spec.hidden_size, bias=spec.mlp_bias, gated=True)
-        self.down = load.linear({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, bias=spec.mlp_bias)
+        self.gate_up = load.linear(halves, spec.hidden_size, bias=spec.mlp_bias, gated=True)
+        self.down = load.linear({f"{name}.down_proj": spec.hidden_size}, size, bias=spec.mlp_bias)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         return self.kernels.linear(self.kernels.linear(x, self.gate_up, norm), self.down, residual=x)
+
+
+class MixtureOfExperts:
+    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, experts: ExpertSpec) -> None:
+        hidden, size, count = spec.hidden_size, experts.size, experts.count
+
+        def read(index: int, parts: tuple[str, ...], *shape: int) -> Tensor:
+            return torch.cat(
+                [load.weights.read(f"{name}.experts.{index}.{part}_proj.weight", *shape) for part in parts]
+            )
+
+        self.kernels, pack = load.kernels, load.kernels.pack_bank
+        self.gate = load.unquantised.linear({f"{name}.gate": count}, hidden)
+        self.router = experts.router
+        if self.router.sigmoid:
+            bias = load.weights.read_vector(f"{name}.gate.e_score_correction_bias", count)
+            self.router = replace(self.router, bias=bias)
+        self.gate_up = pack(count, lambda index: read(index, ("gate", "up"), size, hidden), gated=True, int8=load.int8)
+        self.down = pack(count, lambda index: read(index, ("down",), hidden, size), int8=load.int8)
+        self.shared = Mlp(load, f"{name}.shared_experts", spec, experts.shared_size) if experts.shared_size else None
+
+    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
+        kernels, normed = self.kernels, self.kernels.rms_norm(x, norm)
+        choices, weights = kernels.route(kernels.linear(normed, self.gate), self.router)
+        outputs = kernels.bank_linear(kernels.bank_linear(normed, self.gate_up, choices), self.down, choices)
+        return kernels.mix(outputs, weights, self.shared(x, norm) if self.shared else x)
 
 
 class DecoderLayer:
     """The layer stored as `layers.{index}`. An MTP layer's index is past the model's last."""
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int) -> None:
-        name = f"layers.{index}"
+        name, experts = f"layers.{index}", spec.experts_of(index)
         self.attention_norm = load.norm(f"{name}.input_layernorm", spec.hidden_size)
-        self.attention = Attention(load, f"{name}.self_attn", spec, spec.window(index))
+        self.attention = (
+            LatentAttention(load, f"{name}.self_attn", spec, spec.latent)
+            if spec.latent
+            else Attention(load, f"{name}.self_attn", spec, spec.window(index))
+        )
         self.mlp_norm = load.norm(f"{name}.post_attention_layernorm", spec.hidden_size)
-        self.mlp = Mlp(load, f"{name}.mlp", spec)
+        self.mlp = MixtureOfExperts(load, f"{name}.mlp", spec, experts) if experts else Mlp(load, f"{name}.mlp", spec)
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
         return self.mlp(self.attention(x, self.attention_norm, x, rotary, cache, layout), self.mlp_norm)

@@ -93,6 +93,30 @@ def test_a_tree_node_has_the_bits_of_the_same_token_in_a_chain(cpu):
     assert torch.equal(in_tree[path], layer.run(layer.layout([0] * 4, [30, 31, 32, 33]), nodes[path]))
 
 
+def test_a_moved_path_is_read_as_a_chain(cpu):
+    moved, chain, path = Layer(cpu(torch.bfloat16)), Layer(cpu(torch.bfloat16)), [0, 2, 4, 6]
+    for layer in moved, chain:
+        layer.causal(0, 30)
+    nodes, tree = moved.qkv[1, :7], tree_layout(moved, 30, [-1, 0, 0, 1, 2, 2, 4])
+    moved.run(tree, nodes)
+    destinations = tree.write_slots[:4].clone().index_fill(0, torch.tensor(0), -1)
+    moved.kernels.copy_kv([moved.cache], tree.write_slots[path], destinations)
+    chain.run(chain.layout([0] * 4, [30, 31, 32, 33]), nodes[path])
+    assert torch.equal(moved.causal(34, 35), chain.causal(34, 35))
+
+
+def test_latent_attention_matches_the_reference(cpu):
+    def run(kernels):
+        layer = Layer(kernels)
+        cache, layout = kernels.allocate_kv(KvShape(1, 82, 70), NUM_PAGES, 8), layer.layout([0] * 40, list(range(40)))
+        queries, key = ((torch.randn(40, heads * 70), torch.randn(40, heads * 12)) for heads in (5, 1))
+        rotary = kernels.rotary(layout.positions, layer.inv_freq[:6], 1.0)
+        joined = kernels.cache_latent(queries, key, Norm(torch.rand(70), 1e-6), rotary, cache, layout)
+        return kernels.attention(joined, cache, layout, 0.2, None)
+
+    assert_close(run(cpu(torch.float32)), run(ReferenceKernels(torch.float32, 1)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_values_are_rounded_as_torch_rounds_them(cpu, dtype):
     layer = Layer(cpu(dtype), heads=1, kv_heads=1, head_dim=4096, page_size=1)

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from spec_exec import SamplingParams
+from spec_exec import CheckpointError, SamplingParams
 from spec_exec.checkpoints.decoder_spec import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.kernels import Ragged, create_kernels
@@ -10,10 +11,11 @@ from spec_exec.models.batch import Sequences, SlotState
 from spec_exec.models.causal_lm import CausalLM
 
 from probes import ids
-from tiny_models import CASES, PROMPTS, copy_model, oracle, write_model
+from tiny_models import CASES, DEEPSEEK, EXPERTS, GROUPED, PROMPTS, copy_model, oracle, write_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biases-fp32": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
@@ -25,6 +27,15 @@ FAMILIES = {
     "qwen2-some-windows": ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3-yarn": ("qwen3", {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SCALED}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "head_dim": 16}),
+    "qwen3-moe-half-dense": ("qwen3_moe", EXPERTS | {"num_experts": 5, "decoder_sparse_step": 2}),
+    "glm4.5": ("glm4_moe", GROUPED | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "glm4.5-air": ("glm4_moe", GROUPED | {"n_group": 1, "topk_group": 1, "n_shared_experts": 2}),
+    "deepseek-v3-yarn": ("deepseek_v3", DEEPSEEK | {"rope_parameters": DEEPSEEK_YARN | SCALED, "rms_norm_eps": 1e-2}),
+    "deepseek-v3-full-rank": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
+    ),
 }
 TOKENS = torch.randint(300, (70,), generator=torch.Generator().manual_seed(0))
 
@@ -53,6 +64,8 @@ def test_logits_match_transformers(tmp_path, name):
     family, config = FAMILIES[name]
     write_model(tmp_path, family, tokenizer=False, **config)
     assert ("shard" in config) == (tmp_path / "model.safetensors.index.json").exists()
+    matrices = sum(parameter.numel() for parameter in oracle(tmp_path).parameters() if parameter.dim() > 1)
+    assert read_decoder_spec(Checkpoint(str(tmp_path))).num_parameters == matrices
     for backend in "cpu", "reference":
         assert_matches_transformers(tmp_path, backend)
 
@@ -65,6 +78,29 @@ def test_the_older_spelling_of_a_config_is_read(tmp_path, random_model):
     assert_matches_transformers(folder)
     assert not torch.allclose(our_logits(folder), our_logits(random_model), atol=1e-2)
     assert read_decoder_spec(Checkpoint(str(folder))).max_positions == 2048
+
+
+def test_fp8_blocks_are_dequantised(tmp_path):
+    """Blocks of 16 by 32 divide few of these matrices. The oracle gets the values that the blocks stand for."""
+    exact = write_model(tmp_path / "exact", "deepseek_v3", tokenizer=False, **DEEPSEEK)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
+    quantised = copy_model(exact, tmp_path / "fp8", quantization_config=settings)
+    tensors = {name: tensor.clone() for name, tensor in load_file(exact / "model.safetensors").items()}
+    stored = dict(tensors)
+    for name in (name for name in tensors if "_proj" in name):
+        rows, columns = tensors[name].shape
+        scales = stored[f"{name}_scale_inv"] = (torch.rand(-(-rows // 16), -(-columns // 32)) + 1) / 300
+        each = torch.kron(scales, torch.ones(16, 32))[:rows, :columns]
+        stored[name] = (tensors[name] / each).to(torch.float8_e4m3fn)
+        tensors[name] = (stored[name].float() * each).bfloat16()
+    save_file(tensors, exact / "model.safetensors", {"format": "pt"})
+    save_file(stored, quantised / "model.safetensors")
+    assert_close(our_logits(quantised), oracle(exact)(TOKENS[None]).logits[0], atol=1e-4, rtol=1e-4)
+
+    del stored["model.layers.1.mlp.experts.3.up_proj.weight_scale_inv"]
+    save_file(stored, quantised / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"lacks the tensor layers.1.mlp.experts.3.up_proj.weight_scale_inv"):
+        our_logits(quantised)
 
 
 def test_a_stored_head_outranks_a_config_that_calls_it_tied(tmp_path, random_model):

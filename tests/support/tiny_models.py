@@ -25,6 +25,16 @@ TINY = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+EXPERTS = {"moe_intermediate_size": 24, "num_experts_per_tok": 3}
+GROUPED = EXPERTS | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+DEEPSEEK = GROUPED | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 28,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+}
 
 
 def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, tokenizer=True, shard="1GB", **config):
@@ -33,6 +43,9 @@ def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, tokeniz
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY | config))
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, *((1, 0.2) if "norm" in name else (0, 0.15)))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)

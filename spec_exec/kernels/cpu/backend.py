@@ -1,14 +1,26 @@
 """The kernel interface over the C++ library. Shapes and dtypes are checked here, and indices there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, float32, int64
 
 from spec_exec.kernels.cpu import library, packing
 from spec_exec.kernels.cpu.replay import ReplayedLayers
-from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Layers, LinearWeight, Norm
+from spec_exec.kernels.interface import (
+    AttentionLayout,
+    Filters,
+    Kernels,
+    KvCache,
+    KvShape,
+    Latent,
+    Layers,
+    LinearWeight,
+    Norm,
+    Router,
+    WeightBank,
+)
 from spec_exec.kernels.memory import Arena, lazy_zeros
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
@@ -36,12 +48,22 @@ class CpuKernels(Kernels):
     ) -> LinearWeight:
         return packing.pack(self._arena, weight, bias, torch.int8 if int8 else self.weight_dtype(weight.dtype), gated)
 
+    def pack_bank(
+        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    ) -> WeightBank:
+        first = read(0)
+        dtype = torch.int8 if int8 else self.weight_dtype(first.dtype)
+        bank = packing.allocate_bank(self._arena, count, first, dtype, gated)
+        for index in range(count):
+            packing.fill(bank, index, read(index) if index else first)
+        return bank
+
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         def allocate(*page: int) -> Tensor:
             size = (num_pages, shape.num_heads, *page)
             return lazy_zeros((math.prod(size) + _KV_SLACK,), self.dtype)[:-_KV_SLACK].view(size)
 
-        keys, values = allocate(shape.head_dim, page_size), allocate(page_size, shape.head_dim)
+        keys, values = allocate(shape.head_dim, page_size), allocate(page_size, shape.value_dim)
         return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
@@ -76,6 +98,43 @@ class CpuKernels(Kernels):
             norm.eps if norm else 0.0,
         )  # fmt: skip
 
+    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+        pointer, rows, count, scales = self._runtime.pointer, x.shape[0], bank.data.shape[0], bank.scales
+        parts, shared = count if choices is None else choices.shape[1], x.shape[1] == bank.in_features
+        output = _empty((rows, parts * bank.out_features))
+        return self._runtime.submit(
+            library.BANK_LINEAR, output, bank,
+            pointer(x, float32, rows, bank.in_features * (1 if shared else parts)),
+            bank.data.data_ptr(), 0 if scales is None else scales.data_ptr(), 0, 0, 0, output.data_ptr(),
+            rows * parts, bank.in_features, bank.out_features,
+            library.FORMATS[bank.data.dtype], bank.gated, self.dtype is torch.bfloat16, 0.0,
+            pointer(choices, int64, rows, parts),
+            parts, shared, count, bank.data.nbytes // count, 0 if scales is None else scales.numel() // count,
+        )  # fmt: skip
+
+    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        pointer, (rows, experts) = self._runtime.pointer, logits.shape
+        choices, weights = _empty((rows, router.top_k), dtype=int64), _empty((rows, router.top_k))
+        return choices, self._runtime.submit(
+            library.ROUTE, weights, choices,
+            pointer(logits, float32, rows, experts), pointer(router.bias, float32, experts),
+            choices.data_ptr(), weights.data_ptr(),
+            rows, experts, router.top_k, router.num_groups, router.top_groups, router.sigmoid, router.normalise,
+            router.scale,
+        )  # fmt: skip
+
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+        pointer, (rows, width), count = self._runtime.pointer, residual.shape, weights.shape[1]
+        output = _empty((rows, width))
+        return self._runtime.submit(
+            library.MIX, output, None,
+            pointer(parts, float32, rows, count * width),
+            pointer(weights, float32, rows, count),
+            pointer(residual, float32, rows, width),
+            output.data_ptr(),
+            rows, count, width,
+        )  # fmt: skip
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         pointer, (rows, width) = self._runtime.pointer, x.shape
         output = _empty((rows, width))
@@ -103,12 +162,30 @@ class CpuKernels(Kernels):
         return self._runtime.submit(
             library.ROPE_AND_CACHE, queries, cache,
             pointer(qkv, float32, rows, width),
-            pointer(rotary, float32, rows, dim),
+            pointer(rotary, float32, rows, min(dim, rotary.shape[1])),
             pointer(qk_norms[0].gain, float32, dim) if qk_norms else 0,
             pointer(qk_norms[1].gain, float32, dim) if qk_norms else 0,
             pointer(layout.write_slots, int64, rows),
             queries.data_ptr(),
-            rows, query_heads, qk_norms[0].eps if qk_norms else 0.0,
+            rows, query_heads, rotary.shape[1], qk_norms[0].eps if qk_norms else 0.0,
+            *_cache_fields(cache),
+        )  # fmt: skip
+
+    def cache_latent(
+        self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        pointer, rows, latent = self._runtime.pointer, rotary.shape[0], cache.shape.value_dim
+        heads, turned = queries[0].shape[1] // latent, cache.shape.head_dim - latent
+        output = _empty((rows, heads * cache.shape.head_dim))
+        return self._runtime.submit(
+            library.CACHE_LATENT, output, cache,
+            pointer(queries[0], float32, rows, heads * latent), pointer(queries[1], float32, rows, heads * turned),
+            pointer(key[0], float32, rows, latent), pointer(key[1], float32, rows, turned),
+            pointer(norm.gain, float32, latent),
+            pointer(rotary, float32, rows, turned),
+            pointer(layout.write_slots, int64, rows),
+            output.data_ptr(),
+            rows, heads, norm.eps,
             *_cache_fields(cache),
         )  # fmt: skip
 
@@ -117,8 +194,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         pointer, (rows, width), tree = self._runtime.pointer, queries.shape, layout.tree
         sequences, table_width = layout.page_table.shape
-        tree_width = tree.ancestors.shape[1] if tree else 0
-        output = _empty((rows, width))
+        tree_width, query_heads = tree.ancestors.shape[1] if tree else 0, _query_heads(width, cache)
+        output = _empty((rows, query_heads * cache.shape.value_dim))
         return self._runtime.submit(
             library.ATTENTION, output, cache,
             pointer(queries, float32, rows, width),
@@ -129,7 +206,7 @@ class CpuKernels(Kernels):
             pointer(tree.start, int64, rows) if tree else 0,
             pointer(tree.ancestors, torch.bool, rows, tree_width) if tree else 0,
             output.data_ptr(),
-            rows, _query_heads(width, cache), sequences, table_width, tree_width, window or 0, scale,
+            rows, query_heads, sequences, table_width, tree_width, window or 0, scale,
             *_cache_fields(cache),
         )  # fmt: skip
 
@@ -178,4 +255,4 @@ def _query_heads(width: int, cache: KvCache) -> int:
 def _cache_fields(cache: KvCache) -> tuple[int, ...]:
     shape, element = cache.shape, library.FORMATS[cache.keys.dtype]
     keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
-    return keys, values, cache.num_pages, shape.num_heads, cache.page_size, shape.head_dim, element
+    return keys, values, cache.num_pages, shape.num_heads, cache.page_size, shape.head_dim, shape.value_dim, element

@@ -25,15 +25,19 @@ class Command:
         self.pack = struct.Struct(fields).pack
 
 
-_KV_CACHE = "2P5q"
+_KV_CACHE = "2P6q"
 LINEAR = Command(0, "7P6qd")
 RMS_NORM = Command(1, "3P2qd")
 ROTARY = Command(2, "3P2qd")
-ROPE_AND_CACHE = Command(3, "6P2qd" + _KV_CACHE)
+ROPE_AND_CACHE = Command(3, "6P3qd" + _KV_CACHE)
 ATTENTION = Command(4, "8P6qd" + _KV_CACHE)
 FILTER_LOGITS = Command(5, "6P2q")
 GUMBEL_ARGMAX = Command(6, "4P2q")
 READ_MEMORY = Command(7, "P3q")
+BANK_LINEAR = Command(8, "7P6qd" + "P5q")
+ROUTE = Command(9, "4P7qd")
+MIX = Command(10, "4P3q")
+CACHE_LATENT = Command(11, "8P2qd" + _KV_CACHE)
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels.interface import LinearWeight
+from spec_exec.kernels.interface import LinearWeight, WeightBank
 from spec_exec.kernels.memory import Arena
 
 PANEL = 32  # outputs per panel
@@ -13,29 +13,38 @@ _CHUNK_ELEMENTS = 1 << 20  # packed at a time, to keep temporaries small
 
 
 def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> LinearWeight:
-    in_features, out_features = weight.shape[1], weight.shape[0] // (2 if gated else 1)
+    bank = allocate_bank(arena, 1, weight, dtype, gated)
+    fill(bank, 0, weight)
+    if bias is not None:
+        bias = _panels(bias[:, None], gated, 0, bank.data.shape[1]).flatten().float()
+    scales = None if bank.scales is None else bank.scales[0]
+    return LinearWeight(bank.data[0], scales, bias, bank.in_features, bank.out_features, gated)
+
+
+def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool) -> WeightBank:
+    in_features, out_features = example.shape[1], example.shape[0] // (2 if gated else 1)
     outputs_per_panel = PANEL // 2 if gated else PANEL
     num_panels, num_groups = -(-out_features // outputs_per_panel), -(-in_features // GROUP)
     step_inputs = 4 // dtype.itemsize
     step = (step_inputs, PANEL) if dtype is torch.float16 else (PANEL, step_inputs)
-    data = arena.allocate((num_panels, num_groups * GROUP // step_inputs, *step), dtype)
-    scales = arena.allocate((num_panels, num_groups, PANEL), torch.bfloat16) if dtype is torch.int8 else None
+    data = arena.allocate((count, num_panels, num_groups * GROUP // step_inputs, *step), dtype)
+    scales = arena.allocate((count, num_panels, num_groups, PANEL), torch.bfloat16) if dtype is torch.int8 else None
+    return WeightBank(data, scales, in_features, out_features, gated)
 
-    chunk = max(1, _CHUNK_ELEMENTS // (PANEL * in_features))
-    for first in range(0, num_panels, chunk):
-        panels = _panels(weight, gated, first, min(first + chunk, num_panels))
-        panels = F.pad(panels, (0, num_groups * GROUP - in_features))
-        if scales is not None:
+
+def fill(bank: WeightBank, index: int, weight: Tensor) -> None:
+    data, dtype = by_output(bank.data[index]), bank.data.dtype
+    chunk = max(1, _CHUNK_ELEMENTS // (PANEL * bank.in_features))
+    for first in range(0, len(data), chunk):
+        panels = _panels(weight, bank.gated, first, min(first + chunk, len(data)))
+        panels = F.pad(panels, (0, -bank.in_features % GROUP))
+        if bank.scales is not None:
             panels, group_scales = quantize(panels)
-            scales[first : first + chunk] = group_scales.transpose(1, 2)
-        source, destination = panels.to(dtype).unflatten(2, (-1, step_inputs)), by_output(data)[first : first + chunk]
+            bank.scales[index, first : first + chunk] = group_scales.transpose(1, 2)
+        source, destination = panels.to(dtype).contiguous().unflatten(2, data.shape[2:]), data[first : first + chunk]
         if dtype is not torch.float16:  # a step's inputs stay together, and move faster as one word
             source, destination = source.view(torch.int32), destination.view(torch.int32)
         destination.copy_(source)
-
-    if bias is not None:
-        bias = _panels(bias[:, None], gated, 0, num_panels).flatten().float()
-    return LinearWeight(data, scales, bias, in_features, out_features, gated)
 
 
 def by_output(data: Tensor) -> Tensor:

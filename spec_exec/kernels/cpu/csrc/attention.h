@@ -23,11 +23,11 @@ template <class Element, int Queries> class TileAttention {
  public:
   // `scratch` is [Queries][stride], with room for every key and kScoreSlack more.
   TileAttention(const Attention& call, QueryTile tile, int64_t kv_head, float* scratch, int64_t stride)
-      : call_(call), dim_(call.cache.head_dim), page_size_(call.cache.page_size), kv_head_(kv_head) {
+      : call_(call), page_size_(call.cache.page_size), kv_head_(kv_head) {
     const int64_t group = call.query_heads / call.cache.heads;
     for (int q = 0; q < Queries; ++q) {
       const int64_t row = rows_[q] = (tile.first + q) / group;
-      offsets_[q] = (row * call.query_heads + kv_head * group + (tile.first + q) % group) * dim_;
+      heads_[q] = row * call.query_heads + kv_head * group + (tile.first + q) % group;
       scores_[q] = scratch + q * stride;
       begin_ = min(begin_, first_key(row));
       end_ = max(end_, call.key_end[row]);
@@ -46,7 +46,8 @@ template <class Element, int Queries> class TileAttention {
     float totals[Queries] = {};
     for (int64_t key = begin_; key < end_; ++key)
       UNROLL for (int q = 0; q < Queries; ++q) totals[q] += scores_[q][key];
-    for (int64_t feature = 0; feature < dim_; feature += kValueVectors * kLanes) mix_values(feature, totals);
+    for (int64_t feature = 0; feature < call_.cache.value_dim; feature += kValueVectors * kLanes)
+      mix_values(feature, totals);
   }
 
  private:
@@ -54,23 +55,26 @@ template <class Element, int Queries> class TileAttention {
     return call_.window ? max<int64_t>(0, call_.positions[row] + 1 - call_.window) : 0;
   }
 
-  const Stored* page_of(const char* array, int64_t page) const {
-    return reinterpret_cast<const Stored*>(array) + (pages_[page] * call_.cache.heads + kv_head_) * page_size_ * dim_;
+  const Stored* page_of(const char* array, int64_t dim, int64_t page) const {
+    return reinterpret_cast<const Stored*>(array) + (pages_[page] * call_.cache.heads + kv_head_) * page_size_ * dim;
   }
+  const Stored* keys_of(int64_t page) const { return page_of(call_.cache.keys, call_.cache.head_dim, page); }
+  const Stored* values_of(int64_t page) const { return page_of(call_.cache.values, call_.cache.value_dim, page); }
 
   // What to prefetch during the n-th page that is read, counting the keys' pages and then the values'.
   const Stored* ahead_of(int64_t n) const {
     const int64_t pages = end_page_ - first_page_, next = min(n + kPagesAhead, 2 * pages - 1);
-    return page_of(next < pages ? call_.cache.keys : call_.cache.values, first_page_ + next % pages);
+    return next < pages ? keys_of(first_page_ + next) : values_of(first_page_ + next - pages);
   }
 
   // Lanes past the page's end compute rubbish, which the next page or the mask overwrites.
   void score_page(int64_t page) {
-    const Stored* keys = page_of(call_.cache.keys, page);
+    const Stored* keys = keys_of(page);
     const Stored* next = ahead_of(page - first_page_);
-    const int64_t count = min(page_size_, end_ - page * page_size_), dim = dim_, page_size = page_size_;
+    const int64_t count = min(page_size_, end_ - page * page_size_);
+    const int64_t dim = call_.cache.head_dim, page_size = page_size_;
     const float* queries[Queries];
-    UNROLL for (int q = 0; q < Queries; ++q) queries[q] = call_.queries + offsets_[q];
+    UNROLL for (int q = 0; q < Queries; ++q) queries[q] = call_.queries + heads_[q] * dim;
     for (int64_t key = 0; key < count; key += kKeyVectors * kLanes) {
       Floats sums[Queries][kKeyVectors] = {};
       for (int64_t feature = 0; feature < dim; ++feature) {
@@ -107,9 +111,9 @@ template <class Element, int Queries> class TileAttention {
 
   void mix_values(int64_t feature, const float* totals) {
     Floats sums[Queries][kValueVectors] = {};
-    const int64_t dim = dim_;
+    const int64_t dim = call_.cache.value_dim;
     for (int64_t page = first_page_; page < end_page_; ++page) {
-      const Stored* values = page_of(call_.cache.values, page) + feature;
+      const Stored* values = values_of(page) + feature;
       const Stored* next = ahead_of(end_page_ + page - 2 * first_page_) + feature;
       const int64_t first = page * page_size_, last = min(end_, first + page_size_);
       for (int64_t key = max(begin_, first); key < last; ++key) {
@@ -125,7 +129,7 @@ template <class Element, int Queries> class TileAttention {
     UNROLL for (int q = 0; q < Queries; ++q) {
       UNROLL for (int v = 0; v < kValueVectors; ++v) {
         const int64_t at = feature + v * kLanes;
-        if (at < dim) store_first(call_.output + offsets_[q] + at, sums[q][v] / totals[q], dim - at);
+        if (at < dim) store_first(call_.output + heads_[q] * dim + at, sums[q][v] / totals[q], dim - at);
       }
     }
   }
@@ -135,11 +139,11 @@ template <class Element, int Queries> class TileAttention {
   }
 
   const Attention& call_;
-  const int64_t dim_, page_size_, kv_head_;
+  const int64_t page_size_, kv_head_;
   const int64_t* pages_;
   int64_t begin_ = INT64_MAX, end_ = 0;  // the keys that any query of the tile sees
   int64_t first_page_, end_page_;
-  int64_t rows_[Queries], offsets_[Queries];
+  int64_t rows_[Queries], heads_[Queries];  // a head's index counts those of earlier rows
   float* scores_[Queries];
 };
 

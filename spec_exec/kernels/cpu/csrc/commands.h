@@ -30,6 +30,32 @@ struct Linear {
   double norm_eps;
 };
 
+// Products with matrices from a bank. A row of `product` is one part of one token.
+struct BankLinear {
+  Linear product;          // with the bank's first matrix
+  const int64_t* choices;  // optional [tokens, parts]; without it, part j takes matrix j
+  int64_t parts;
+  int64_t shared_input;  // all parts of a token read one input
+  int64_t matrices, matrix_bytes, matrix_scales;
+};
+
+struct Route {
+  const float* logits;  // [rows, experts]
+  const float* bias;    // optional [experts]
+  int64_t* choices;     // [rows, top_k]
+  float* weights;       // [rows, top_k]
+  int64_t rows, experts, top_k, groups, top_groups, sigmoid, normalise;
+  double scale;
+};
+
+struct Mix {
+  const float* parts;     // [rows, count, width]
+  const float* weights;   // [rows, count]
+  const float* residual;  // [rows, width]
+  float* output;
+  int64_t rows, count, width;
+};
+
 struct RmsNorm {
   const float* input;  // [rows, width]
   const float* gain;
@@ -49,16 +75,31 @@ struct Rotary {
 // Vector loads may run past a row's end, so both arrays are followed by readable slack.
 struct KvCache {
   char* keys;    // [pages, heads, head_dim, page_size]: scores vectorise over positions
-  char* values;  // [pages, heads, page_size, head_dim]: outputs vectorise over features
-  int64_t pages, heads, page_size, head_dim;
+  char* values;  // [pages, heads, page_size, value_dim]: outputs vectorise over features
+  int64_t pages, heads, page_size, head_dim, value_dim;
   Format format;
 };
 
 struct RopeAndCache {
   const float* qkv;            // [rows, (query_heads + 2 * cache.heads) * head_dim]
-  const float* rotary;         // [rows, head_dim]
+  const float* rotary;         // [rows, rotary_dim]
   const float* query_gain;     // optional [head_dim]
   const float* key_gain;       // optional [head_dim]
+  const int64_t* write_slots;  // [rows]; negative for padding
+  float* queries;              // [rows, query_heads * head_dim]
+  int64_t rows, query_heads, rotary_dim;
+  double norm_eps;
+  KvCache cache;
+};
+
+// The cache has one head: a latent of value_dim features, then those that RoPE turns.
+struct CacheLatent {
+  const float* query_latents;  // [rows, query_heads, value_dim]
+  const float* query_ropes;    // [rows, query_heads, head_dim - value_dim]
+  const float* key_latents;    // [rows, value_dim]
+  const float* key_ropes;      // [rows, head_dim - value_dim]
+  const float* gain;           // [value_dim]
+  const float* rotary;         // like `key_ropes`
   const int64_t* write_slots;  // [rows]; negative for padding
   float* queries;              // [rows, query_heads * head_dim]
   int64_t rows, query_heads;
@@ -74,7 +115,7 @@ struct Attention {
   const int64_t* key_end;     // [rows]; 0 for padding
   const int64_t* tree_start;  // optional [rows]: index of the first key that `ancestors` describes
   const bool* ancestors;      // optional [rows, tree_width]
-  float* output;              // like `queries`
+  float* output;              // [rows, query_heads * value_dim]
   int64_t rows, query_heads, sequences, table_width, tree_width;
   int64_t window;  // 0 for none
   double scale;

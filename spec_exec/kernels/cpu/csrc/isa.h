@@ -19,10 +19,11 @@ struct QueryTile {
 
 struct Isa {
   int64_t (*staged_bytes)(const Linear&);
-  void (*stage_row)(const Linear&, int64_t row, float* scratch, char* staged);
-  void (*multiply_panel)(const Linear&, int64_t panel, const char* staged);
+  void (*stage_row)(const Linear&, const float* input, int64_t row, float* scratch, char* staged);
+  void (*multiply_panel)(const Linear&, int64_t panel, const char* staged, const int64_t* output_rows);
   void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
   void (*rope_and_cache)(const RopeAndCache&, int64_t kv_head, float* scratch);
+  void (*cache_latent)(const CacheLatent&, int64_t row, float* scratch);
   void (*attend)(const Attention&, QueryTile, int64_t kv_head, float* scratch, int64_t stride);
   float (*maximum)(const float* values, int64_t count);
   int64_t (*find_at_least)(const float* values, int64_t begin, int64_t end, float threshold);

@@ -231,8 +231,7 @@ int64_t staged_bytes(const Linear& call) {
 }
 
 // `scratch` holds the padded row.
-void stage_row(const Linear& call, int64_t row, float* scratch, char* staged) {
-  const float* input = call.input + row * call.inputs;
+void stage_row(const Linear& call, const float* input, int64_t row, float* scratch, char* staged) {
   const int64_t padded = padded_inputs(call);
   if (call.norm_gain || padded != call.inputs) {
     if (call.norm_gain) rms_norm(input, call.norm_gain, call.inputs, call.norm_eps, scratch);
@@ -248,7 +247,8 @@ void stage_row(const Linear& call, int64_t row, float* scratch, char* staged) {
   });
 }
 
-void multiply_panel(const Linear& call, int64_t panel, const char* staged) {
+// `output_rows`, if given, says where each staged row's result goes.
+void multiply_panel(const Linear& call, int64_t panel, const char* staged, const int64_t* output_rows) {
   alignas(64) float totals[kMaxSlabRows][kPanel];
   for (int64_t row = 0; row < call.rows; ++row)
     for (int column = 0; column < kPanel; column += kLanes)
@@ -260,7 +260,7 @@ void multiply_panel(const Linear& call, int64_t panel, const char* staged) {
   const int64_t columns = min(width, call.outputs - panel * width);
   for (int64_t row = 0; row < call.rows; ++row) {
     for (int64_t column = 0; column < columns; column += kLanes) {
-      const int64_t at = row * call.outputs + panel * width + column;
+      const int64_t at = (output_rows ? output_rows[row] : row) * call.outputs + panel * width + column;
       Floats value = load<Floats>(&totals[row][column]);
       if (call.gated) value = silu(value) * load<Floats>(&totals[row][column + width]);
       if (call.residual) value += load_first(call.residual + at, columns - column);

@@ -16,46 +16,63 @@ template <class Body> ALWAYS_INLINE void with_element(const KvCache& cache, Body
   }
 }
 
-// Feature i turns with feature i + dim / 2.
-void norm_and_rotate(const float* head, const float* gain, float eps, const float* rotary, int64_t dim,
-                     float* output) {
-  if (gain) rms_norm(head, gain, dim, eps, output);
-  else __builtin_memcpy(output, head, dim * sizeof(float));
+// Feature i turns with feature i + dim / 2. Works in place too.
+void rotate(const float* input, const float* rotary, int64_t dim, float* output) {
   const int64_t half = dim / 2;
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t left = half - i;
-    Floats a = load_first(output + i, left), b = load_first(output + half + i, left);
+    Floats a = load_first(input + i, left), b = load_first(input + half + i, left);
     Floats cos = load_first(rotary + i, left), sin = load_first(rotary + half + i, left);
     store_first(output + i, a * cos - b * sin, left);
     store_first(output + half + i, b * cos + a * sin, left);
   }
 }
 
+void write_cache(const KvCache& cache, int64_t slot, int64_t kv_head, const float* key, const float* value) {
+  const int64_t key_dim = cache.head_dim, value_dim = cache.value_dim, page_size = cache.page_size;
+  const int64_t page = (slot / page_size * cache.heads + kv_head) * page_size, offset = slot % page_size;
+  with_element(cache, [&](auto element) {
+    using Stored = typename decltype(element)::Stored;
+    Stored* keys = reinterpret_cast<Stored*>(cache.keys) + page * key_dim + offset;
+    Stored* values = reinterpret_cast<Stored*>(cache.values) + (page + offset) * value_dim;
+    for (int64_t i = 0; i < key_dim; ++i) keys[i * page_size] = element.narrow(key[i]);
+    for (int64_t i = 0; i < value_dim; ++i) values[i] = element.narrow(value[i]);
+  });
+}
+
 // Handles one KV head and its query heads, for every row. `scratch` holds one head.
 void rope_and_cache(const RopeAndCache& call, int64_t kv_head, float* scratch) {
   const KvCache& cache = call.cache;
-  const int64_t dim = cache.head_dim, group = call.query_heads / cache.heads, page_size = cache.page_size;
+  const int64_t dim = cache.head_dim, group = call.query_heads / cache.heads;
   for (int64_t row = 0; row < call.rows; ++row) {
     const float* heads = call.qkv + row * (call.query_heads + 2 * cache.heads) * dim;
-    const float* rotary = call.rotary + row * dim;
+    auto norm_and_rotate = [&](int64_t head, const float* gain, float* output) {
+      if (gain) rms_norm(heads + head * dim, gain, dim, call.norm_eps, output);
+      else __builtin_memcpy(output, heads + head * dim, dim * sizeof(float));
+      rotate(output, call.rotary + row * call.rotary_dim, call.rotary_dim, output);
+    };
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head)
-      norm_and_rotate(heads + head * dim, call.query_gain, call.norm_eps, rotary, dim,
-                      call.queries + (row * call.query_heads + head) * dim);
+      norm_and_rotate(head, call.query_gain, call.queries + (row * call.query_heads + head) * dim);
 
-    const int64_t slot = call.write_slots[row];
-    if (slot < 0) continue;
-    const float* key = heads + (call.query_heads + kv_head) * dim;
-    const float* value = key + cache.heads * dim;
-    norm_and_rotate(key, call.key_gain, call.norm_eps, rotary, dim, scratch);
-    with_element(cache, [&](auto element) {
-      using Stored = typename decltype(element)::Stored;
-      const int64_t page = (slot / page_size * cache.heads + kv_head) * page_size * dim, offset = slot % page_size;
-      Stored* keys = reinterpret_cast<Stored*>(cache.keys) + page + offset;
-      Stored* values = reinterpret_cast<Stored*>(cache.values) + page + offset * dim;
-      for (int64_t i = 0; i < dim; ++i) keys[i * page_size] = element.narrow(scratch[i]);
-      for (int64_t i = 0; i < dim; ++i) values[i] = element.narrow(value[i]);
-    });
+    if (call.write_slots[row] < 0) continue;
+    const int64_t key = call.query_heads + kv_head;
+    norm_and_rotate(key, call.key_gain, scratch);
+    write_cache(cache, call.write_slots[row], kv_head, scratch, heads + (key + cache.heads) * dim);
   }
+}
+
+// `scratch` holds one head.
+void cache_latent(const CacheLatent& call, int64_t row, float* scratch) {
+  const int64_t dim = call.cache.head_dim, latent = call.cache.value_dim, turned = dim - latent;
+  const float* rotary = call.rotary + row * turned;
+  for (int64_t head = row * call.query_heads; head < (row + 1) * call.query_heads; ++head) {
+    __builtin_memcpy(call.queries + head * dim, call.query_latents + head * latent, latent * sizeof(float));
+    rotate(call.query_ropes + head * turned, rotary, turned, call.queries + head * dim + latent);
+  }
+  if (call.write_slots[row] < 0) return;
+  rms_norm(call.key_latents + row * latent, call.gain, latent, call.norm_eps, scratch);
+  rotate(call.key_ropes + row * turned, rotary, turned, scratch + latent);
+  write_cache(call.cache, call.write_slots[row], 0, scratch, scratch);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "experts.h"
 #include "isa.h"
 #include "sampling.h"
 #include "thread_pool.h"
@@ -58,6 +59,13 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// Rows of a `BankLinear` that share a matrix.
+struct Slab {
+  Linear product;
+  const int64_t* rows;
+  int64_t staged_at;
+};
+
 class Runtime {
  public:
   Runtime(const Isa& isa, int threads) : isa_(isa), pool_(threads) {}
@@ -68,8 +76,8 @@ class Runtime {
       int64_t header[2];
       std::memcpy(header, program, sizeof header);
       program += sizeof header;
-      dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory>(
-          header[0], program, header[1]);
+      dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory,
+               BankLinear, Route, Mix, CacheLatent>(header[0], program, header[1]);
       program += header[1];
     }
   }
@@ -109,10 +117,69 @@ class Runtime {
       if (call.residual) call.residual += first * call.outputs;
       char* staged = staged_.reserve<char>(isa_.staged_bytes(call));
       for_each(call.rows, call.rows * call.inputs >= kParallelElements, call.inputs + kGroup,
-               [&](int64_t row, float* scratch) { isa_.stage_row(call, row, scratch, staged); });
-      pool_.run(ceil_div(call.outputs, call.gated ? kPanel / 2 : kPanel),
-                [&](int64_t panel, int) { isa_.multiply_panel(call, panel, staged); });
+               [&](int64_t row, float* scratch) {
+                 isa_.stage_row(call, call.input + row * call.inputs, row, scratch, staged);
+               });
+      pool_.run(count_panels(call), [&](int64_t panel, int) { isa_.multiply_panel(call, panel, staged, nullptr); });
     }
+  }
+
+  static int64_t count_panels(const Linear& call) { return ceil_div(call.outputs, call.gated ? kPanel / 2 : kPanel); }
+
+  // Rows are gathered by matrix, so that each chosen matrix is streamed once, and no other is touched.
+  void execute(const BankLinear& call) {
+    const Linear& whole = call.product;
+    char* staged = staged_.reserve<char>(plan_slabs(call));
+    const int64_t slabs = slabs_.size(), panels = count_panels(whole);
+    for_each(slabs, whole.rows * whole.inputs >= kParallelElements, whole.inputs + kGroup,
+             [&](int64_t index, float* scratch) {
+               const Slab& slab = slabs_[index];
+               for (int64_t row = 0; row < slab.product.rows; ++row) {
+                 const int64_t input = slab.rows[row] / (call.shared_input ? call.parts : 1);
+                 isa_.stage_row(slab.product, whole.input + input * whole.inputs, row, scratch, staged + slab.staged_at);
+               }
+             });
+    pool_.run(slabs * panels, [&](int64_t task, int) {
+      const Slab& slab = slabs_[task / panels];
+      isa_.multiply_panel(slab.product, task % panels, staged + slab.staged_at, slab.rows);
+    });
+  }
+
+  // Returns the bytes that all slabs take once staged.
+  int64_t plan_slabs(const BankLinear& call) {
+    rows_by_matrix_.resize(std::max<size_t>(rows_by_matrix_.size(), call.matrices));
+    for (std::vector<int64_t>& rows : rows_by_matrix_) rows.clear();
+    for (int64_t row = 0; row < call.product.rows; ++row) {
+      const int64_t matrix = call.choices ? call.choices[row] : row % call.parts;
+      require(matrix >= 0 && matrix < call.matrices, "a chosen matrix is outside the bank");
+      rows_by_matrix_[matrix].push_back(row);
+    }
+    slabs_.clear();
+    int64_t bytes = 0;
+    for (int64_t matrix = 0; matrix < call.matrices; ++matrix) {
+      const std::vector<int64_t>& rows = rows_by_matrix_[matrix];
+      for (size_t first = 0; first < rows.size(); first += kMaxSlabRows) {
+        Linear product = call.product;
+        product.rows = std::min<int64_t>(kMaxSlabRows, rows.size() - first);
+        product.weight += matrix * call.matrix_bytes;
+        if (product.scales) product.scales += matrix * call.matrix_scales;
+        slabs_.push_back({product, &rows[first], bytes});
+        bytes += ceil_div(isa_.staged_bytes(product), 64) * 64;
+      }
+    }
+    return bytes;
+  }
+
+  void execute(const Route& call) {
+    require(call.top_k <= call.experts && call.groups > 0 && call.experts % call.groups == 0,
+            "a router does not suit its experts");
+    for_each(call.rows, call.rows * call.experts * call.top_k >= kParallelElements, 4 * call.experts,
+             [&](int64_t row, float* scratch) { experts::route_row(call, row, scratch); });
+  }
+
+  void execute(const Mix& call) {
+    for_each(call.rows, call.rows * call.count * call.width >= kParallelElements, 0,
+             [&](int64_t row, float*) { experts::mix_row(call, row); });
   }
 
   void execute(const RmsNorm& call) {
@@ -132,9 +199,19 @@ class Runtime {
     }
   }
 
-  void execute(const RopeAndCache& call) {
+  template <class Command> static void check_write_slots(const Command& call) {
     for (int64_t row = 0; row < call.rows; ++row)
       require(call.write_slots[row] < call.cache.pages * call.cache.page_size, "a write slot is outside the KV cache");
+  }
+
+  void execute(const CacheLatent& call) {
+    check_write_slots(call);
+    for_each(call.rows, call.rows * call.query_heads * call.cache.head_dim >= kParallelElements, call.cache.head_dim,
+             [&](int64_t row, float* scratch) { isa_.cache_latent(call, row, scratch); });
+  }
+
+  void execute(const RopeAndCache& call) {
+    check_write_slots(call);
     for_each(call.cache.heads, true, call.cache.head_dim,
              [&](int64_t head, float* scratch) { isa_.rope_and_cache(call, head, scratch); });
   }
@@ -150,7 +227,7 @@ class Runtime {
 
   // Cuts each run of one sequence's rows into even tiles, and zeroes padding rows. Returns the most keys seen.
   int64_t plan_tiles(const Attention& call) {
-    const int64_t group = call.query_heads / call.cache.heads, width = call.query_heads * call.cache.head_dim;
+    const int64_t group = call.query_heads / call.cache.heads, width = call.query_heads * call.cache.value_dim;
     int64_t longest = 0;
     tiles_.clear();
     for (int64_t first = 0, last; first < call.rows; first = last) {
@@ -205,6 +282,8 @@ class Runtime {
   ThreadPool pool_;
   Scratch staged_, per_thread_;
   std::vector<QueryTile> tiles_;
+  std::vector<std::vector<int64_t>> rows_by_matrix_;
+  std::vector<Slab> slabs_;
 };
 
 }  // namespace

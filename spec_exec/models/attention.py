@@ -1,0 +1,111 @@
+"""Attention over the paged cache: grouped-query, and DeepSeek's latent kind."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
+from spec_exec.kernels import AttentionLayout, KvCache, KvShape, Norm
+from spec_exec.models.loading import WeightLoader
+
+_LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
+
+
+def kv_shape(spec: DecoderSpec) -> KvShape:
+    if spec.latent is None:
+        return KvShape(spec.num_kv_heads, spec.head_dim)
+    return KvShape(1, spec.latent.rank + spec.head_dim, spec.latent.rank)
+
+
+def _rope_order(spec: DecoderSpec) -> Tensor:
+    """The kernels turn halves, not adjacent pairs. Permuting queries and keys alike changes no score."""
+    features = torch.arange(spec.head_dim)
+    return features.view(-1, 2).T.flatten() if spec.rope_interleaved else features
+
+
+class QkvProjection:
+    """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
+
+    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
+        dim, kv_size = spec.head_dim, spec.num_kv_heads * spec.head_dim
+        sizes = {f"{name}.q_proj": spec.num_heads * dim} if queries else {}
+        sizes |= {f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
+        head_order = order = None
+        if spec.rope_interleaved:
+            head_order, order = _rope_order(spec), torch.arange(sum(sizes.values()))
+            order[:-kv_size] = order[:-kv_size].view(-1, dim)[:, head_order].flatten()
+        self.kernels = load.kernels
+        self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, order=order)
+        self.qk_norms = None
+        if spec.qk_norm:
+            self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
+
+    def __call__(self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
+        qkv = self.kernels.linear(x, self.weight, norm)
+        return self.kernels.rope_and_cache(qkv, rotary, cache, layout, self.qk_norms)
+
+
+class Attention:
+    def __init__(
+        self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
+    ) -> None:
+        query_size = spec.num_heads * spec.head_dim
+        self.kernels = load.kernels
+        self.qkv = QkvProjection(load, name, spec, inputs or spec.hidden_size)
+        self.output = load.linear({f"{name}.o_proj": spec.hidden_size}, query_size, bias=spec.output_bias)
+        self.scale = spec.attention_scale
+        self.window = window
+
+    def __call__(
+        self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        queries = self.qkv(x, norm, rotary, cache, layout)
+        mixed = self.kernels.attention(queries, cache, layout, self.scale, self.window)
+        return self.kernels.linear(mixed, self.output, residual=residual)
+
+
+class LatentAttention:
+    """MLA in its absorbed form, for prefill and decode alike: all heads attend over one cached latent.
+
+    The matrices that would expand the latent into keys and values are applied to queries and outputs instead.
+    """
+
+    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
+        hidden, heads, plain, rank = spec.hidden_size, spec.num_heads, latent.plain_dim, latent.rank
+        load, turned = replace(load, norm_eps=_LATENT_NORM_EPS), _rope_order(spec)
+        self.kernels, self.scale = load.kernels, spec.attention_scale
+
+        self.query_down = self.query_norm = None
+        if latent.query_rank:
+            self.query_down = load.linear({f"{name}.q_a_proj": latent.query_rank}, hidden, bias=spec.qkv_bias)
+            self.query_norm = load.norm(f"{name}.q_a_layernorm", latent.query_rank)
+        features = torch.arange(heads * (plain + spec.head_dim)).view(heads, -1)
+        queries = {f"{name}.q_b_proj" if latent.query_rank else f"{name}.q_proj": features.numel()}
+        self.query_plain, self.query_turned = (
+            load.linear(queries, latent.query_rank or hidden, order=part.flatten())
+            for part in (features[:, :plain], features[:, plain + turned])
+        )
+
+        self.key_latent, self.key_turned = (
+            load.linear({f"{name}.kv_a_proj_with_mqa": rank + spec.head_dim}, hidden, bias=spec.qkv_bias, order=part)
+            for part in (torch.arange(rank), rank + turned)
+        )
+        self.key_norm = load.norm(f"{name}.kv_a_layernorm", rank)
+        up = load.weights.read(f"{name}.kv_b_proj.weight", heads * (plain + latent.value_dim), rank).chunk(heads)
+        self.key_up = load.kernels.pack_bank(heads, lambda head: up[head][:plain].T, int8=load.int8)
+        self.value_up = load.kernels.pack_bank(heads, lambda head: up[head][plain:], int8=load.int8)
+        self.output = load.linear({f"{name}.o_proj": hidden}, heads * latent.value_dim, bias=spec.output_bias)
+
+    def __call__(
+        self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        kernels, linear = self.kernels, self.kernels.linear
+        query, query_norm = (linear(x, self.query_down, norm), self.query_norm) if self.query_down else (x, norm)
+        absorbed = kernels.bank_linear(linear(query, self.query_plain, query_norm), self.key_up)
+        key = linear(x, self.key_latent, norm), linear(x, self.key_turned, norm)
+        queries = kernels.cache_latent(
+            (absorbed, linear(query, self.query_turned, query_norm)), key, self.key_norm, rotary, cache, layout
+        )
+        mixed = kernels.attention(queries, cache, layout, self.scale, None)
+        return linear(kernels.bank_linear(mixed, self.value_up), self.output, residual=residual)
