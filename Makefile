@@ -5,7 +5,7 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 export PYTHON PROMPT
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
-.PHONY: help demo demo-small test test-integration test-full lint bench clean
+.PHONY: help demo demo-small test test-integration test-full lint bench bench-round check-published clean
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -34,10 +34,16 @@ lint: .venv/installed-dev  ## ruff and mypy
 	@rm -rf build/view && mkdir -p build/view/spec_exec
 	@for path in spec_exec/* samplers modes; do ln -s "$(CURDIR)/$$path" build/view/spec_exec/; done
 	cd build/view && "$(CURDIR)/$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache \
-		spec_exec ../../benchmarks
+		spec_exec ../../benchmarks ../../examples/*/*.py
 
 bench: .venv/installed  ## The benchmark of docs/performance.md: make bench PROMPTS=question.jsonl
 	$(BIN)/python benchmarks/decode.py $(or $(PROMPTS),$(error Name a Spec-Bench file: make bench PROMPTS=FILE))
+
+bench-round: .venv/installed  ## The cost of a DSpark round at Qwen3-4B's size (needs 20 GB of memory)
+	$(BIN)/python benchmarks/round_cost.py
+
+check-published: .venv/installed  ## Qwen3-4B's DSpark drafter beside the paper's accept length (downloads 11 GB)
+	$(BIN)/python benchmarks/published.py $(if $(PROMPTS),--prompts $(PROMPTS))
 
 clean:  ## Remove the environment and all that was built
 	rm -rf .venv build dist *.egg-info spec_exec/kernels/cpu/*.so

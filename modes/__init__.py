@@ -1,5 +1,5 @@
-"""Speculative modes. Each is a plug-in behind the interface exported here; see docs/architecture.md."""
+"""Speculative modes. Each is a plug-in behind the interface exported here; see docs/writing-a-mode.md."""
 
-from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, HostDrafter, Mode, ModeNeeds, ModeSetup
+from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, HostDrafter, Mode, ModeNeeds, ModeSetup, chain_length
 
-__all__ = ["DraftBatch", "Drafter", "Drafts", "HostDrafter", "Mode", "ModeNeeds", "ModeSetup"]
+__all__ = ["DraftBatch", "Drafter", "Drafts", "HostDrafter", "Mode", "ModeNeeds", "ModeSetup", "chain_length"]

@@ -1,6 +1,8 @@
 """The drafting loop of modes that take one forward pass per draft."""
 
 from abc import abstractmethod
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +15,10 @@ from spec_exec.samplers import SpecSampler
 class AutoregressiveDrafter(Drafter[Tensor]):
     """`ingest` returns each request's newest hidden state, `[requests, hidden]`, which yields its first draft."""
 
+    # 1 if the row at a position pairs the target's state there with the next token. Such rows are computed again
+    # once the true states are known, whereas a language model keeps those of its accepted drafts.
+    shift: ClassVar[int] = 0
+
     def __init__(self, sampler: SpecSampler) -> None:
         self.sampler = sampler
 
@@ -21,21 +27,17 @@ class AutoregressiveDrafter(Drafter[Tensor]):
 
     @abstractmethod
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        """The next hidden states, from one row per request that holds the draft drawn from `hidden`."""
+        """The next hidden states, from rows that each hold a draft taken from that row of `hidden`."""
 
-    def propose(self, batch: DraftBatch, ingested: Tensor, draft_len: int) -> Drafts:
+    def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
         slots, hidden, draws = batch.sequences.slots, ingested, []
         sequence = torch.arange(len(slots), device=slots.device)
-        for depth in range(1, draft_len + 1):
-            positions = batch.anchors + depth
-            draws.append(self.sampler.draw_drafts(self.logits(hidden), slots, positions))
-            if depth < draft_len:  # nothing follows the last draft, so it is never fed back
-                rows = batch.sequences.causal_rows(draws[-1].tokens, sequence, positions, depth < batch.draft_lens)
-                hidden = self.advance(batch, rows, hidden)
-        probs = [draw.probs for draw in draws if draw.probs is not None]
-        return Drafts(
-            tokens=torch.stack([draw.tokens for draw in draws], dim=1),
-            lengths=batch.draft_lens,
-            probs=torch.stack(probs, dim=1) if probs else None,
-            num_cached=(batch.draft_lens - 1).clamp(min=0),
-        )
+        for depth in range(1, batch.draft_len + 1):
+            draws.append(self.sampler.draw_drafts(self.logits(hidden), slots, batch.anchors + depth))
+            if depth < batch.draft_len:  # nothing follows the last draft, so it is never fed back
+                positions, live = batch.anchors + (depth - self.shift), depth < batch.draft_lens
+                hidden = self.advance(
+                    batch, batch.sequences.causal_rows(draws[-1].tokens, sequence, positions, live), hidden
+                )
+        drafts = Drafts.chain(batch, draws)
+        return drafts if self.shift else replace(drafts, num_cached=(batch.draft_lens - 1).clamp(min=0))

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.routing import DrafterKind, Route
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -15,7 +17,7 @@ from spec_exec.errors import ConfigError
 from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch, Sequences
 from spec_exec.models.target import Target
-from spec_exec.samplers import SpecSampler
+from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
 
 Ingested = TypeVar("Ingested")
 
@@ -25,13 +27,26 @@ class ModeNeeds:
     """All that the executor has to provide for a mode, known before any weight is read."""
 
     max_draft_len: int  # drafts that one step may accept
-    max_total_draft_tokens: int  # drafts that one step may verify
+    max_total_draft_tokens: int  # drafts that the sampler has room for
+    tree: bool = False  # drafts come with parents
+    relaxed: RelaxedAcceptance | None = None
     # A mode with taps ingests the target's own rows on every step. One without reads tokens, and so may lag.
     taps: tuple[int, ...] = ()
     kv_layers: tuple[KvShape, ...] = ()  # paged like the target's, under the same page table
     draft_width: int = 0  # cache positions that drafting writes, counted from the anchor
     lookahead: int = 0  # how many later tokens a position's drafter KV depends on
+    page_state: int = 0  # floats that the drafter keeps with each page
     weight_bytes: int = 0
+
+    @property
+    def max_drafts(self) -> int:
+        """That one step verifies. A chain never fills a wider wire."""
+        return self.max_total_draft_tokens if self.tree else self.max_draft_len
+
+    @property
+    def overhang(self) -> int:
+        """Cache positions past a request's last token. With them, blocks and trees keep their width to the end."""
+        return max(self.draft_width, self.max_total_draft_tokens if self.tree else 0)
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class ModeSetup:
     tokenizer: "Tokenizer | None"
     kernels: Kernels
     max_batch_size: int
+    route: Route | None = None  # the drafter's checkpoint, for a mode that has a `checkpoint_kind`
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +68,22 @@ class DraftBatch:
     sequences: Sequences
     rows: Batch  # committed rows that the drafter has not seen; the rest is padding
     taps: tuple[Tensor, ...]  # the target's states for those rows
+    start: Tensor  # [requests] position of each one's first row
+    end: Tensor  # [requests] one past its last
     last_rows: Tensor  # [requests] index of each one's newest row
     anchors: Tensor  # [requests] position of the newest committed token
-    draft_lens: Tensor  # [requests] drafts that will be used; 0 for a request that only ingests
+    draft_len: int  # the deepest that any request drafts; 0 if `propose` will not be called
+    draft_lens: Tensor  # [requests] how deep each one drafts; 0 for a request that only ingests
     caches: Sequence[KvCache]
+    page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last row is padding's
+
+    def anchor_tokens(self) -> Tensor:
+        return self.sequences.state.read_tokens(self.sequences.slots, self.anchors)
+
+    def next_tokens(self) -> Tensor:
+        """`[rows]`: the token after each row's own. A mode that reads them declares a `lookahead` of 1."""
+        layout = self.rows.layout
+        return self.sequences.state.read_tokens(self.sequences.slots[layout.sequence], layout.positions + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +92,15 @@ class Drafts:
     lengths: Tensor  # [requests]
     probs: Tensor | None = None  # [requests, drafts, vocab] from `draw_drafts`; None if nothing was left to chance
     num_cached: Tensor | None = None  # [requests] leading drafts whose KV stays valid if they are accepted
+    parents: Tensor | None = None  # [requests, drafts]: 0 for the anchor, j for the j-th draft, which is an earlier one
+    confidences: Tensor | None = None  # [requests, drafts]: the chance of each, if all before it are accepted
+
+    @classmethod
+    def chain(cls, batch: DraftBatch, draws: Sequence[DraftDraw]) -> Self:
+        """From one draw per depth."""
+        probs = [draw.probs for draw in draws if draw.probs is not None]
+        tokens = torch.stack([draw.tokens for draw in draws], dim=1)
+        return cls(tokens, batch.draft_lens, torch.stack(probs, dim=1) if probs else None)
 
 
 class Drafter(ABC, Generic[Ingested]):
@@ -74,8 +111,8 @@ class Drafter(ABC, Generic[Ingested]):
         """Puts `batch.rows` into the drafter's cache. The result goes to `propose`, if this step drafts."""
 
     @abstractmethod
-    def propose(self, batch: DraftBatch, ingested: Ingested, draft_len: int) -> Drafts:
-        """`draft_len` is at least 1, and at least every entry of `batch.draft_lens`."""
+    def propose(self, batch: DraftBatch, ingested: Ingested) -> Drafts:
+        """Drafts `batch.draft_len` deep. A request whose `draft_lens` is 0 must write nothing to the cache."""
 
 
 class HostDrafter(ABC):
@@ -98,6 +135,7 @@ class Mode(ABC):
     """A plug-in, registered under its `decoding_type` in the `spec_exec.modes` entry-point group."""
 
     config_class: ClassVar[type[DecodingBaseConfig]]
+    checkpoint_kind: ClassVar[DrafterKind | None] = None  # for the formats that routing knows
     needs: ModeNeeds
 
     @abstractmethod
@@ -110,11 +148,19 @@ class Mode(ABC):
     def create_host_drafter(self) -> HostDrafter | None:
         return None
 
+    def describe(self) -> dict[str, Any]:
+        """How the checkpoint was read, for `spec-exec inspect`."""
+        return {}
 
-def chain_length(config: DecodingBaseConfig, default: int) -> int:
+    def alternatives(self) -> list[dict[str, Any]]:
+        """Changes to the config that `spec-exec inspect --probe` tries when few drafts are accepted."""
+        return []
+
+
+def chain_length(config: DecodingBaseConfig, default: int, wire_drafts: int | None = None) -> int:
     """The draft length of a mode that drafts one chain."""
     length = config.resolve_draft_len(default)
-    if config.max_total_draft_tokens not in (None, length):
+    if config.max_total_draft_tokens not in (None, length, wire_drafts):
         raise ConfigError(
             f"speculative_config.max_total_draft_tokens: {config.decoding_type} drafts a chain of {length}, "
             f"not a tree of {config.max_total_draft_tokens}; remove it, and set max_draft_len"

@@ -1,8 +1,11 @@
 """Turns a `speculative_config` into a mode. Built-in modes are found the same way as a third party's."""
 
+from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
+from spec_exec.checkpoints.routing import DrafterKind, Route, route
+from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import AutoDecodingConfig, DecodingBaseConfig
 from spec_exec.errors import ConfigError
@@ -11,28 +14,50 @@ from spec_exec.modes.interface import Mode
 ENTRY_POINT_GROUP = "spec_exec.modes"
 
 
-def resolve_mode(given: object) -> tuple[type[Mode], DecodingBaseConfig]:
-    """Accepts a config object, one of `tensorrt_llm`'s, or a dict with the YAML's keys."""
-    if isinstance(given, DecodingBaseConfig) and not isinstance(given, AutoDecodingConfig):
-        mode = _find(given.decoding_type).load()
-        if isinstance(given, mode.config_class):
-            return mode, given
+@dataclass(frozen=True)
+class ModeChoice:
+    mode_class: type[Mode]
+    config: DecodingBaseConfig
+    route: Route | None
+
+
+def choose_mode(given: object, target: Checkpoint) -> ModeChoice | None:
+    """Accepts a config object, one of `tensorrt_llm`'s, or a dict with the YAML's keys. Reads only config files."""
+    if given is None:
+        return None
     if isinstance(given, DecodingBaseConfig):
-        given = given.model_dump(include={"decoding_type", *given.model_fields_set})
-    values = as_mapping(given, "speculative_config")
+        values = given.model_dump(include={"decoding_type", *given.model_fields_set})
+    else:
+        values = as_mapping(given, "speculative_config")
+    found = None
     if _fold(values.get("decoding_type") or "AUTO") == "auto":
-        values = _choose(values)
+        named: dict[str, Any] = {
+            key: values[key] for key in ("speculative_model", "speculative_model_dir") if key in values
+        }
+        found = _route(_validate(AutoDecodingConfig, named), target, None)
+        values = values | {"decoding_type": found.kind} if found else _without_drafter(values)
+
     entry = _find(values["decoding_type"])
     mode = entry.load()
+    config = _validate(mode.config_class, values | {"decoding_type": entry.name})
+    if found is None and mode.checkpoint_kind is not None:
+        found = _route(config, target, mode.checkpoint_kind)
+    return ModeChoice(mode, config, found)
+
+
+def _route(config: DecodingBaseConfig, target: Checkpoint, requested: DrafterKind | None) -> Route | None:
+    name = getattr(config, "speculative_model", None)
+    return route(target, None if name is None else target.open_partner(name), requested)
+
+
+def _validate(config_class: type[DecodingBaseConfig], values: dict[str, Any]) -> DecodingBaseConfig:
     try:
-        return mode, mode.config_class(**values | {"decoding_type": entry.name})
+        return config_class(**values)
     except ConfigError as error:
         raise ConfigError("\n".join(f"speculative_config.{line}" for line in str(error).splitlines())) from None
 
 
-def _choose(values: dict[str, Any]) -> dict[str, Any]:
-    if any(values.get(key) is not None for key in ("speculative_model", "speculative_model_dir")):
-        return values | {"decoding_type": "Draft_Target"}
+def _without_drafter(values: dict[str, Any]) -> dict[str, Any]:
     limit = {} if values.get("draft_len_schedule") else {"max_concurrency": 32}  # as in TensorRT-LLM
     return {"enable_global_pool": True} | limit | values | {"decoding_type": "SA"}
 

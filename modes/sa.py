@@ -16,6 +16,10 @@ DEFAULT_DRAFT_LEN = 4
 MIN_DEFAULT_POOL_SIZE = 64
 
 
+def default_pool_size(setup: ModeSetup) -> int:
+    return max(MIN_DEFAULT_POOL_SIZE, setup.max_batch_size)
+
+
 class SAMode(Mode):
     config_class: ClassVar[type[DecodingBaseConfig]] = SADecodingConfig
 
@@ -25,7 +29,7 @@ class SAMode(Mode):
         self._max_match = config.max_matching_ngram_size if config.max_matching_ngram_size > 0 else None
         self._pool_size = 0
         if config.enable_global_pool:
-            self._pool_size = config.global_pool_size or max(MIN_DEFAULT_POOL_SIZE, setup.max_batch_size)
+            self._pool_size = config.global_pool_size or default_pool_size(setup)
             if self._pool_size < setup.max_batch_size:
                 raise ConfigError(
                     f"speculative_config.global_pool_size: {self._pool_size} cannot hold a batch; "
@@ -54,8 +58,8 @@ class NGramMode(SAMode):
 class SuffixDrafter(HostDrafter):
     """One automaton per request. With a pool, a request also searches the others that share its `cache_salt`."""
 
-    def __init__(self, max_match: int | None, pool_size: int) -> None:
-        self._max_match = max_match
+    def __init__(self, max_match: int | None, pool_size: int, min_match: int = 1) -> None:
+        self._min_match, self._max_match = min_match, max_match
         self._pool_size = pool_size  # running and finished requests together; 0 for no pool
         self._texts: dict[int, tuple[SuffixAutomaton, str | None]] = {}
         self._finished: deque[int] = deque()
@@ -69,11 +73,15 @@ class SuffixDrafter(HostDrafter):
             automaton.append(token)
 
     def propose(self, request_id: int, draft_len: int) -> list[int]:
+        match_len, draft = self._best_match(request_id, draft_len)
+        return draft if match_len >= self._min_match else []
+
+    def _best_match(self, request_id: int, draft_len: int) -> tuple[int, list[int]]:
         """Prefers the longer match, then the request's own text, then the longer continuation."""
         own, salt = self._texts[request_id]
         match_len, draft = own.match_len, own.continuation(draft_len)
         if not self._pool_size:
-            return draft
+            return match_len, draft
         limit = min(self._max_match or MAX_POOL_MATCH, len(own.text))
         for other, other_salt in self._texts.values():
             if other is own or other_salt != salt:
@@ -83,7 +91,7 @@ class SuffixDrafter(HostDrafter):
                 draft = max(draft, other.following(own.text[-match_len:], draft_len), key=len)
             while match_len < limit and (longer := other.following(own.text[-match_len - 1 :], draft_len)):
                 match_len, draft = match_len + 1, longer
-        return draft
+        return match_len, draft
 
     def finish(self, request_id: int) -> None:
         if request_id in self._texts:

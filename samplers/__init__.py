@@ -1,5 +1,6 @@
 """The one sampler that serves plain decoding and every speculative mode."""
 
+from spec_exec.samplers.relaxed import RelaxedAcceptance
 from spec_exec.samplers.spec_sampler import (
     AcceptanceBoundError,
     DraftDraw,
@@ -9,4 +10,12 @@ from spec_exec.samplers.spec_sampler import (
     Verification,
 )
 
-__all__ = ["AcceptanceBoundError", "DraftDraw", "SampleState", "SampledRequest", "SpecSampler", "Verification"]
+__all__ = [
+    "AcceptanceBoundError",
+    "DraftDraw",
+    "RelaxedAcceptance",
+    "SampleState",
+    "SampledRequest",
+    "SpecSampler",
+    "Verification",
+]

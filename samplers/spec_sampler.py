@@ -10,8 +10,12 @@ from torch import Tensor
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
-from spec_exec.kernels import Filters, Kernels, Ragged
+from spec_exec.kernels import Filters, Kernels, Ragged, philox
+from spec_exec.models.tree import Tree
 from spec_exec.samplers import acceptance, noise
+from spec_exec.samplers.relaxed import RelaxedAcceptance
+
+_MIN_CANDIDATES = 64  # tokens whose noise is looked at when drafts are ranked
 
 
 class AcceptanceBoundError(SpecExecError, RuntimeError):
@@ -22,6 +26,7 @@ class SampledRequest(Protocol):
     """A request, as the sampler sees it."""
 
     id: int
+    tokens: list[int]
     prompt_len: int
     seed: int
     params: SamplingParams
@@ -32,18 +37,20 @@ class SampledRequest(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """What a step's logits are for. A request's row j yields the token after its first j drafts."""
+    """What a step's logits are for. A request's row j yields the token after its draft j; row 0 is the anchor's."""
 
     slots: Tensor  # [requests]
     anchors: Tensor  # [requests] position of the newest committed token
     rows: Ragged  # one more row than drafts per request; none in the middle of a prompt
     drafts: Tensor  # [requests, max_total_draft_tokens]
+    tree: Tree | None = None  # else the drafts are a chain
 
 
 @dataclass(frozen=True, slots=True)
 class SampleState:
     tokens: Tensor  # [requests, max_draft_len + 1] the accepted drafts, then the target's own token
     counts: Tensor  # [requests] how many of those there are; 0 for a request without rows
+    path: Tensor | None = None  # in a tree, the node that yielded each of `tokens`
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,18 +70,35 @@ class SpecSampler:
         max_draft_len: int
         max_total_draft_tokens: int
 
-    def __init__(self, args: Args, kernels: Kernels, vocab_size: int, *, use_rejection_sampling: bool = False) -> None:
+        @property
+        def wire_width(self) -> int:
+            """Rows that one request may have verified."""
+            return self.max_total_draft_tokens + 1
+
+        @property
+        def accepted_width(self) -> int:
+            """Tokens that one request may gain."""
+            return self.max_draft_len + 1
+
+    def __init__(
+        self,
+        args: Args,
+        kernels: Kernels,
+        vocab_size: int,
+        *,
+        use_rejection_sampling: bool = False,
+        relaxed: RelaxedAcceptance | None = None,
+    ) -> None:
         if not 0 <= args.max_draft_len <= args.max_total_draft_tokens or args.max_seq_len >= noise.DRAFT_STREAM:
             raise ConfigError(f"{args} needs 0 <= max_draft_len <= max_total_draft_tokens and max_seq_len < 2**30.")
         self.args = args
-        self.wire_width = args.max_total_draft_tokens + 1  # rows that one request may have verified
-        self.accepted_width = args.max_draft_len + 1  # tokens that one request may gain
-        self._kernels, self._vocab_size = kernels, vocab_size
+        self.wire_width, self.accepted_width = args.wire_width, args.accepted_width
+        self._kernels, self._vocab_size, self._relaxed = kernels, vocab_size, relaxed
 
         num_slots = args.max_num_sequences + 1  # the last is padding's
         self._temperature, self._top_p, self._min_p = (kernels.zeros((num_slots,), torch.float32) for _ in range(3))
         self._top_k, self._seeds = (kernels.zeros((num_slots,), torch.int64) for _ in range(2))
-        self._has_draft_probs = kernels.zeros((num_slots,), torch.bool)
+        self._has_draft_probs, self._is_thinking = (kernels.zeros((num_slots,), torch.bool) for _ in range(2))
         self._draft_probs = None
         if use_rejection_sampling and args.max_draft_len > 0:
             self._draft_probs = kernels.zeros((num_slots, args.max_draft_len, vocab_size), torch.float32)
@@ -99,27 +123,23 @@ class SpecSampler:
         self._top_p[slot] = params.top_p or 1.0
         self._min_p[slot] = params.min_p or 0.0
         self._seeds[slot] = request.seed
+        if self._relaxed is not None:
+            self._is_thinking[slot] = self._relaxed.is_thinking_after(request.tokens)
 
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
         """Judges the drafts against `logits`, which is `[rows, vocab]`."""
-        rows, drafts = verification.rows, verification.drafts
-        slots = verification.slots[rows.sequence]
-        scores, seeds = self._filter(logits, slots), self._seeds[slots]
-        offsets = noise.target_offsets(verification.anchors[rows.sequence] + rows.offset + 1)
-        if self._draft_probs is None:
-            drawn = self._kernels.gumbel_argmax(scores, seeds, offsets)
+        rows, drafts, tree = verification.rows, verification.drafts, verification.tree
+        tokens = rows.by_sequence(self._draw(logits, verification), self.wire_width)
+        if tree is None:
+            path, matches = None, acceptance.count_matches(drafts, tokens[:, :-1], rows.lengths - 1)
         else:
-            has_draft = rows.live & (rows.offset < rows.lengths[rows.sequence] - 1)
-            index = rows.offset.clamp(max=self.args.max_draft_len - 1)
-            row_drafts = drafts[rows.sequence, index] * has_draft
-            one_hot = torch.zeros_like(scores).scatter(1, row_drafts[:, None], 1.0)
-            probs = self._draft_probs[slots, index].where(self._has_draft_probs[slots, None], one_hot)
-            probs = probs.where(has_draft[:, None], 0)
-            drawn = acceptance.draw_by_rejection(self._kernels, scores, row_drafts, probs, seeds, offsets)
-
-        tokens = rows.by_sequence(drawn, self.wire_width)
-        matches = acceptance.count_matches(drafts, tokens[:, :-1], rows.lengths - 1)
-        return SampleState(tokens[:, : self.accepted_width], (matches + 1) * (rows.lengths > 0))
+            path, matches = acceptance.walk_tree(tree, drafts, tokens, rows.lengths - 1)
+            tokens, path = tokens.gather(1, path), path[:, : self.accepted_width]
+        counts = (matches + 1) * (rows.lengths > 0)
+        if self._relaxed is not None:
+            slots = verification.slots
+            self._is_thinking[slots] = self._relaxed.follow(self._is_thinking[slots], tokens, counts)
+        return SampleState(tokens[:, : self.accepted_width], counts, path)
 
     def update_requests(self, state: SampleState, requests: Sequence[SampledRequest | None]) -> None:
         """Hands each request its tokens. `None` stands for one that had no rows, or has since left."""
@@ -136,12 +156,23 @@ class SpecSampler:
 
     def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
         """Drafts the token at each of `positions`. Every mode draws through this, and so from the right stream."""
-        if logits.shape[1] != self._vocab_size:  # vocabularies that are padded differently
-            logits = F.pad(logits, (0, self._vocab_size - logits.shape[1]), value=-torch.inf)
-        scores, rejection = self._filter(logits, slots), self._draft_probs is not None
+        scores, rejection = self._filter(self._as_wide_as_target(logits), slots), self._draft_probs is not None
         tokens = self._kernels.gumbel_argmax(scores, self._seeds[slots], noise.draft_offsets(positions, rejection))
         # A drafter that yields NaN only wastes a row: its draft counts as absent, or simply fails to match.
         return DraftDraw(tokens.clamp(min=0), scores.softmax(-1) if rejection else None)
+
+    def rank_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The best `count` guesses at each of `positions`, for a tree, and their log-probabilities of being right.
+
+        A sampled request's token is the argmax under noise that is known beforehand, so guesses are ranked under it.
+        """
+        candidates = min(self._vocab_size, max(_MIN_CANDIDATES, count))
+        plain, tokens = self._as_wide_as_target(logits).log_softmax(-1).topk(candidates)
+        gumbel = philox.gumbel_at(self._seeds[slots], noise.target_offsets(positions), tokens)
+        gumbel = gumbel.where(self._filter(plain, slots).isfinite(), gumbel.clamp(max=0))  # it lifts no filtered token
+        noisy = plain + self._temperature[slots, None] * gumbel
+        scores, best = (noisy + (plain.logsumexp(-1) - noisy.logsumexp(-1))[:, None]).topk(count)
+        return tokens.gather(1, best), scores.nan_to_num(-torch.inf).clamp(max=0)
 
     def record_draft_probs(self, slots: Tensor, probs: Tensor | None) -> None:
         """Keeps `[requests, drafts, vocab]` for the next step. `None` means that nothing was left to chance."""
@@ -149,6 +180,36 @@ class SpecSampler:
             self._has_draft_probs[slots] = torch.full_like(slots, probs is not None, dtype=torch.bool)
             if probs is not None:
                 self._draft_probs[slots, : probs.shape[1]] = probs
+
+    def _draw(self, logits: Tensor, verification: Verification) -> Tensor:
+        """Each row's token. A tree's drafts were picked by rank, not drawn, so only exact matching applies to them."""
+        rows, tree = verification.rows, verification.tree
+        slots = verification.slots[rows.sequence]
+        scores, seeds = self._filter(logits, slots), self._seeds[slots]
+        depths = rows.offset if tree is None else tree.depths[rows.sequence, rows.offset]
+        offsets = noise.target_offsets(verification.anchors[rows.sequence] + depths + 1)
+        if tree is not None or (self._draft_probs is None and self._relaxed is None):
+            return self._kernels.gumbel_argmax(scores, seeds, offsets)
+
+        has_draft = rows.live & (rows.offset < rows.lengths[rows.sequence] - 1)
+        index = rows.offset.clamp(max=self.args.max_draft_len - 1)
+        drafts = verification.drafts[rows.sequence, index] * has_draft
+        if self._draft_probs is None:
+            drawn = self._kernels.gumbel_argmax(scores, seeds, offsets)
+        else:
+            one_hot = torch.zeros_like(scores).scatter(1, drafts[:, None], 1.0)
+            probs = self._draft_probs[slots, index].where(self._has_draft_probs[slots, None], one_hot)
+            probs = probs.where(has_draft[:, None], 0)
+            drawn = acceptance.draw_by_rejection(self._kernels, scores, drafts, probs, seeds, offsets)
+        if self._relaxed is None:
+            return drawn
+        is_relaxed = has_draft & self._is_thinking[slots] & (self._temperature[slots] == 0)
+        return drafts.where(is_relaxed & self._relaxed.passes(logits, drafts), drawn)
+
+    def _as_wide_as_target(self, logits: Tensor) -> Tensor:
+        """Vocabularies may be padded differently."""
+        missing = self._vocab_size - logits.shape[1]
+        return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
 
     def _filter(self, logits: Tensor, slots: Tensor) -> Tensor:
         filters = Filters(self._temperature[slots], self._top_k[slots], self._top_p[slots], self._min_p[slots])

@@ -1,11 +1,21 @@
 """The public names, at the place where TensorRT-LLM scripts import them from."""
 
+from spec_exec.checkpoints.routing import DSparkVariant
+from spec_exec.config.drafters import (
+    DFlashDecodingConfig,
+    DraftTargetDecodingConfig,
+    DSparkDecodingConfig,
+    Eagle3DecodingConfig,
+    EagleDecodingConfig,
+    MTPDecodingConfig,
+    PARDDecodingConfig,
+    SAEnhancerConfig,
+)
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.config.speculative import (
     AutoDecodingConfig,
     DecodingBaseConfig,
-    DraftTargetDecodingConfig,
     NGramDecodingConfig,
     SADecodingConfig,
 )
@@ -23,18 +33,26 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "CudaGraphConfig",
+    "DFlashDecodingConfig",
+    "DSparkDecodingConfig",
+    "DSparkVariant",
     "DecodingBaseConfig",
     "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "ExecutorRequest",
     "ExecutorResponse",
     "InsufficientMemoryError",
     "KvCacheConfig",
     "LlmArgs",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
+    "PARDDecodingConfig",
     "PyExecutor",
     "RequestError",
     "RequestOutput",
     "SADecodingConfig",
+    "SAEnhancerConfig",
     "SamplingParams",
     "SchedulerConfig",
     "SpecExecError",

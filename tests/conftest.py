@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 
 from spec_exec import LLM
+from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.modes import registry
 
 import tiny_models
@@ -41,8 +42,10 @@ def plain():
 
 @pytest.fixture(scope="session")
 def drafter(tmp_path_factory):
-    """The trained drafter, with the target's tokenizer."""
-    folder = tiny_models.copy_model(tiny_models.DATA / "pard", tmp_path_factory.mktemp("drafter") / "model")
+    """The trained PARD drafter as an ordinary language model, with the target's tokenizer."""
+    folder = tiny_models.copy_model(
+        tiny_models.DATA / "pard", tmp_path_factory.mktemp("drafter") / "model", pard_token=None
+    )
     for path in tiny_models.TARGET.glob("tokenizer*"):
         (folder / path.name).write_bytes(path.read_bytes())
     return folder
@@ -58,6 +61,11 @@ def random_model(tmp_path_factory):
 def probe_modes(monkeypatch):
     """Registers the modes of `probes`, as an installed package would."""
     group = registry.ENTRY_POINT_GROUP
-    extra = [EntryPoint(name, f"probes:{name}", group) for name in ("TapRecorder", "OverAccepting", "WithHostDrafts")]
+    extra = [EntryPoint(name, f"probes:{name}", group) for name in ("TapRecorder", "OverAccepting")]
     entries = EntryPoints([*registry.entry_points(group=group), *extra])
     monkeypatch.setattr(registry, "entry_points", lambda group: entries)
+
+
+@pytest.fixture
+def no_weights_fetched(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "weight_files", lambda self: pytest.fail("weights were fetched"))

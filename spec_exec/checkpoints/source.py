@@ -1,11 +1,13 @@
 """Finds a checkpoint's files, in a folder or on the hub, and fetches weights only when asked."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
 
 from spec_exec.errors import CheckpointError
 
@@ -28,6 +30,12 @@ class Checkpoint:
         if self.folder is not None and revision is not None:
             raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
         self.config = self._read_config()
+
+    def open_partner(self, name: str) -> "Checkpoint":
+        """A drafter's checkpoint. It is this very one, revision and all, if the name leads here."""
+        path = Path(name).expanduser()
+        is_same = path.is_dir() and path.samefile(self.folder) if self.folder else name == self.name
+        return self if is_same else Checkpoint(name)
 
     def check_readable(self) -> None:
         """Refuses a weight format that cannot be read."""
@@ -75,8 +83,12 @@ class Checkpoint:
         raise self._missing(_WEIGHTS, "Save the model with transformers, or download it again.")
 
     def listed_tensors(self) -> list[str] | None:
-        """The names in a sharded checkpoint's index, known without any shard; `None` if there is no index."""
-        return [name.removeprefix("model.") for name in self._shard_by_tensor(_WEIGHTS)] or None
+        """The tensors' names, if they can be had without fetching any: from an index, or a local file's header."""
+        names = list(self._shard_by_tensor(_WEIGHTS))
+        if self.folder is not None and (whole := self.find(_WEIGHTS)) is not None:
+            with suppress(OSError, SafetensorError), safe_open(whole, "pt") as file:  # loading reports any damage
+                names = file.offset_keys()
+        return [name.removeprefix("model.") for name in names] or None
 
     def _shard_by_tensor(self, filename: str) -> dict[str, str]:
         shards = (self.read_json(f"{filename}.index.json") or {}).get("weight_map")

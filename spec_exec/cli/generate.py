@@ -1,54 +1,41 @@
 """`spec-exec generate`: the answer goes to standard output, and the figures to standard error."""
 
 import itertools
-import logging
 import os
 import secrets
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from spec_exec.cli.options import json_object, llm_options
+from spec_exec.cli.options import as_chat, flag, json_object, llm_options
 from spec_exec.cli.streaming import TimedRun, follow
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
-if TYPE_CHECKING:
-    from spec_exec.llm import LLM
-    from spec_exec.prompts import Prompt
-
-logger = logging.getLogger(__name__)
-
-
-def _flag(name: str, help_text: str, panel: str, *aliases: str) -> Any:
-    """TensorRT-LLM spells flags with underscores, so both spellings work."""
-    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}", *aliases])
-    return Option(*spellings, help=help_text, rich_help_panel=panel)
-
 
 def generate(
     model: Annotated[str, Argument(help="A checkpoint folder or a hub id.")],
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads it from standard input.")],
-    draft: Annotated[str | None, _flag("draft", "A smaller model with the same tokenizer.", "Speculation")] = None,
-    max_draft_len: Annotated[int | None, _flag("max-draft-len", "Drafts per step.", "Speculation")] = None,
-    compare: Annotated[bool, _flag("compare", "Also decode plainly; compare speed and tokens.", "Speculation")] = False,
-    max_tokens: Annotated[int, _flag("max-tokens", "The most tokens to generate.", "Sampling")] = 256,
-    temperature: Annotated[float | None, _flag("temperature", "Greedy if no sampler is set.", "Sampling")] = None,
-    top_k: Annotated[int | None, _flag("top-k", "Keep the k likeliest tokens.", "Sampling")] = None,
-    top_p: Annotated[float | None, _flag("top-p", "Keep the likeliest tokens up to this mass.", "Sampling")] = None,
-    min_p: Annotated[float | None, _flag("min-p", "Drop tokens below this share of the best.", "Sampling")] = None,
-    seed: Annotated[int | None, _flag("seed", "Makes sampling repeatable.", "Sampling")] = None,
-    stop: Annotated[list[str] | None, _flag("stop", "Stop before this text; repeatable.", "Sampling")] = None,
-    raw: Annotated[bool, _flag("raw", "Do not apply the chat template.", "Model")] = False,
-    chat_template_kwargs: Annotated[str | None, _flag("chat-template-kwargs", "As JSON.", "Model")] = None,
-    config: Annotated[Path | None, _flag("config", "A YAML file.", "Model", "--extra_llm_api_options")] = None,
-    revision: Annotated[str | None, _flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
-    dtype: Annotated[str | None, _flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
-    num_threads: Annotated[int | None, _flag("num-threads", "By default, one per core.", "Model")] = None,
+    draft: Annotated[str | None, flag("draft", "A drafter of any kind; MODEL itself for MTP.", "Speculation")] = None,
+    max_draft_len: Annotated[int | None, flag("max-draft-len", "Drafts per step.", "Speculation")] = None,
+    compare: Annotated[bool, flag("compare", "Also decode plainly; compare speed and tokens.", "Speculation")] = False,
+    max_tokens: Annotated[int, flag("max-tokens", "The most tokens to generate.", "Sampling")] = 256,
+    temperature: Annotated[float | None, flag("temperature", "Greedy if no sampler is set.", "Sampling")] = None,
+    top_k: Annotated[int | None, flag("top-k", "Keep the k likeliest tokens.", "Sampling")] = None,
+    top_p: Annotated[float | None, flag("top-p", "Keep the likeliest tokens up to this mass.", "Sampling")] = None,
+    min_p: Annotated[float | None, flag("min-p", "Drop tokens below this share of the best.", "Sampling")] = None,
+    seed: Annotated[int | None, flag("seed", "Makes sampling repeatable.", "Sampling")] = None,
+    stop: Annotated[list[str] | None, flag("stop", "Stop before this text; repeatable.", "Sampling")] = None,
+    raw: Annotated[bool, flag("raw", "Do not apply the chat template.", "Model")] = False,
+    chat_template_kwargs: Annotated[str | None, flag("chat-template-kwargs", "As JSON.", "Model")] = None,
+    config: Annotated[Path | None, flag("config", "A YAML file.", "Model", "--extra_llm_api_options")] = None,
+    revision: Annotated[str | None, flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
+    dtype: Annotated[str | None, flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
+    num_threads: Annotated[int | None, flag("num-threads", "By default, one per core.", "Model")] = None,
 ) -> None:
     """Stream one answer. On a terminal, accepted drafts are green."""
     options = llm_options(
@@ -76,7 +63,7 @@ def generate(
 
     options["stream_interval"] = 1  # the first token and the last are timed as they arrive
     with LLM(**options) as llm:
-        request = text if raw else _as_chat(llm, text, template_kwargs)
+        request = text if raw else as_chat(llm, text, template_kwargs)
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         run = follow(llm.generate_async(request, params, streaming=True), show=True, colour=colour)
         speculation = llm.args.speculative_config
@@ -86,13 +73,6 @@ def generate(
             params.max_draft_len = 0
             plain = follow(llm.generate_async(request, params, streaming=True, cache_salt="plain"), show=False)
             _compare(run, plain, may_differ=speculation.use_rejection_sampling and not params.is_greedy)
-
-
-def _as_chat(llm: "LLM", text: str, template_kwargs: dict[str, Any]) -> "Prompt":
-    if llm.tokenizer is not None and not llm.tokenizer.chat_template and not template_kwargs:
-        logger.warning("%s has no chat template, so the prompt is sent as it is.", llm.args.model)
-        return text
-    return llm.chat_prompt([{"role": "user", "content": text}], chat_template_kwargs=template_kwargs)
 
 
 def _describe(run: TimedRun, speculated: bool) -> str:

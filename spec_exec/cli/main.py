@@ -8,10 +8,12 @@ import typer
 
 import spec_exec
 from spec_exec.cli.generate import generate
+from spec_exec.cli.inspect import inspect
 from spec_exec.errors import SpecExecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(no_args_is_help=True)(generate)
+app.command(no_args_is_help=True)(inspect)
 
 
 def _print_version(asked: bool) -> None:
@@ -27,8 +29,22 @@ def _root(
     """Speculative decoding: same tokens, sooner."""
 
 
+class _Once(logging.Filter):
+    """A command may load a model more than once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return is_new
+
+
 def main() -> None:
     notices = logging.StreamHandler()
+    notices.addFilter(_Once())
     notices.setFormatter(logging.Formatter("note: %(message)s"))
     logging.getLogger("spec_exec").addHandler(notices)
     try:
@@ -37,6 +53,8 @@ def main() -> None:
         sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: Out of memory. Free some, lower kv_cache_config.max_tokens, or use a smaller model.")
+    finally:
+        logging.getLogger("spec_exec").removeHandler(notices)
 
 
 if __name__ == "__main__":

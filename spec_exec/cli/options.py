@@ -1,19 +1,36 @@
-"""Builds `LLM` options from a YAML file and flags. A flag that was typed outranks the file."""
+"""What the commands share: flags, and `LLM` options from them and a YAML file. A typed flag outranks the file."""
 
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from typer import Option
 
 from spec_exec.config.options import as_mapping
 from spec_exec.config.yaml_file import read_options
 from spec_exec.errors import ConfigError
 
+if TYPE_CHECKING:
+    from spec_exec.llm import LLM
+    from spec_exec.prompts import Prompt
+
 logger = logging.getLogger(__name__)
 
 
-def llm_options(config: Path | None, draft: str | None, max_draft_len: int | None, **flags: Any) -> dict[str, Any]:
+def flag(name: str, help_text: str, panel: str, *aliases: str) -> Any:
+    """TensorRT-LLM spells flags with underscores, so both spellings work."""
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}", *aliases])
+    return Option(*spellings, help=help_text, rich_help_panel=panel)
+
+
+def llm_options(
+    config: Path | None, draft: str | None, max_draft_len: int | None, *, auto: bool = False, **flags: Any
+) -> dict[str, Any]:
+    """With `auto`, there is always a `speculative_config`."""
     options = _override(read_options(config) if config else {}, flags)
+    if auto and not options.get("speculative_config"):
+        options["speculative_config"] = {"decoding_type": "AUTO"}
     if draft is None and max_draft_len is None:
         return options
     speculative = as_mapping(options.get("speculative_config") or {}, "speculative_config")
@@ -33,6 +50,13 @@ def json_object(flag: str, text: str | None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"""{flag} takes a JSON object, such as '{{"enable_thinking": false}}', not {text}""")
     return value
+
+
+def as_chat(llm: "LLM", text: str, template_kwargs: dict[str, Any]) -> "Prompt":
+    if llm.tokenizer is not None and not llm.tokenizer.chat_template and not template_kwargs:
+        logger.warning("%s has no chat template, so the prompt is sent as it is.", llm.args.model)
+        return text
+    return llm.chat_prompt([{"role": "user", "content": text}], chat_template_kwargs=template_kwargs)
 
 
 def _override(options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

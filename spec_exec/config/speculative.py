@@ -1,7 +1,7 @@
-"""`speculative_config`: the fields that all modes share, and each built-in mode's own."""
+"""`speculative_config`: the fields that all modes share, and those of the modes without a checkpoint."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -57,23 +57,6 @@ class DecodingBaseConfig(Options):
         return self
 
 
-class DraftModelConfig(DecodingBaseConfig):
-    """The base for modes that load a checkpoint."""
-
-    speculative_model: Location
-    draft_quantization: Literal["auto", "none", "int8"] = "auto"
-
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        key: rule for key, rule in DecodingBaseConfig.unsupported.items() if key != "speculative_model"
-    }
-
-
-class DraftTargetDecodingConfig(DraftModelConfig):
-    """A smaller model with the same tokenizer drafts."""
-
-    decoding_type: str = "Draft_Target"
-
-
 class SADecodingConfig(DecodingBaseConfig):
     """Drafts are what followed the longest earlier occurrence of the text's end."""
 
@@ -105,9 +88,11 @@ class NGramDecodingConfig(DecodingBaseConfig):
 
 
 class AutoDecodingConfig(DecodingBaseConfig):
-    """Picks the mode: Draft_Target if there is a `speculative_model`, else SA."""
+    """Picks the mode from the checkpoints, and SA if they hold no drafter."""
 
     decoding_type: str = "AUTO"
     speculative_model: Location | None = None
 
-    unsupported: ClassVar[Mapping[str, Unsupported]] = DraftModelConfig.unsupported
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {
+        key: rule for key, rule in DecodingBaseConfig.unsupported.items() if key != "speculative_model"
+    }

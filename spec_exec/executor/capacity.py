@@ -21,14 +21,14 @@ class Capacity:
     max_seq_len: int
 
 
-def plan_capacity(args: LlmArgs, max_positions: int, weight_bytes: int, kv_bytes_per_token: int) -> Capacity:
+def plan_capacity(args: LlmArgs, max_positions: int, weight_bytes: int, page_bytes: int, overhang: int) -> Capacity:
     config, page_size = args.kv_cache_config, args.kv_cache_config.tokens_per_block
     max_seq_len = args.max_seq_len or max_positions
     if max_seq_len > max_positions:
         raise ConfigError(f"max_seq_len: the model supports {max_positions} positions, not {max_seq_len}; lower it")
 
-    available, page_bytes = host.available_memory(), kv_bytes_per_token * page_size
-    spare = available - weight_bytes - _WORKING_BYTES
+    available, extra_pages = host.available_memory(), -(-overhang // page_size)  # for drafts past a sequence's end
+    spare = available - weight_bytes - _WORKING_BYTES - extra_pages * page_bytes
     fraction = config.free_gpu_memory_fraction or (1 if config.max_tokens else DEFAULT_MEMORY_FRACTION)
     affordable = int(spare * fraction) // page_bytes
     if affordable < 1:
@@ -55,4 +55,4 @@ def plan_capacity(args: LlmArgs, max_positions: int, weight_bytes: int, kv_bytes
             "kv_cache_config.max_tokens or free_gpu_memory_fraction.",
             max_seq_len,
         )
-    return Capacity(num_pages, max_seq_len)
+    return Capacity(num_pages + extra_pages, max_seq_len)

@@ -37,7 +37,7 @@ class Completion:
     def is_finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def add_step(self, tokens: list[int], num_drafts: int) -> list[int]:
+    def add_step(self, tokens: list[int], num_drafts: int, max_depth: int) -> list[int]:
         """Takes a step's accepted drafts and the token after them. Returns those that are delivered."""
         if min(tokens) < 0:
             self.error = RequestError("The model gave NaN or infinite logits. Check the checkpoint, or try float32.")
@@ -51,7 +51,7 @@ class Completion:
             if delivered < len(tokens) and len(self._text) > start:
                 self._unsent_spans.append((start, len(self._text)))
         if num_drafts:
-            self._histogram += [0] * (num_drafts + 1 - len(self._histogram))
+            self._histogram += [0] * (max(min(num_drafts, max_depth) + 1, delivered) - len(self._histogram))
             self._histogram[delivered - 1] += 1
             self.num_accepted += delivered - 1
             self.num_drafted += num_drafts if delivered == len(tokens) else delivered - 1

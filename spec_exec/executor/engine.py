@@ -64,6 +64,7 @@ class Engine:
             held.num_pages_uploaded = len(held.pages)
         if held.host_drafts:
             state.tokens[slot, num_tokens : num_tokens + len(held.host_drafts)] = self._tensor(held.host_drafts)
+            state.parents[slot, 1:] = self._tensor(list(range(state.parents.shape[1] - 1)))  # a chain
             state.num_draft_cached[slot] = held.num_draft_cached
             self.step.sampler.record_draft_probs(self._tensor([slot]), None)
 

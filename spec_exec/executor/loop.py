@@ -8,6 +8,7 @@ from typing import Any
 
 from spec_exec.errors import RequestError
 from spec_exec.executor import stats
+from spec_exec.executor.acceptance_watch import AcceptanceWatch
 from spec_exec.executor.loader import Parts
 from spec_exec.executor.request import Request
 
@@ -19,6 +20,7 @@ class Loop:
         self.requests: dict[int, Request] = {}  # waiting or running
         self._args, self._on_stats = parts.args, on_stats
         self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
+        self._watch = AcceptanceWatch()
         self._num_steps = 0
 
     def add(self, request: Request) -> None:
@@ -37,6 +39,7 @@ class Loop:
         if not plan.work:
             raise RuntimeError("requests are waiting, but none could be scheduled")
         before = stats.Totals.of(plan)
+        self._watch.before_step(plan.work)
         try:
             for work in self._engine.settle(self._engine.launch(plan)):
                 if work.request.completion.error is None:
@@ -49,6 +52,7 @@ class Loop:
             for work in plan.work:
                 work.request.completion.error = request_error(f"Request {work.request.id} failed in a step", error)
 
+        self._watch.after_step()
         for work in plan.work:
             if work.request.completion.is_finished:
                 self._retire(work.request)

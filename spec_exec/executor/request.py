@@ -59,7 +59,7 @@ class Request:
 
     def commit(self, tokens: list[int]) -> None:
         residence = self.running
-        self.tokens += self.completion.add_step(tokens, residence.num_drafts)
+        self.tokens += self.completion.add_step(tokens, residence.num_drafts, self.max_draft_len)
         residence.num_cached, residence.is_prefilling = len(self.tokens) - 1, False
         residence.num_drafts, residence.host_drafts = 0, None
 

@@ -43,6 +43,8 @@ class Drafting:
     on_device: bool = False
     may_lag: bool = True  # false for a drafter that reads target states, which are gone after their step
     width: int = 0  # cache positions that drafting writes, counted from the anchor
+    overhang: int = 0  # positions that drafts may take up past a request's last token
+    is_tree: bool = False
 
 
 class Scheduler:
@@ -108,7 +110,10 @@ class Scheduler:
         """Enough for the case that every draft is accepted, and the drafter goes on from there."""
         drafts_again = request.max_draft_len > 0 or not self.drafting.may_lag
         length = len(request.tokens) + num_drafts + self.drafting.width * drafts_again
-        return self.pool.pages_for(min(length, request.max_len))
+        return min(self.pool.pages_for(length), self._most_pages(request))
+
+    def _most_pages(self, request: Request) -> int:
+        return self.pool.pages_for(request.max_len + self.drafting.overhang)
 
     def _grow_or_preempt(self, plan: Plan) -> None:
         for request in list(self.running):
@@ -169,10 +174,10 @@ class Scheduler:
 
     def _pages_to_admit(self, request: Request) -> int:
         """The request's own pages, and those that must stay free for the running ones."""
-        owed = [self.pool.pages_for(other.max_len) - len(other.running.pages) for other in self.running]
+        owed = [self._most_pages(other) - len(other.running.pages) for other in self.running]
         if self._policy is CapacitySchedulerPolicy.MAX_UTILIZATION:  # a page each, or it would be preempted at once
             return self._pages_for_step(request, 0) + sum(pages > 0 for pages in owed)
-        return self.pool.pages_for(request.max_len) + sum(owed)
+        return self._most_pages(request) + sum(owed)
 
     def _plan_drafting(self, batch: list[Work]) -> None:
         """Sets what the drafter ingests after this step, and how far it drafts for the next."""
@@ -183,7 +188,8 @@ class Scheduler:
             draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
             is_current = work.num_logits > 0
             if not self.drafting.may_lag:
-                work.num_ingest_rows = work.num_rows
+                is_pruned = self.drafting.is_tree and not work.is_context  # only one path of it can be kept
+                work.num_ingest_rows = min(work.num_rows, request.max_draft_len + 1) if is_pruned else work.num_rows
             elif draft_len > 0:
                 unseen = max(1, held.num_cached + work.num_rows + is_current - held.num_draft_cached)
                 work.num_ingest_rows = min(unseen, work.num_rows + 1 + spare_rows)

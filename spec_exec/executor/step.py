@@ -14,7 +14,8 @@ from torch import Tensor
 from spec_exec.kernels import KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Target
-from spec_exec.modes import DraftBatch, Drafter
+from spec_exec.models.tree import Tree
+from spec_exec.modes import DraftBatch, Drafter, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
 
 
@@ -49,34 +50,59 @@ class Step:
     sampler: SpecSampler
     target: Target
     target_caches: Sequence[KvCache]
+    needs: ModeNeeds
     drafter: Drafter[Any] | None
     draft_caches: Sequence[KvCache]
-    taps: tuple[int, ...]
+    page_state: Tensor
 
     def __call__(self, bucket: Bucket, inputs: StepInputs) -> StepOutputs:
         state, slots = self.state, inputs.slots
-        sequences = Sequences.select(state, slots, bucket.num_pages)
-        rows, start = Ragged.of(inputs.num_rows, bucket.num_rows), state.num_cached[slots]
+        sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(inputs.num_rows, bucket.num_rows)
+        start, anchors = state.num_cached[slots], state.num_tokens[slots] - 1
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
-        batch = sequences.stored_rows(rows, start, state.max_len[slots])
+        batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
+        tree = Tree.of(state.parents[slots]) if self.needs.tree else None
+        arranged = Batch(batch.tokens, tree.arrange(batch.layout, anchors)) if tree else batch
 
-        forward = self.target.forward(batch, self.target_caches, self.taps)
-        sampled = self._sample(bucket, slots, rows, start, forward.hidden)
+        forward = self.target.forward(arranged, self.target_caches, self.needs.taps)
+        sampled = self._sample(bucket, slots, rows, anchors - start, anchors, tree, forward.hidden)
+        if sampled.path is not None:
+            self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
+
         if self.drafter is not None and bucket.num_ingest_rows:
-            self._draft(self.drafter, bucket, inputs, start, forward.taps)
+            unseen, taps = Ragged.of(inputs.num_ingest_rows, bucket.num_ingest_rows), forward.taps
+            if taps and sampled.path is not None:
+                along_path = _rows_along(sampled.path, rows, anchors - start, unseen)
+                taps = tuple(tap[along_path] for tap in taps)
+            self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, start, taps))
         return StepOutputs(sampled.tokens, sampled.counts, state.num_drafts[slots], state.num_draft_cached[slots])
 
-    def _sample(self, bucket: Bucket, slots: Tensor, rows: Ragged, start: Tensor, hidden: Tensor) -> SampleState:
-        """Only the rows from the anchor on yield tokens."""
-        anchors = self.state.num_tokens[slots] - 1
-        judged = Ragged.of((start + rows.lengths - anchors).clamp(min=0) * (rows.lengths > 0), bucket.num_logits)
-        logits = self.target.logits(
-            hidden[rows.row(judged.sequence, (anchors - start)[judged.sequence] + judged.offset)]
+    def _sample(
+        self,
+        bucket: Bucket,
+        slots: Tensor,
+        rows: Ragged,
+        skipped: Tensor,
+        anchors: Tensor,
+        tree: Tree | None,
+        hidden: Tensor,
+    ) -> SampleState:
+        """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
+        judged = Ragged.of((rows.lengths - skipped).clamp(min=0) * (rows.lengths > 0), bucket.num_logits)
+        logits = self.target.logits(hidden[rows.row(judged.sequence, skipped[judged.sequence] + judged.offset)])
+        nodes = torch.arange(1, self.sampler.wire_width, device=slots.device)
+        drafts = self.state.read_tokens(slots[:, None], anchors[:, None] + nodes)
+        return self.sampler.sample_async(logits, Verification(slots, anchors, judged, drafts, tree))
+
+    def _straighten(self, sequences: Sequences, anchors: Tensor, path: Tensor, counts: Tensor) -> None:
+        """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
+        depths = torch.arange(path.shape[1], device=path.device)
+        moves, sequence = (depths < counts[:, None]) & (path != depths), torch.arange(len(path), device=path.device)
+        sources, destinations = (
+            sequences.cache_slots(sequence[:, None], (anchors[:, None] + nodes) * moves) for nodes in (path, depths)
         )
-        depths = torch.arange(1, self.sampler.wire_width, device=slots.device)
-        drafts = self.state.read_tokens(slots[:, None], anchors[:, None] + depths)
-        return self.sampler.sample_async(logits, Verification(slots, anchors, judged, drafts))
+        self.target.move_kv(self.target_caches, sources.flatten(), destinations.where(moves, -1).flatten())
 
     def _commit(self, slots: Tensor, rows: Ragged, start: Tensor, batch: Batch, sampled: SampleState) -> None:
         state, num_tokens = self.state, self.state.num_tokens[slots]
@@ -89,30 +115,50 @@ class Step:
         state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
         self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
-    def _draft(
-        self, drafter: Drafter[Any], bucket: Bucket, inputs: StepInputs, first_row: Tensor, taps: tuple[Tensor, ...]
-    ) -> None:
+    def _draft_batch(
+        self, bucket: Bucket, inputs: StepInputs, rows: Ragged, first_row: Tensor, taps: tuple[Tensor, ...]
+    ) -> DraftBatch:
         state, slots = self.state, inputs.draft_slots
         sequences, num_tokens = Sequences.select(state, slots, bucket.num_pages), state.num_tokens[slots]
-        rows = Ragged.of(inputs.num_ingest_rows, bucket.num_ingest_rows)
         # With taps, the rows are the target's own, less the rejected. Without, they run up to the anchor.
         start, end = (first_row, state.num_cached[slots]) if taps else (state.num_draft_cached[slots], num_tokens)
         end = torch.minimum(end, start + rows.lengths)
-        draft_lens = torch.minimum(inputs.draft_lens, state.max_len[slots] - num_tokens - 1).clamp(min=0)
-        batch = DraftBatch(
+        return DraftBatch(
             sequences=sequences,
             rows=sequences.stored_rows(rows, start, end),
             taps=taps,
+            start=start,
+            end=end,
             last_rows=rows.last_rows(end - start),
             anchors=num_tokens - 1,
-            draft_lens=draft_lens,
+            draft_len=bucket.draft_len,
+            draft_lens=torch.minimum(inputs.draft_lens, state.max_len[slots] - num_tokens - 1).clamp(min=0),
             caches=self.draft_caches,
+            page_state=self.page_state,
         )
+
+    def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> None:
+        state, slots = self.state, batch.sequences.slots
         ingested = drafter.ingest(batch)
-        if bucket.draft_len:
-            drafts = drafter.propose(batch, ingested, bucket.draft_len)
-            state.write_tokens(slots, num_tokens, drafts.tokens, drafts.lengths)
-            state.num_drafts[slots] = drafts.lengths
-            self.sampler.record_draft_probs(slots, drafts.probs)
-            end = end if drafts.num_cached is None else end + drafts.num_cached
-        state.num_draft_cached[slots] = end
+        state.num_draft_cached[slots] = batch.end
+        if not batch.draft_len:
+            return
+        drafts = drafter.propose(batch, ingested)
+        width = drafts.tokens.shape[1]
+        state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
+        state.num_drafts[slots] = drafts.lengths
+        self.sampler.record_draft_probs(slots, drafts.probs)
+        if self.needs.tree != (drafts.parents is not None):
+            raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
+        if drafts.parents is not None:
+            state.parents[slots, 1 : width + 1] = drafts.parents
+        if drafts.confidences is not None:
+            state.confidences[slots, :width] = drafts.confidences
+        if drafts.num_cached is not None:
+            state.num_draft_cached[slots] = batch.end + drafts.num_cached
+
+
+def _rows_along(path: Tensor, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:
+    """For each `kept` row, which of the target's `rows` it was: the same up to the anchor, then a node of the path."""
+    depths = (kept.offset - skipped[kept.sequence]).clamp(0, path.shape[1] - 1)
+    return rows.row(kept.sequence, kept.offset - depths + path[kept.sequence, depths])

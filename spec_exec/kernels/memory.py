@@ -12,7 +12,8 @@ from spec_exec.host import format_bytes
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
-    size = math.prod(shape) * dtype.itemsize
+    if not (size := math.prod(shape) * dtype.itemsize):
+        return torch.zeros(shape, dtype=dtype)
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if hasattr(mmap, "MAP_PRIVATE") else mmap.mmap(-1, size)
     except OSError as error:

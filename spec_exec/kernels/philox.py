@@ -29,15 +29,24 @@ def gumbel(seeds: Tensor, offsets: Tensor, vocab_size: int) -> Tensor:
     """`[rows, vocab_size]` standard Gumbel noise."""
     blocks = torch.arange((vocab_size + 3) // 4, device=seeds.device)
     words = _words(seeds[:, None], offsets[:, None], blocks, _GUMBEL_DOMAIN)
-    bits = torch.stack(words, dim=-1).flatten(1)[:, :vocab_size]
-    # Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
-    return -torch.log(-torch.log1p(-(bits.double() + 0.5) * 2.0**-32)).float()
+    return _as_gumbel(torch.stack(words, dim=-1).flatten(1)[:, :vocab_size])
+
+
+def gumbel_at(seeds: Tensor, offsets: Tensor, tokens: Tensor) -> Tensor:
+    """The same noise for `[rows, count]` tokens only."""
+    words = _words(seeds[:, None], offsets[:, None], tokens // 4, _GUMBEL_DOMAIN)
+    return _as_gumbel(torch.stack(words, dim=-1).gather(2, tokens[..., None] % 4)[..., 0])
 
 
 def uniform(seeds: Tensor, offsets: Tensor) -> Tensor:
     """`[rows]` in the open interval (0, 1), independent of the Gumbel noise at the same offsets."""
     bits = _words(seeds, offsets, torch.zeros_like(offsets), _UNIFORM_DOMAIN)[0]
     return ((bits >> 9).float() + 0.5) * 2.0**-23
+
+
+def _as_gumbel(bits: Tensor) -> Tensor:
+    # Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
+    return -torch.log(-torch.log1p(-(bits.double() + 0.5) * 2.0**-32)).float()
 
 
 def _words(seeds: Tensor, offsets: Tensor, blocks: Tensor, domain: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

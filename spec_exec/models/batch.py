@@ -31,29 +31,34 @@ class SlotState:
     The last slot belongs to padding, and so does the last column of `tokens`: masked writes go there.
     """
 
-    def __init__(self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int) -> None:
+    def __init__(
+        self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int, max_drafts: int = 0, overhang: int = 0
+    ) -> None:
         def zeros(*width: int) -> Tensor:
             return kernels.zeros((num_slots + 1, *width), torch.int64)
 
         self.padding_slot = num_slots
-        self.max_seq_len = max_seq_len
+        self.overhang = overhang  # positions that drafts may take up past a request's last token
+        self.capacity = max_seq_len + overhang
         self.page_size = page_size
-        self.tokens = zeros(max_seq_len + 1)  # the committed tokens, then the drafts for the next step
+        self.tokens = zeros(self.capacity + 1)  # the committed tokens, then the drafts for the next step
         self.num_tokens = zeros()  # committed; the last of them is the anchor
         self.num_drafts = zeros()
+        self.parents = zeros(max_drafts + 1)  # as in `Tree`; kept only for a mode that drafts trees
+        self.confidences = kernels.zeros((num_slots + 1, max_drafts), torch.float32)  # if the mode gives them
         self.num_cached = zeros()  # positions with valid target KV
         self.num_draft_cached = zeros()  # positions with valid drafter KV, which may include its own drafts
-        self.max_len = zeros()  # prompt plus `max_tokens`; no page exists beyond it
-        self.page_table = zeros(-(-max_seq_len // page_size))
+        self.max_len = zeros()  # prompt plus `max_tokens`
+        self.page_table = zeros(-(-self.capacity // page_size))
 
     def read_tokens(self, slots: Tensor, positions: Tensor) -> Tensor:
-        return self.tokens[slots, positions.clamp(0, self.max_seq_len)]
+        return self.tokens[slots, positions.clamp(0, self.capacity)]
 
     def write_tokens(self, slots: Tensor, start: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Writes the first `counts[i]` of `tokens[i]` from position `start[i]` on."""
         offsets = torch.arange(tokens.shape[1], device=tokens.device)
-        positions = (start[:, None] + offsets).where(offsets < counts[:, None], self.max_seq_len)
-        self.tokens[slots[:, None], positions.clamp(max=self.max_seq_len)] = tokens
+        positions = (start[:, None] + offsets).where(offsets < counts[:, None], self.capacity)
+        self.tokens[slots[:, None], positions.clamp(max=self.capacity)] = tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +81,19 @@ class Sequences:
 
     def causal_rows(self, tokens: Tensor, sequence: Tensor, positions: Tensor, live: Tensor) -> Batch:
         """Rows that are cached at their positions, and see everything up to themselves."""
-        page_size, positions = self.state.page_size, positions * live
-        write_slots = self.page_table[sequence, positions // page_size] * page_size + positions % page_size
-        layout = AttentionLayout(self.page_table, sequence, positions, write_slots.where(live, -1), positions + live)
-        return Batch(tokens * live, layout)
+        positions = positions * live
+        write_slots = self.cache_slots(sequence, positions).where(live, -1)
+        return Batch(
+            tokens * live, AttentionLayout(self.page_table, sequence, positions, write_slots, positions + live)
+        )
+
+    def runs(self, tokens: Tensor, start: Tensor, live: Tensor) -> Batch:
+        """`[sequences, width]` tokens as causal rows from `start` on, for the sequences that are `live`."""
+        count, width = tokens.shape
+        rows = torch.arange(count * width, device=tokens.device)
+        sequence = rows // width
+        return self.causal_rows(tokens.flatten(), sequence, start[sequence] + rows % width, live[sequence])
+
+    def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
+        page_size = self.state.page_size
+        return self.page_table[sequence, positions // page_size] * page_size + positions % page_size

@@ -31,7 +31,7 @@ def weight_bytes(spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> 
 class CausalLM(Target):
     def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> None:
         self.spec, self.kernels, self._checkpoint = spec, kernels, checkpoint
-        self.vocab_size, self.kv_layers = spec.vocab_size, kv_layers(spec)
+        self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8)
         # The tables go first, while there is most room for the copy that is being read.
         self.embedding = load.unquantised.linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)

@@ -18,6 +18,7 @@ class Forward:
 
 class Target(ABC):
     vocab_size: int
+    hidden_size: int
     kv_layers: tuple[KvShape, ...]
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
 

@@ -9,14 +9,8 @@ from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from spec_exec import CheckpointError, InsufficientMemoryError, host
-from spec_exec.checkpoints.source import Checkpoint
 
 from tiny_models import TARGET, byte_tokenizer, copy_model, write_model
-
-
-@pytest.fixture
-def no_weights_fetched(monkeypatch):
-    monkeypatch.setattr(Checkpoint, "weight_files", lambda self: pytest.fail("weights were fetched"))
 
 
 @pytest.mark.usefixtures("no_weights_fetched")
@@ -27,7 +21,7 @@ def no_weights_fetched(monkeypatch):
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "quantised format compressed-tensors"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "quantised format MLX"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM"),
-        ({"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -6,10 +6,10 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from spec_exec.cli.main import main
 from spec_exec.samplers import acceptance
 
 from tiny_models import TARGET, copy_model
@@ -19,14 +19,8 @@ COMMAND = [sys.executable, "-m", "spec_exec.cli.main", "generate"]
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["spec-exec", "generate", *map(str, args)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
+def run(cli):
+    return partial(cli, "generate")
 
 
 @pytest.mark.parametrize("sampling", [[], ["--temperature", "1.5"]])

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from spec_exec import AutoDecodingConfig, ConfigError, LlmArgs, SADecodingConfig, SamplingParams
+from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.yaml_file import read_options
-from spec_exec.modes.registry import resolve_mode
+from spec_exec.modes.registry import choose_mode
 
 from tiny_models import PROMPTS, TARGET
 
@@ -83,9 +84,9 @@ def test_tuning_keys_get_one_notice_and_null_is_the_default(caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"decoding_type": "Medusa"}, "no installed mode is called Medusa; choose from AUTO, Draft_Target, NGram, SA"),
+        ({"decoding_type": "Medusa"}, "no installed mode is called Medusa; choose from AUTO, DFlash, DSpark, .*, SA"),
         ({"decoding_type": "Draft_Target"}, "speculative_config.speculative_model: is required"),
-        ({"decoding_type": "SA", "speculative_model": "m"}, "has no draft model"),
+        ({"decoding_type": "SA", "speculative_model": TARGET}, "has no draft model"),
         ({"decoding_type": "SA", "max_draft_len": 0}, "max_draft_len"),
         ({"decoding_type": "SA", "max_matching_ngram_size": 0}, "or -1 for no limit"),
         ({"decoding_type": "SA", "max_matching_ngram_size": 65, "enable_global_pool": True}, "allows 64"),
@@ -108,14 +109,14 @@ def test_bad_speculative_configs(make_llm, config, message):
     [
         ({}, "SA"),
         (AutoDecodingConfig(), "SA"),
-        (AutoDecodingConfig(speculative_model="m"), "Draft_Target"),
-        ({"speculative_model_dir": "m"}, "Draft_Target"),
-        ({"decoding_type": "DraftTarget", "speculative_model": "m"}, "Draft_Target"),
+        (AutoDecodingConfig(speculative_model=TARGET), "Draft_Target"),
+        ({"speculative_model_dir": TARGET}, "Draft_Target"),
+        ({"decoding_type": "DraftTarget", "speculative_model": TARGET}, "Draft_Target"),
         ({"decoding_type": "ngram"}, "NGram"),
     ],
 )
 def test_the_mode_that_a_config_picks(config, decoding_type):
-    assert resolve_mode(config)[1].decoding_type == decoding_type
+    assert choose_mode(config, Checkpoint(str(TARGET))).config.decoding_type == decoding_type
 
 
 def test_a_schedule_key_is_an_inclusive_upper_bound():

@@ -93,5 +93,5 @@ def test_non_finite_logits_fail_one_request_and_poison_no_page(make_llm, tmp_pat
 )
 def test_the_size_of_the_pool(monkeypatch, cache, available, expected):
     monkeypatch.setattr(host, "available_memory", lambda: available << 30)
-    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, 4 << 30, (1 << 30) // 10_240)
+    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, 4 << 30, (1 << 30) // 10_240 * 32, 0)
     assert (capacity.num_pages * 32, capacity.max_seq_len) == expected

@@ -7,20 +7,45 @@ import pytest
 
 from spec_exec import LLM, SamplingParams
 
+from conformance import EVERY_MODE, MTP
 from probes import assert_all_pages_free, ids
-from tiny_models import PROMPTS, TARGET, self_drafting, write_model
+from random_drafters import write_eagle3, write_mtp_model
+from tiny_models import EXPERTS, GROUPED, PROMPTS, TARGET, self_drafting, write_model
 
 MAX_SEQ_LEN = 96
 
 
 @pytest.fixture(scope="module")
-def baselines(tmp_path_factory):
-    """By (model, dtype). The random model's flat distributions show a changed bit sooner than a trained one's."""
-    windowed = write_model(tmp_path_factory.mktemp("windowed"), "mistral", sliding_window=12)
+def cases(tmp_path_factory, drafter):
+    """(target, speculation). A random model's flat distributions show a changed bit sooner than a trained one's."""
+    new = tmp_path_factory.mktemp
+    windowed = write_model(new("windowed"), "mistral", sliding_window=12)
+    experts = write_model(new("experts"), "qwen3_moe", num_experts=6, **EXPERTS)
+    glm, glm_two = (write_mtp_model(new("glm"), "glm4_moe", modules, head_dim=16, **GROUPED) for modules in (1, 2))
+    wide_tree = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 40, "max_draft_len": 2}
+    return [
+        *EVERY_MODE.values(),
+        *((model, self_drafting(8, model)) for model in (TARGET, windowed, experts, MTP)),
+        *(
+            (model, {"decoding_type": mode, "max_draft_len": 8})
+            for model in (TARGET, windowed)
+            for mode in ("SA", "NGram")
+        ),
+        (TARGET, {"speculative_model": drafter, "max_draft_len": 8}),
+        (windowed, {"speculative_model": write_eagle3(new("eagle3"), 300)} | wide_tree),
+        (glm, wide_tree),
+        (glm_two, {"max_draft_len": 4}),
+        (windowed, None),
+    ]
+
+
+@pytest.fixture(scope="module")
+def baselines(cases):
+    """By (model, dtype)."""
     options = {"max_seq_len": MAX_SEQ_LEN, "max_batch_size": 1, "kv_cache_config": {"enable_block_reuse": False}}
     llms = {
         (model, dtype): LLM(model, dtype=dtype, num_threads=1, **options)
-        for model in (TARGET, windowed)
+        for model in {model for model, _ in cases}
         for dtype in ("auto", "float32", "float16")
     }
     yield llms
@@ -28,20 +53,14 @@ def baselines(tmp_path_factory):
         llm.shutdown()
 
 
-def random_speculation(rng, model, drafter):
-    length = rng.randint(1, 8)
-    mode = rng.choice(
-        [
-            self_drafting(length, model),
-            {"speculative_model": drafter},
-            {"speculative_model": drafter, "decoding_type": "WithHostDrafts"},
-            {"decoding_type": "SA", "enable_global_pool": rng.random() < 0.5},
-            {"decoding_type": "NGram"},
-            None,
-        ]
-    )
+def vary(rng, speculation):
+    length = rng.choice([speculation["max_draft_len"], rng.randint(1, speculation["max_draft_len"])])
     schedule = rng.choice([{}, {}, {"max_concurrency": 2}, {"draft_len_schedule": {1: length, 3: 1}}])
-    return mode and mode | schedule | {"max_draft_len": length}
+    pool = {"enable_global_pool": rng.random() < 0.5}
+    host = {"SA": pool, "NGram": {}}.get(speculation.get("decoding_type"))
+    if host is None:
+        host = rng.choice([{}, {}, {"sa_config": pool | {"threshold": rng.randint(1, 4)}}])
+    return speculation | schedule | host | {"max_draft_len": length}
 
 
 def random_request(rng, shared):
@@ -63,11 +82,12 @@ def random_request(rng, shared):
     return prompt, params
 
 
-def check_one(seed, baselines, drafter):
+def check_one(seed, baselines, cases):
     rng, seen = random.Random(seed), Counter()
-    (model, dtype), baseline = rng.choice(list(baselines.items()))
+    (model, speculation), dtype = cases[seed % len(cases)], rng.choice(["auto", "auto", "float32", "float16"])
+    baseline = baselines[model, dtype]
     options = {
-        "speculative_config": random_speculation(rng, model, drafter if model == TARGET else model),
+        "speculative_config": speculation and vary(rng, speculation),
         "max_batch_size": rng.choice([1, 3, 16]),
         "max_num_tokens": rng.choice([3, 11, 32, 256]),
         "num_threads": rng.choice([1, 2, 3]),
@@ -101,11 +121,10 @@ def check_one(seed, baselines, drafter):
     return seen
 
 
-@pytest.mark.usefixtures("probe_modes")
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)], ids=str)
-def test_tokens_always_equal_plain_decoding(seeds, baselines, drafter):
-    seen = sum((check_one(seed, baselines, drafter) for seed in seeds), Counter())
+def test_tokens_always_equal_plain_decoding(seeds, baselines, cases):
+    seen = sum((check_one(seed, baselines, cases) for seed in seeds), Counter())
     assert all(seen[event] >= 10 for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), (
         seen
     )

@@ -9,19 +9,24 @@ from spec_exec import RequestError, SamplingParams
 from spec_exec.executor.step import Bucket, StepInputs
 from spec_exec.modes.draft_target import LanguageModelDrafter
 
+from conformance import EVERY_MODE
 from probes import ids, parts
-from tiny_models import oracle, write_model
+from tiny_models import CASES, oracle, write_model
 
 K, REQUESTS = 3, 4
-BUCKET = Bucket(
-    num_rows=REQUESTS * (K + 1), num_logits=REQUESTS * (K + 1), num_pages=8, num_ingest_rows=REQUESTS * 2, draft_len=K
-)
 PROMPTS = [[5, 6, 7, 5, 6, 7, 5], [9] * 13, [1, 2]]
 PARAMS = [
     SamplingParams(max_tokens=30),
     SamplingParams(max_tokens=22, temperature=1.0, top_k=40, top_p=0.95, seed=1),
     SamplingParams(max_tokens=16, temperature=3.0, seed=2, max_draft_len=2),
 ]
+TRACEABLE = {
+    "dtype": "float32",
+    "backend_kernels": "reference",
+    "max_batch_size": REQUESTS,
+    "max_seq_len": 64,
+    "kv_cache_config": {"tokens_per_block": 8},
+}
 
 
 class TraceAndReplay:
@@ -29,6 +34,8 @@ class TraceAndReplay:
 
     def __init__(self, llm):
         self.step, self.graph, self.seen = parts(llm).engine.step, None, []
+        rows = REQUESTS * (self.step.needs.max_drafts + 1)
+        self.bucket = Bucket(rows, rows, self.step.state.page_table.shape[1], REQUESTS * (K + 1), K)
         parts(llm).engine.run = self
 
     def __call__(self, bucket, inputs):
@@ -50,13 +57,13 @@ class TraceAndReplay:
         return replayed
 
     def run_directly(self, *inputs):
-        return self.step(BUCKET, StepInputs(*inputs))
+        return self.step(self.bucket, StepInputs(*inputs))
 
     def state(self):
         owners = [vars(self.step.state), vars(self.step.sampler)]
         caches = [*self.step.target_caches, *self.step.draft_caches]
         tensors = [value for owner in owners for value in owner.values() if torch.is_tensor(value)]
-        return tensors + [tensor for cache in caches for tensor in (cache.keys, cache.values)]
+        return [*tensors, self.step.page_state] + [tensor for cache in caches for tensor in (cache.keys, cache.values)]
 
     def snapshot(self):
         return [tensor.clone() for tensor in self.state()]
@@ -78,28 +85,44 @@ def make_traceable(make_llm, random_model, drafter):
         speculation = {"decoding_type": mode, "max_draft_len": K, "use_rejection_sampling": rejection}
         if mode == "Draft_Target":
             speculation["speculative_model"] = drafter
-        return make_llm(
-            random_model,
-            dtype="float32",
-            backend_kernels="reference",
-            max_batch_size=REQUESTS,
-            max_seq_len=64,
-            kv_cache_config={"tokens_per_block": 8},
-            speculative_config=speculation,
-        )
+        return make_llm(random_model, speculative_config=speculation, **TRACEABLE)
 
     return make
 
 
 @pytest.mark.parametrize(("mode", "rejection"), [("Draft_Target", False), ("Draft_Target", True), ("SA", False)])
 def test_one_trace_serves_every_step_of_its_bucket(make_traceable, mode, rejection):
-    llm = make_traceable(mode, rejection)
-    replay = TraceAndReplay(llm)
-    outputs = llm.generate(PROMPTS, PARAMS)
+    check_trace(lambda: make_traceable(mode, rejection), PROMPTS)
+
+
+@pytest.mark.parametrize("mode", EVERY_MODE)
+def test_every_neural_mode_can_be_traced(make_llm, mode):
+    target, speculation = EVERY_MODE[mode]
+    further = {
+        "dspark": {"use_rejection_sampling": True},
+        "eagle3-tree": {"sa_config": {"threshold": 2}},
+        "eagle3-static": {"eagle_choices": [[0], [1], [0, 0]]},
+        "mtp": {
+            "use_relaxed_acceptance_for_thinking": True,
+            "begin_thinking_phase_token": 252,
+            "end_thinking_phase_token": 0,
+            "relaxed_topk": 3,
+            "relaxed_delta": 1,
+        },
+    }
+    speculation = speculation | {"max_draft_len": K} | further.get(mode, {})
+    check_trace(
+        lambda: make_llm(target, speculative_config=speculation, **TRACEABLE), [case["prompt"] for case in CASES[:3]]
+    )
+
+
+def check_trace(make, prompts):
+    replay = TraceAndReplay(llm := make())
+    outputs = llm.generate(prompts, PARAMS)
     lengths, counts = zip(*replay.seen, strict=True)
     assert len(set(lengths)) >= 3
     assert len(set(counts)) >= 3
-    assert ids(outputs) == ids(make_traceable(mode, rejection).generate(PROMPTS, PARAMS))  # padding changed nothing
+    assert ids(outputs) == ids(make().generate(prompts, PARAMS))  # padding changed nothing
 
 
 def test_a_planted_read_of_the_device_fails_the_trace(make_traceable, monkeypatch):

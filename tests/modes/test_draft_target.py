@@ -5,18 +5,12 @@ import torch
 
 from spec_exec import SamplingParams
 
-from probes import ids, parts, record_drafts
+from probes import accept_length, ids, parts, record_drafts
 from tiny_models import PROMPTS, copy_model, oracle, self_drafting, write_model
 
 LONG = SamplingParams(max_tokens=41, ignore_eos=True)
 
 
-def accept_length(outputs):
-    stats = [output.outputs[0].speculative_decoding for output in outputs]
-    return 1 + sum(item.total_accepted_draft_tokens for item in stats) / sum(item.num_spec_steps for item in stats)
-
-
-@pytest.mark.usefixtures("probe_modes")
 @pytest.mark.parametrize(
     ("speculation", "options"),
     [
@@ -24,7 +18,7 @@ def accept_length(outputs):
         ({}, {"max_num_tokens": 9}),
         ({}, {"kv_cache_config": {"max_tokens": 100, "tokens_per_block": 4}}),
         ({"max_concurrency": 2}, {"max_num_tokens": 12}),
-        ({"decoding_type": "WithHostDrafts"}, {}),
+        ({"sa_config": {"threshold": 1}}, {}),
     ],
     ids=["batched", "chunked", "preempted", "lagging", "replaced"],
 )
@@ -37,7 +31,7 @@ def test_drafts_are_the_drafters_greedy_continuation(make_llm, drafter, speculat
     checked = 0
     for (request_id, anchor), draft in drafts.items():
         seen = texts[request_id][: anchor + 1]
-        if "decoding_type" not in speculation or seen[-1] not in seen[:-1]:  # else the host drafted
+        if "sa_config" not in speculation or seen[-1] not in seen[:-1]:  # else the host drafted
             assert model(torch.tensor([seen + draft])).logits[0, anchor:-1].argmax(-1).tolist() == draft
             checked += 1
     assert checked >= 10

@@ -11,11 +11,14 @@ from spec_exec import SamplingParams
 from spec_exec.kernels import philox
 from spec_exec.samplers import noise
 
+from conformance import EVERY_MODE
 from probes import ids, parts
-from tiny_models import PROMPTS, oracle, self_drafting, write_model
+from random_drafters import write_block_drafter, write_eagle3, write_mtp_model
+from tiny_models import DEEPSEEK, PROMPTS, oracle, self_drafting, write_model
 
 VOCAB, LENGTH, SAMPLES = 4, 4, 6000
 PROMPT = [0, 1, 2, 3, 1, 0, 2]
+WIDE = {"max_batch_size": 500, "max_num_tokens": 4000, "max_seq_len": 16}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def pair(tmp_path_factory):
 
 
 def p_value(make_llm, target, speculation, temperature=1.0, top_k=VOCAB):
-    llm = make_llm(target, dtype="float32", skip_tokenizer_init=True, speculative_config=speculation)
+    llm = make_llm(target, dtype="float32", skip_tokenizer_init=True, speculative_config=speculation, **WIDE)
     params = SamplingParams(max_tokens=LENGTH, temperature=temperature, top_k=top_k, seed=0, n=SAMPLES)
     samples = llm.generate(PROMPT, params).outputs
     drafted = sum(sample.speculative_decoding.total_draft_tokens for sample in samples)
@@ -61,11 +64,51 @@ def test_exact_matching_keeps_the_distribution(make_llm, pair):
     assert p_value(make_llm, pair[0], with_drafter(pair[1], rejection=False)) > 1e-3
 
 
-@pytest.mark.usefixtures("probe_modes")
-@pytest.mark.parametrize("mode", ["SA", "WithHostDrafts"])
+@pytest.mark.parametrize("mode", [{"decoding_type": "SA"}, {"use_sa_spec": True, "sa_spec_threshold": 1}])
 def test_host_drafts_are_judged_as_one_hot(make_llm, pair, mode):
-    speculation = with_drafter(None if mode == "SA" else pair[1]) | {"decoding_type": mode}
+    speculation = with_drafter(pair[1] if "use_sa_spec" in mode else None) | mode
     assert p_value(make_llm, pair[0], speculation) > 1e-3
+
+
+TREE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("dspark", {}),
+        ("dspark", {"sa_config": {"threshold": 2}}),
+        ("dflash", {}),
+        ("eagle3", {}),
+        ("eagle3", TREE),
+        ("eagle3", {"eagle_choices": [[0], [1]]}),
+        ("mtp", {}),
+        ("mtp", TREE),
+        ("mtp", {"use_mtp_vanilla": True}),
+        ("pard", {"decoding_type": "PARD", "mask_token_id": 0}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value), "chain"),
+)
+def test_every_mode_keeps_the_distribution(make_llm, pair, tmp_path, kind, options):
+    drafter = {
+        "dspark": lambda: write_block_drafter(tmp_path, VOCAB, markov_rank=64),
+        "dflash": lambda: write_block_drafter(tmp_path, VOCAB, markov_rank=0),
+        "eagle3": lambda: write_eagle3(tmp_path, VOCAB),
+        "mtp": lambda: write_mtp_model(tmp_path, "deepseek_v3", 1, vocab_size=VOCAB, tokenizer=False, **DEEPSEEK),
+        "pard": lambda: pair[1],
+    }[kind]()
+    assert p_value(make_llm, drafter if kind == "mtp" else pair[0], with_drafter(drafter) | options) > 1e-3
+
+
+@pytest.mark.parametrize("mode", [mode for mode in EVERY_MODE if "tree" not in mode])
+def test_every_mode_drafts_from_the_salted_stream(make_llm, monkeypatch, mode):
+    target, speculation = EVERY_MODE[mode]
+    llm, offsets = make_llm(target, speculative_config=speculation | {"use_rejection_sampling": True}), []
+    kernels, length = parts(llm).kernels, llm.args.speculative_config.max_draft_len
+    draw = kernels.gumbel_argmax
+    monkeypatch.setattr(kernels, "gumbel_argmax", lambda *args: offsets.extend(args[-1].tolist()) or draw(*args))
+    llm.generate(PROMPTS[0], SamplingParams(max_tokens=12, temperature=1, seed=0))
+    assert offsets[1 : length + 1] == [len(PROMPTS[0]) + index + 2**30 for index in range(length)]
 
 
 @pytest.mark.parametrize("rejection", [False, True])

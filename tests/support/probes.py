@@ -1,13 +1,13 @@
 """Ways to look inside a running `LLM`, and modes that exist to test the executor."""
 
 import threading
+from dataclasses import replace
 
 import torch
 
 from spec_exec import DecodingBaseConfig
 from spec_exec.modes import Drafter, Drafts, Mode, ModeNeeds
 from spec_exec.modes.draft_target import DraftTargetMode
-from spec_exec.modes.sa import SuffixDrafter
 
 
 def parts(llm):
@@ -54,6 +54,32 @@ def record_drafts(llm):
     return drafts
 
 
+def record_state(llm, name):
+    """Like `record_drafts`, for a per-slot tensor such as `confidences` or `parents`."""
+    seen, tensor = {}, getattr(parts(llm).engine.step.state, name)
+
+    def record(_, plan):
+        for work in plan.work:
+            if work.num_drafts:
+                seen[work.request.id, len(work.request.tokens) - 1] = tensor[work.residence.slot].tolist()
+
+    before_each_step(llm, record)
+    return seen
+
+
+def record_draft_logits(llm):
+    """Returns a list that fills with the `[requests, vocab]` logits of every draft that is drawn."""
+    sampler, seen = parts(llm).engine.step.sampler, []
+    draw = sampler.draw_drafts
+    sampler.draw_drafts = lambda logits, *args: seen.append(logits.clone()) or draw(logits, *args)
+    return seen
+
+
+def accept_length(outputs):
+    stats = [output.outputs[0].speculative_decoding for output in outputs]
+    return 1 + sum(item.total_accepted_draft_tokens for item in stats) / sum(item.num_spec_steps for item in stats)
+
+
 class Gate:
     """Holds the executor just before step `at`, until it is opened."""
 
@@ -85,13 +111,12 @@ class TapRecorder(Mode, Drafter):
 
     def ingest(self, batch):
         layout, live = batch.rows.layout, batch.rows.live
-        following = batch.sequences.state.read_tokens(batch.sequences.slots[layout.sequence], layout.positions + 1)
+        following = batch.next_tokens()
         states = torch.stack(batch.taps, dim=1)
         self.rows += zip(layout.positions[live].tolist(), following[live].tolist(), states[live], strict=True)
 
-    def propose(self, batch, ingested, draft_len):
-        anchors = batch.sequences.state.read_tokens(batch.sequences.slots, batch.anchors)
-        return Drafts(anchors[:, None].expand(-1, draft_len), batch.draft_lens)
+    def propose(self, batch, ingested):
+        return Drafts(batch.anchor_tokens()[:, None].expand(-1, batch.draft_len), batch.draft_lens)
 
 
 class OverAccepting(DraftTargetMode):
@@ -106,16 +131,8 @@ class OverAccepting(DraftTargetMode):
         drafter = super().load_drafter(target, sampler)
         propose = drafter.propose
 
-        def twice_as_deep(batch, ingested, draft_len):
-            batch.draft_lens.mul_(2)
-            return propose(batch, ingested, 2 * draft_len)
+        def twice_as_deep(batch, ingested):
+            return propose(replace(batch, draft_len=2 * batch.draft_len, draft_lens=2 * batch.draft_lens), ingested)
 
         drafter.propose = twice_as_deep
         return drafter
-
-
-class WithHostDrafts(DraftTargetMode):
-    """A neural drafter whose drafts are replaced whenever the text repeats."""
-
-    def create_host_drafter(self):
-        return SuffixDrafter(max_match=None, pool_size=0)

@@ -1,0 +1,77 @@
+"""The accept length of a published DSpark drafter, beside the one in table 1 of the DSpark paper.
+
+    python benchmarks/published.py [--prompts question.jsonl]
+
+The paper's settings are used: temperature 1, no thinking, every draft verified. Its prompts are GSM8K, HumanEval and
+MT-Bench. The built-in prompts are only of their kinds; Spec-Bench's question.jsonl has samples of the first and last.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from spec_exec import LLM, SamplingParams, SpecExecError
+
+MODEL, DRAFT = "Qwen/Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7"
+PAPER = {"maths": 6.11, "code": 5.38, "chat": 3.64}
+PROMPTS = {
+    "maths": [
+        "A baker makes 14 trays of 12 rolls, sells three quarters of them and gives away 9. How many are left?",
+        "Ana saves $15 a week and Ben $22. Ana starts with $84 and Ben with nothing. When do they have the same?",
+        "A tank holds 600 litres. It fills at 25 litres a minute and leaks 5. How long until it is 80% full?",
+        "Tickets cost $8 for adults and $5 for children. 40 tickets bring in $266. How many adults came?",
+    ],
+    "code": [
+        "Write a Python function that returns the longest common prefix of a list of strings.",
+        "Write a Python function that checks whether the brackets in a string are balanced.",
+        "Write a Python function that returns the prime factors of an integer, smallest first.",
+        "Write a Python function that run-length encodes a string.",
+    ],
+    "chat": [
+        "Write a short travel diary about a rainy weekend in Lisbon.",
+        "Explain to a new manager how to give critical feedback well.",
+        "What caused the fall of the Western Roman Empire?",
+        "Compare solar and nuclear power for a small island nation.",
+    ],
+}
+MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+
+
+def read_spec_bench(path: Path, count: int) -> dict[str, list[str]]:
+    questions = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    prompts = {}
+    for kind, categories in {"maths": ("math_reasoning",), "chat": MT_BENCH}.items():
+        if found := [question["turns"][0] for question in questions if question["category"] in categories]:
+            prompts[kind] = found[:: max(1, len(found) // count)][:count]
+    return prompts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--prompts", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--num-prompts", type=int, default=16, help="of each kind, from that file")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--model", default=MODEL, help="a local copy of the target")
+    parser.add_argument("--draft", default=DRAFT, help="a local copy of the drafter")
+    args = parser.parse_args()
+    prompts = read_spec_bench(args.prompts, args.num_prompts) if args.prompts else PROMPTS
+
+    speculation = {"speculative_model": args.draft, "use_rejection_sampling": True, "adaptive": False}
+    params = SamplingParams(max_tokens=args.max_tokens, temperature=1.0, seed=0)
+    with LLM(args.model, speculative_config=speculation) as llm:
+        print(f"{args.model} drafted by {args.draft}\nprompts  rounds  accept length  the paper's, for {DRAFT}")
+        for kind, texts in prompts.items():
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            outputs = llm.chat(chats, params, use_tqdm=False, chat_template_kwargs={"enable_thinking": False})
+            stats = [output.outputs[0].speculative_decoding for output in outputs]
+            rounds = sum(item.num_spec_steps for item in stats)
+            accepted = sum(item.total_accepted_draft_tokens for item in stats)
+            print(f"{kind:<9}{rounds:<8}{1 + accepted / rounds:<15.2f}{PAPER[kind]:.2f}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SpecExecError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,145 @@
+"""Eagle3 (Li et al., 2025): a layer pairs the target's states at one position with the token at the next."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from spec_exec.checkpoints.eagle_spec import EagleSpec, read_eagle_spec
+from spec_exec.checkpoints.routing import DrafterKind
+from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
+from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.errors import ConfigError
+from spec_exec.models.attention import Attention
+from spec_exec.models.batch import Batch
+from spec_exec.models.causal_lm import kv_layers
+from spec_exec.models.layers import DecoderLayer, Mlp
+from spec_exec.models.loading import WeightLoader
+from spec_exec.models.target import Target
+from spec_exec.modes.autoregressive import AutoregressiveDrafter
+from spec_exec.modes.dynamic_tree import DraftShape
+from spec_exec.modes.interface import DraftBatch, Drafter, ModeNeeds, ModeSetup
+from spec_exec.modes.neural import NeuralMode, load_tap_projection
+from spec_exec.modes.vocabulary import DraftVocabulary
+from spec_exec.samplers import SpecSampler
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_DRAFT_LEN = 3
+
+
+class Eagle3Mode(NeuralMode):
+    config_class: ClassVar[type[DecodingBaseConfig]] = Eagle3DecodingConfig
+    checkpoint_kind = DrafterKind.EAGLE3
+
+    def __init__(self, config: Eagle3DecodingConfig, setup: ModeSetup) -> None:
+        super().__init__(config, setup)
+        self._eagle = eagle = read_eagle_spec(self.route, config.layer_ids, setup.spec)
+        self._ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
+        spec, size = eagle.layers, eagle.layers.hidden_size
+        if config.eagle_choices:
+            self._shape = _static_tree(config, config.eagle_choices)
+        else:
+            self._shape = DraftShape.read(
+                config, eagle.trained_len or DEFAULT_DRAFT_LEN, spec.windows + setup.spec.windows
+            )
+        doubled = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim  # the first layer's input is two states wide
+        ends = size * (len(eagle.taps) * eagle.target_hidden_size + doubled + eagle.draft_vocab_size)
+        matrices = ends + sum(map(spec.layer_parameters, range(spec.num_layers)))
+        self.needs = ModeNeeds(
+            max_draft_len=self._shape.depth,
+            max_total_draft_tokens=self._shape.nodes,
+            tree=self._shape.is_tree,
+            taps=eagle.taps,
+            kv_layers=kv_layers(spec),
+            draft_width=self._shape.cached_rows,
+            lookahead=1,
+            weight_bytes=self.weight_bytes(spec, matrices=matrices, table_rows=spec.vocab_size),
+        )
+
+    def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
+        load = self.open_weights(self._eagle.layers)
+        drafter = Eagle3Drafter(load, self._eagle, target, sampler)
+        load.weights.skip("verifier_")
+        load.weights.check_all_read()
+        return self._shape.drafter(drafter)
+
+    def describe(self) -> dict[str, Any]:
+        return {"gamma": self._eagle.trained_len, "draft_vocab_size": self._eagle.draft_vocab_size}
+
+    def alternatives(self) -> list[dict[str, Any]]:
+        return [{self._ids_key: ids} for ids in self.neighbouring_layer_ids() if self._eagle.has_fc]
+
+
+class EagleMode(Eagle3Mode):
+    config_class = EagleDecodingConfig
+
+    def __init__(self, config: EagleDecodingConfig, setup: ModeSetup) -> None:
+        logger.warning("decoding_type Eagle is taken for Eagle3. EAGLE-1 and EAGLE-2 checkpoints do not load.")
+        super().__init__(config, setup)
+
+
+def _static_tree(config: Eagle3DecodingConfig, paths: Sequence[Sequence[int]]) -> DraftShape:
+    """As in TensorRT-LLM's one-model path, it becomes a chain over as many drafts as the tree has nodes."""
+    if config.max_total_draft_tokens not in (None, len(paths)):
+        raise ConfigError(
+            f"speculative_config.max_total_draft_tokens is {config.max_total_draft_tokens}, but eagle_choices has "
+            f"{len(paths)} nodes. Remove it."
+        )
+    logger.warning(
+        "eagle_choices is deprecated, and runs as a chain of %d drafts whatever max_draft_len says. For a tree, "
+        "set use_dynamic_tree.",
+        len(paths),
+    )
+    return DraftShape(len(paths), len(paths))
+
+
+class Eagle3Drafter(AutoregressiveDrafter):
+    shift = 1
+
+    def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
+        super().__init__(sampler)
+        spec, size, tap_size, count = eagle.layers, eagle.layers.hidden_size, eagle.target_hidden_size, len(eagle.taps)
+        self.kernels, self.eagle, self.target = load.kernels, eagle, target
+        self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
+        self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
+        self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
+        self.vocabulary = DraftVocabulary(load, target, size, eagle.draft_vocab_size)
+
+        name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
+        self.token_norm, self.feature_norm, self.mlp_norm = (
+            load.norm(f"{name}.{part}", size) for part in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+        )
+        self.attention = Attention(load, f"{name}.self_attn", spec, spec.window(0), inputs=2 * size)
+        self.mlp = Mlp(load, f"{name}.mlp", spec)
+        self.further_layers = [DecoderLayer(load, spec, index) for index in range(1, spec.num_layers)]
+        self.norm = load.norm("norm", size)
+
+    def ingest(self, batch: DraftBatch) -> Tensor:
+        rows = Batch(batch.next_tokens(), batch.rows.layout)
+        return self.advance(batch, rows, self._features(batch.taps))[batch.last_rows]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        norm = None if self.eagle.norm_output else self.norm
+        return self.vocabulary.widen(self.kernels.linear(hidden, self.vocabulary.head, norm))
+
+    def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
+        kernels, spec, layout = self.kernels, self.eagle.layers, rows.layout
+        rotary, normed = (
+            kernels.rotary(layout.positions, spec.rope_inv_freq, spec.rope_scale),
+            kernels.rms_norm(hidden, self.feature_norm),
+        )
+        joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), self.token_norm), normed], dim=1)
+        residual = normed if self.eagle.norm_before_residual else hidden
+        x = self.mlp(self.attention(joined, None, residual, rotary, batch.caches[0], layout), self.mlp_norm)
+        for layer, cache in zip(self.further_layers, batch.caches[1:], strict=True):
+            x = layer(x, rotary, cache, layout)
+        return kernels.rms_norm(x, self.norm) if self.eagle.norm_output else x
+
+    def _features(self, taps: Sequence[Tensor]) -> Tensor:
+        if self.fc is None:
+            return self.target.final_norm(taps[0])
+        normed = [self.kernels.rms_norm(tap, norm) for tap, norm in zip(taps, self.tap_norms, strict=False)]
+        return self.kernels.linear(torch.cat(normed or list(taps), dim=1), self.fc, self.joined_norm)

@@ -1,0 +1,96 @@
+"""MTP: the target's own multi-token prediction layers draft."""
+
+import logging
+from typing import Any
+
+from spec_exec.checkpoints.routing import DrafterKind, count_mtp_layers
+from spec_exec.config.drafters import MTPDecodingConfig
+from spec_exec.errors import ConfigError
+from spec_exec.models.attention import kv_shape
+from spec_exec.models.target import Target
+from spec_exec.modes.dynamic_tree import DraftShape
+from spec_exec.modes.interface import Drafter, ModeNeeds, ModeSetup
+from spec_exec.modes.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
+from spec_exec.modes.neural import NeuralMode
+from spec_exec.samplers import RelaxedAcceptance, SpecSampler
+
+logger = logging.getLogger(__name__)
+
+_RELAXED_KEYS = ("relaxed_topk", "relaxed_delta", "begin_thinking_phase_token", "end_thinking_phase_token")
+
+
+class MTPMode(NeuralMode):
+    config_class = MTPDecodingConfig
+    checkpoint_kind = DrafterKind.MTP
+
+    def __init__(self, config: MTPDecodingConfig, setup: ModeSetup) -> None:
+        super().__init__(config, setup)
+        spec, self._num_modules = setup.spec, count_mtp_layers(self.route.config)
+        self.route.checkpoint.check_readable()
+        self.route.config.check_suits(spec, depth_key="num_hidden_layers")  # replacement layers may be named
+        if config.num_nextn_predict_layers is not None:
+            effect = "is taken for max_draft_len" if config.max_draft_len is None else "gives way to max_draft_len"
+            logger.warning(
+                "speculative_config.num_nextn_predict_layers %s; the checkpoint says how many there are.", effect
+            )
+        self._shape = shape = DraftShape.read(
+            config, config.num_nextn_predict_layers or self._num_modules, spec.windows
+        )
+        self._is_vanilla = config.use_mtp_vanilla or self._num_modules > 1
+        if self._is_vanilla and shape.is_tree:
+            raise ConfigError(
+                f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
+                f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
+            )
+        num_stages, self._num_loaded = shape.depth if self._is_vanilla else 1, min(shape.depth, self._num_modules)
+        per_module = spec.layer_parameters(spec.num_layers) + spec.hidden_size * (
+            2 * spec.hidden_size + spec.vocab_size
+        )
+        self.needs = ModeNeeds(
+            max_draft_len=shape.depth,
+            max_total_draft_tokens=shape.nodes,
+            tree=shape.is_tree,
+            relaxed=_relaxed(config, spec.vocab_size),
+            taps=(spec.num_layers,),
+            kv_layers=(kv_shape(spec),) * num_stages,
+            draft_width=shape.cached_rows,
+            lookahead=1,
+            page_state=(num_stages - 1) * spec.hidden_size,
+            weight_bytes=self._num_loaded * self.weight_bytes(spec, matrices=per_module, table_rows=spec.vocab_size),
+        )
+
+    def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
+        load = self.open_weights(self.setup.spec)
+        modules = [MtpModule(load, self.setup.spec, index, target) for index in range(self._num_loaded)]
+        if self._is_vanilla:  # past the last module, they come round again
+            return VanillaMtpDrafter(
+                [modules[stage % len(modules)] for stage in range(self._shape.depth)], target, sampler
+            )
+        return self._shape.drafter(MtpEagleDrafter(modules[0], target, sampler))
+
+    def describe(self) -> dict[str, Any]:
+        return {"convention": "vanilla" if self._is_vanilla else "Eagle-style", "gamma": self._num_modules}
+
+
+def _relaxed(config: MTPDecodingConfig, vocab_size: int) -> RelaxedAcceptance | None:
+    if not config.use_relaxed_acceptance_for_thinking:
+        if unused := [key for key in _RELAXED_KEYS if key in config.model_fields_set]:
+            logger.warning("Without use_relaxed_acceptance_for_thinking, these have no effect: %s.", ", ".join(unused))
+        return None
+    for key in _RELAXED_KEYS[2:]:
+        if (token := getattr(config, key)) >= vocab_size:
+            raise ConfigError(
+                f"speculative_config.{key} is {token}, but vocab_size is {vocab_size}. Give this model's marker."
+            )
+    if config.relaxed_topk == 1 or config.relaxed_delta == 0:
+        logger.warning("Relaxed acceptance has no effect until relaxed_topk is above 1 and relaxed_delta above 0.")
+    else:
+        logger.warning(
+            "Relaxed acceptance is lossy: between the thinking markers, greedy output depends on the drafts."
+        )
+    return RelaxedAcceptance(
+        top_k=config.relaxed_topk,
+        delta=config.relaxed_delta,
+        begin_token=config.begin_thinking_phase_token,
+        end_token=config.end_thinking_phase_token,
+    )

@@ -1,0 +1,94 @@
+"""Measures a drafter's acceptance on a few prompts and, where it is poor, that of other ways to read the drafter."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from spec_exec.cli.options import as_chat
+from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.errors import ConfigError
+from spec_exec.executor.blueprint import Blueprint
+from spec_exec.llm import LLM
+
+_PROMPTS = (
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 180 km in 2.5 hours. How far does it get in 4 hours? Show your steps.",
+    "Explain why the sky is blue.",
+    "Write a short letter that thanks a friend for a book.",
+)
+_GOOD_FIRST_SHARE = 0.75  # well above the run-time warning's bar: an alternative costs only time
+_CLEARLY_BETTER = 1.1
+# These hide or thin out the drafter's own drafts.
+_NOT_PROBED = ("sa_config", "use_sa_spec", "sa_spec_threshold", "max_concurrency")
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[str] | None
+    max_tokens: int
+    template_kwargs: dict[str, Any] | None  # None for raw prompts
+
+
+@dataclass(frozen=True)
+class Trial:
+    changes: dict[str, Any]
+    steps: int
+    accept_length: float
+    acceptance_by_position: list[float]  # the share of steps that accept at least that many drafts
+
+
+def run_probe(options: dict[str, Any], blueprint: Blueprint, workload: Workload) -> dict[str, Any]:
+    given = dict(options["speculative_config"])
+    trials = [own := _measure(options, given, {}, workload)]
+    is_good = own.acceptance_by_position[0] >= _GOOD_FIRST_SHARE
+    with _without_notices():
+        for changes in [] if is_good or blueprint.mode is None else blueprint.mode.alternatives():
+            try:
+                trials.append(_measure(options, given, changes, workload))
+            except ConfigError:  # the other layout may be one draft short of the length that was asked for
+                trials.append(_measure(options, given, changes | {"max_draft_len": None}, workload))
+
+    best, better = max(trials, key=lambda trial: trial.accept_length), None
+    if best.accept_length > _CLEARLY_BETTER * own.accept_length:
+        verdict = f"This raises the accept length from {own.accept_length:.2f} to {best.accept_length:.2f}:"
+        better = {
+            "speculative_config": {key: value for key, value in (given | best.changes).items() if value is not None}
+        }
+    elif is_good:
+        verdict = "The drafter works."
+    else:
+        verdict = "No other reading does better. If that is too little, the drafter may not suit this target or text."
+    return {"trials": [asdict(trial) for trial in trials], "verdict": verdict, "better": better}
+
+
+def _measure(options: dict[str, Any], given: dict[str, Any], changes: dict[str, Any], workload: Workload) -> Trial:
+    speculation = {key: value for key, value in (given | changes).items() if key not in _NOT_PROBED}
+    params = SamplingParams(max_tokens=workload.max_tokens)
+    options = options | {"speculative_config": speculation}
+    with LLM(**options) as llm:
+        texts, kwargs = workload.prompts or _PROMPTS, workload.template_kwargs
+        prompts = [text if kwargs is None else as_chat(llm, text, kwargs) for text in texts]
+        # A schedule would thin out the drafts of a batch.
+        batches = [[prompt] for prompt in prompts] if given.get("draft_len_schedule") else [prompts]
+        outputs = [output.outputs[0] for batch in batches for output in llm.generate(batch, params, use_tqdm=False)]
+    histograms = (output.speculative_decoding.acceptance_histogram for output in outputs)
+    steps = [sum(column) for column in itertools.zip_longest(*histograms, fillvalue=0)]
+    if not steps:
+        raise ConfigError("Nothing was drafted. Raise --max-tokens, or give a --prompt that has a longer answer.")
+    shares = [sum(steps[position:]) / sum(steps) for position in range(1, len(steps))]
+    return Trial(changes, sum(steps), 1 + sum(shares), shares)
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Each alternative would say that it overrides the checkpoint, and most that they accept little."""
+    logger = logging.getLogger("spec_exec")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

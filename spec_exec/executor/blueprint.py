@@ -1,0 +1,111 @@
+"""All that is decided about an executor without its weights. Whatever a config can show to be wrong is refused here."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from spec_exec import host
+from spec_exec.checkpoints.decoder_spec import DecoderSpec, read_decoder_spec
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from spec_exec.config.llm_args import LlmArgs
+from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.executor.capacity import Capacity, plan_capacity
+from spec_exec.kernels import Kernels, create_kernels
+from spec_exec.models.causal_lm import kv_layers, weight_bytes
+from spec_exec.modes import Mode, ModeNeeds, ModeSetup
+from spec_exec.modes.registry import ModeChoice
+from spec_exec.samplers import SpecSampler
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    args: LlmArgs  # with most of the choices that were left open filled in
+    spec: DecoderSpec
+    tokenizer: "Tokenizer | None"
+    kernels: Kernels
+    mode: Mode | None
+    needs: ModeNeeds
+    use_rejection_sampling: bool
+
+    @classmethod
+    def draw(cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None) -> Self:
+        spec, tokenizer = read_decoder_spec(checkpoint), _tokenizer(args, checkpoint)
+        dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
+        num_threads = args.num_threads or host.usable_cores()
+        kernels = create_kernels(args.backend_kernels, dtype, num_threads)
+        settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
+        args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
+        if choice is None:
+            return cls(args, spec, tokenizer, kernels, None, _PLAIN_DECODING, False)
+
+        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, choice.route)
+        mode = choice.mode_class(choice.config, setup)
+        _note_limits(args, choice.config, mode.needs)
+        config = choice.config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
+        args = args.model_copy(update={"speculative_config": config})
+        rejection = config.use_rejection_sampling and not mode.needs.tree
+        return cls(args, spec, tokenizer, kernels, mode, mode.needs, rejection)
+
+    @property
+    def target_bytes(self) -> int:
+        return weight_bytes(self.spec, self.kernels)
+
+    @property
+    def page_bytes(self) -> int:
+        layers = kv_layers(self.spec) + self.needs.kv_layers
+        per_token = sum(shape.bytes_per_token(self.kernels.dtype) for shape in layers)
+        return per_token * self.args.kv_cache_config.tokens_per_block + self.needs.page_state * torch.float32.itemsize
+
+    def capacity(self) -> Capacity:
+        """Depends on the memory that is free right now."""
+        weights = self.target_bytes + self.needs.weight_bytes
+        return plan_capacity(self.args, self.spec.max_positions, weights, self.page_bytes, self.needs.overhang)
+
+    def sampler_args(self, max_seq_len: int) -> SpecSampler.Args:
+        """Sized by what the mode really drafts: `eagle_choices` runs as a chain, and so is as deep as it has nodes."""
+        return SpecSampler.Args(
+            max_num_sequences=self.args.max_batch_size,
+            max_seq_len=max_seq_len,
+            max_draft_len=self.needs.max_draft_len,
+            max_total_draft_tokens=self.needs.max_total_draft_tokens,
+        )
+
+
+def _tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":
+    use_fast = args.tokenizer_mode == "auto"
+    if args.skip_tokenizer_init:
+        return None
+    if args.tokenizer is None:
+        if not has_tokenizer(checkpoint):
+            raise CheckpointError(
+                f"{checkpoint.name} has no tokenizer. Name one with `tokenizer`, "
+                "or set skip_tokenizer_init and send token ids."
+            )
+        return load_tokenizer(checkpoint.name, args.tokenizer_revision or args.revision, use_fast=use_fast)
+    if isinstance(args.tokenizer, str | os.PathLike):
+        return load_tokenizer(os.fspath(args.tokenizer), args.tokenizer_revision, use_fast=use_fast)
+    if not all(hasattr(args.tokenizer, name) for name in ("encode", "decode", "eos_token_id")):
+        raise ConfigError(f"tokenizer: should be a folder, a hub id or a tokenizer, but is {args.tokenizer!r:.80}")
+    given: Tokenizer = args.tokenizer
+    return given
+
+
+def _note_limits(args: LlmArgs, config: DecodingBaseConfig, needs: ModeNeeds) -> None:
+    if needs.max_drafts >= args.token_budget:
+        logger.warning(
+            "max_num_tokens (%d) leaves room for only %d of %d drafts. Raise it, or draft less.",
+            *(args.token_budget, args.token_budget - 1, needs.max_drafts),
+        )
+    if config.adaptive and "adaptive" in config.model_fields_set:
+        logger.warning("speculative_config.adaptive has no effect in this release: every draft is verified in full.")
+    if config.use_rejection_sampling and needs.tree:
+        logger.warning("use_rejection_sampling does not apply to a tree, whose drafts are matched exactly.")

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+import yaml
+
+from spec_exec import SamplingParams
+
+from conformance import EVERY_MODE, MTP, TRACES, altered
+from probes import accept_length
+from tiny_models import DATA, PROMPTS, TARGET
+
+WARNING = "accept length is only"
+PARAMS = SamplingParams(max_tokens=64)
+
+
+def config_only(folder, config):
+    folder.mkdir()
+    (folder / "config.json").write_text(config)
+    return folder
+
+
+def test_it_needs_no_file_but_the_configs(cli, tmp_path):
+    target, draft = (
+        config_only(tmp_path / name, (DATA / name / "config.json").read_text())
+        for name in ("target", "dspark-speculators")
+    )
+    code, out, _ = cli("inspect", target, "--draft", draft, "--max-draft-len", 5, "--json")
+    expected = {"mode": "DSpark", "variant": "QWEN3", "convention": "fill-in", "gamma": 7, "taps": [1, 4, 6]}
+    expected |= {"draft_width": 8, "wire_width": 6, "accepted_width": 6}
+    report = json.loads(out)
+    assert (code, {key: report[key] for key in expected}) == (0, expected)
+    assert report["memory"]["target_bytes"] == pytest.approx((TARGET / "model.safetensors").stat().st_size, rel=0.03)
+    assert report["memory"]["kv_bytes_per_token"] == (8 + 2) * 2 * 2 * 32 * 2
+
+
+def test_a_targets_own_drafter_is_shown(cli):
+    code, out, _ = cli("inspect", MTP)
+    assert code == 0
+    assert {"mode MTP", "convention Eagle-style", "taps [3]"} <= {" ".join(line.split()) for line in out.splitlines()}
+
+
+def test_a_refusal_comes_with_what_was_found(cli, tmp_path):
+    v4 = config_only(tmp_path / "v4", json.dumps({"model_type": "deepseek_v4", "dspark_target_layer_ids": [40]}))
+    message, out, _ = cli("inspect", v4, "--json")
+    report = json.loads(out)
+    assert (report["mode"], report["variant"], f"error: {report['error']}") == ("DSpark", "DEEPSEEK_V4", message)
+    assert "need --probe" in cli("inspect", TARGET, "--prompt", "a")[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("dspark-speculators", {"sample_from_anchor": True}),
+        ("dspark-speculators-anchor", {"sample_from_anchor": False}),
+        ("dflash-deepspec", {"sample_from_anchor": False}),
+        ("dspark-deepspec", {"target_layer_ids": [2, 4, 6]}),
+        ("dflash-speculators", {"aux_hidden_state_layer_ids": [0, 3, 5], "sample_from_anchor": True}),
+        ("eagle3-deepspec", {"target_layer_ids": [-1, 0, 2, 3, 5]}),
+        ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [2, 4, 7]}),
+    ],
+)
+def test_a_misread_drafter_is_noticed_and_the_probe_repairs_it(cli, make_llm, tmp_path, caplog, name, fault):
+    drafter = altered(name, tmp_path / "drafter", **fault)
+    make_llm(speculative_config={"speculative_model": drafter, "sa_config": {}}).generate(PROMPTS * 2, PARAMS)
+    assert caplog.text.count(WARNING) == 1
+
+    code, out, _ = cli("inspect", TARGET, "--draft", drafter, "--probe", "--max-tokens", 32)
+    assert code == 0
+    repaired = make_llm(**yaml.safe_load(out[out.index("speculative_config:") :]))
+    assert accept_length(repaired.generate(PROMPTS, PARAMS)) > 0.95 * TRACES[name]["mean_accept_length"]
+
+
+@pytest.mark.parametrize("mode", EVERY_MODE)
+def test_a_sound_drafter_raises_no_warning(make_llm, caplog, mode):
+    make_llm(EVERY_MODE[mode].target, speculative_config=EVERY_MODE[mode].speculation).generate(PROMPTS, PARAMS)
+    assert WARNING not in caplog.text
+
+
+def test_the_probe_leaves_a_sound_drafter_alone(cli):
+    record = "write a note : quito rosa bell friday six white"
+    code, out, _ = cli("inspect", TARGET, "--draft", DATA / "dspark-deepspec", "--probe", "-p", record, "--json")
+    probe = json.loads(out)["probe"]
+    (trial,) = probe["trials"]
+    assert (code, probe["better"], len(trial["acceptance_by_position"])) == (0, None, 7)
+    assert trial["accept_length"] > 4
