@@ -115,9 +115,8 @@ def main() -> None:
         rounds.append(statistics.mean(time_steps(speculative, prompt, rows=8)))
         print(f"plain step {steps[-1]:.0f} ms, round {rounds[-1]:.0f} ms")
     print(f"kernels  {plain.kernels_name}, {plain.args.num_threads} threads, {args.context} tokens of context")
-    print(
-        f"cost     {sum(rounds) / sum(steps):.2f} plain steps a round ({statistics.mean(rounds):.0f} ms against {statistics.mean(steps):.0f})"
-    )
+    print(f"mean     plain step {statistics.mean(steps):.0f} ms, round {statistics.mean(rounds):.0f} ms")
+    print(f"cost     {sum(rounds) / sum(steps):.2f} plain steps a round")
 
 
 if __name__ == "__main__":

@@ -195,7 +195,7 @@ def dropping(name):
     [
         ("dspark-deepspec", {"target_layer_ids": [1, 3]}, r"fc.weight .* takes 192 features, but 2 .*\(64\) make 128"),
         ("dspark-deepspec", {"markov_head_type": "gated"}, "lacks the tensor markov_head.gate_proj.weight"),
-        ("dspark-deepspec", {"markov_rank": 0}, "does not explain .*markov_head"),
+        ("dspark-deepspec", {"markov_rank": 0, "enable_confidence_head": False}, "does not explain .*markov_head"),
         ("dspark-deepspec", {"markov_rank": 8}, r"markov_w1.weight as \[256, 16\], .* implies \[256, 8\]"),
         ("dspark-speculators", {"tensors": dropping("d2t")}, "lacks the tensor d2t"),
         ("dflash-speculators", {"tensors": dropping("lm_head.weight")}, "lacks the tensor lm_head.weight"),
