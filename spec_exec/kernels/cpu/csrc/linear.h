@@ -46,27 +46,28 @@ template <class Element> struct Widened {
   static void stage(const float* values, int count, char* staged) { __builtin_memcpy(staged, values, count * 4); }
 
   // bf16 pairs are interleaved, as the dot-product instruction wants; fp16 pairs lie a half step apart.
-  static ALWAYS_INLINE Floats weights_of(const char* step, int64_t output, int input) {
+  template <bool Crowded> static ALWAYS_INLINE Floats weights_of(const char* step, int64_t output, int input) {
     if constexpr (__is_same(Element, Bf16)) {
       Words pairs = load<Words>(step + output * 4);
-      return (Floats)(input == 0 ? pairs << 16 : pairs & 0xffff0000);
+      return (Floats)(input == 0 ? pairs << 16 : Crowded ? upper_halves(pairs) : pairs & 0xffff0000);
     } else {
       return Element::widen(step + (input * kPanel + output) * sizeof(typename Element::Stored));
     }
   }
 
   template <int Rows, int Vectors> static ALWAYS_INLINE void run(const Pass& pass, Floats (&sums)[Rows][Vectors]) {
+    constexpr bool kCrowded = (Rows + 2) * Vectors + 2 >= kRegisters;
     for (int64_t step = 0; step < pass.steps; ++step) {
       pass.prefetch_for(step);
       UNROLL for (int input = 0; input < kStepInputs; ++input) {
         Floats weights[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v)
-          weights[v] = weights_of(pass.weights + step * kStepBytes, pass.column + v * kLanes, input);
+          weights[v] = weights_of<kCrowded>(pass.weights + step * kStepBytes, pass.column + v * kLanes, input);
         UNROLL for (int row = 0; row < Rows; ++row) {
           Floats x = splat(load<float>(pass.inputs + row * kRowBytes + (step * kStepInputs + input) * 4));
-          UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(weights[v], x, sums[row][v]);
+          UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[row][v], weights[v], x);
         }
-        asm volatile("" ::: "memory");  // reload the pairs instead of spilling sums to keep them
+        if (kCrowded) asm volatile("" ::: "memory");  // reload the pairs instead of spilling sums to keep them
       }
     }
   }
@@ -179,13 +180,14 @@ template <class Product> constexpr int tile_vectors(int64_t rows) {
 template <class Product, int Rows, int Vectors>
 __attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kPanel]) {
   const Pass pass = shared;
-  float* tile = totals[0] + pass.column;
+  if (pass.steps <= 0) __builtin_unreachable();  // or a second copy of the sums is kept for that case
+  Floats* tile = reinterpret_cast<Floats*>(totals[0] + pass.column);
   Floats sums[Rows][Vectors];
   UNROLL for (int row = 0; row < Rows; ++row)
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = load<Floats>(tile + row * kPanel + v * kLanes);
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = tile[row * kPanelVectors + v];
   Product::run(pass, sums);
   UNROLL for (int row = 0; row < Rows; ++row)
-    UNROLL for (int v = 0; v < Vectors; ++v) store(tile + row * kPanel + v * kLanes, sums[row][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) tile[row * kPanelVectors + v] = sums[row][v];
 }
 
 template <class Product>

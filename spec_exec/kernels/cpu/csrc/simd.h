@@ -93,6 +93,26 @@ ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// `sum += a * b`, in place. With only 16 registers, GCC's own choice of operands spills a full tile's sums.
+ALWAYS_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
+// The upper half of each word. On AVX2 the mask stays in memory, as there is no register to spare.
+ALWAYS_INLINE Words upper_halves(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Words kMask = 0xffff0000 + Words{};
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return words;
+#else
+  return words & 0xffff0000;
+#endif
+}
+
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 constexpr float kRoundingShift = 0x1.8p23f;
 
