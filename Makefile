@@ -19,13 +19,13 @@ demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is
 	$(BIN)/spec-exec generate $(MODELS)-360M-Instruct --max-draft-len 2 $(COMPARE)
 
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
-	$(BIN)/pytest -q -m "not slow" tests
+	$(BIN)/pytest -q -n 2 -m "not slow" tests
 
 test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, and the built wheel (downloads 0.3 GB)
 	$(BIN)/pytest -q -m "not slow" integration
 
 test-full: .venv/installed-dev  ## Everything, with the long property run
-	$(BIN)/pytest -q tests integration
+	$(BIN)/pytest -q -n 2 tests integration
 
 # Type checkers have to see samplers/ and modes/ where they are installed: inside the package.
 lint: .venv/installed-dev  ## ruff and mypy

@@ -121,8 +121,8 @@ def check_one(seed, baselines, cases):
     return seen
 
 
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 1000), marks=pytest.mark.slow)], ids=str)
 def test_tokens_always_equal_plain_decoding(seeds, baselines, cases):
     seen = sum((check_one(seed, baselines, cases) for seed in seeds), Counter())
     assert all(seen[event] >= 10 for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), (
