@@ -35,7 +35,7 @@ PROMPTS = {
         "Compare solar and nuclear power for a small island nation.",
     ],
 }
-MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+MT_BENCH = ("mt_bench", "writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
 
 def read_spec_bench(path: Path, count: int) -> dict[str, list[str]]:
