@@ -5,7 +5,7 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 export PYTHON PROMPT
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
-.PHONY: help demo demo-small test test-integration test-full lint bench bench-round check-published clean
+.PHONY: help demo demo-small test test-integration test-full lint bench bench-round bench-serve check-published clean
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -21,7 +21,7 @@ demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
 	$(BIN)/pytest -q -n 2 -m "not slow" tests
 
-test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, and the built wheel (downloads 0.3 GB)
+test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, the real server, and the built wheel (downloads 0.3 GB)
 	$(BIN)/pytest -q -m "not slow" integration
 
 test-full: .venv/installed-dev  ## Everything, with the long property run
@@ -41,6 +41,9 @@ bench: .venv/installed  ## The benchmark of docs/performance.md: make bench PROM
 
 bench-round: .venv/installed  ## The cost of a DSpark round at Qwen3-4B's size (needs 20 GB of memory)
 	$(BIN)/python benchmarks/round_cost.py
+
+bench-serve: .venv/installed-dev  ## What HTTP costs, and what a prediction gains
+	$(BIN)/python benchmarks/serve.py
 
 check-published: .venv/installed  ## Qwen3-4B's DSpark drafter beside the paper's accept length (downloads 11 GB)
 	$(BIN)/python benchmarks/published.py $(if $(PROMPTS),--prompts $(PROMPTS))

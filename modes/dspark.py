@@ -33,9 +33,12 @@ class DFlashMode(NeuralMode):
         self._block = block = read_block_spec(self.route, config, setup.spec)
         self._turns_markov_off = isinstance(config, DSparkDecodingConfig) and config.markov_rank == 0
         if (draft_len := chain_length(config, block.gamma)) > block.gamma:
+            reason = f"block_size {block.draft_width}, with sample_from_anchor {str(block.anchor_first).lower()}"
+            if block.gamma < block.draft_width - (not block.anchor_first):
+                reason = "its dspark_block_size or speculative_tokens"
             raise ConfigError(
-                f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} was trained for "
-                f"{block.gamma} drafts (block_size {block.draft_width}). Lower it, or leave it out."
+                f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} makes at most "
+                f"{block.gamma} drafts ({reason}). Leave it out; `spec-exec inspect --probe` checks the layout."
             )
         spec, size = block.layers, block.layers.hidden_size
         layers = sum(

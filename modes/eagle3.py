@@ -36,7 +36,7 @@ class Eagle3Mode(NeuralMode):
 
     def __init__(self, config: Eagle3DecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        self._eagle = eagle = read_eagle_spec(self.route, config.layer_ids, setup.spec)
+        self._eagle = eagle = read_eagle_spec(self.route, config, setup.spec)
         self._ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
         spec, size = eagle.layers, eagle.layers.hidden_size
         if config.eagle_choices:
@@ -70,7 +70,8 @@ class Eagle3Mode(NeuralMode):
         return {"gamma": self._eagle.trained_len, "draft_vocab_size": self._eagle.draft_vocab_size}
 
     def alternatives(self) -> list[dict[str, Any]]:
-        return [{self._ids_key: ids} for ids in self.neighbouring_layer_ids() if self._eagle.has_fc]
+        shifts = [{self._ids_key: ids} for ids in self.neighbouring_layer_ids() if self._eagle.has_fc]
+        return [*shifts, {"norm_before_residual": not self._eagle.norm_before_residual}]  # exporters' defaults differ
 
 
 class EagleMode(Eagle3Mode):

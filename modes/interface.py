@@ -1,5 +1,6 @@
 """What the executor knows of a speculative mode."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from spec_exec.checkpoints.routing import DrafterKind, Route
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.errors import ConfigError
 from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch, Sequences
 from spec_exec.models.target import Target
 from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
+
+logger = logging.getLogger(__name__)
 
 Ingested = TypeVar("Ingested")
 
@@ -161,8 +163,8 @@ def chain_length(config: DecodingBaseConfig, default: int, wire_drafts: int | No
     """The draft length of a mode that drafts one chain."""
     length = config.resolve_draft_len(default)
     if config.max_total_draft_tokens not in (None, length, wire_drafts):
-        raise ConfigError(
-            f"speculative_config.max_total_draft_tokens: {config.decoding_type} drafts a chain of {length}, "
-            f"not a tree of {config.max_total_draft_tokens}; remove it, and set max_draft_len"
+        logger.warning(
+            "speculative_config.max_total_draft_tokens (%d) has no effect: %s drafts a chain of %d.",
+            *(config.max_total_draft_tokens, config.decoding_type, length),
         )
     return length

@@ -28,14 +28,7 @@ class MTPMode(NeuralMode):
         spec, self._num_modules = setup.spec, count_mtp_layers(self.route.config)
         self.route.checkpoint.check_readable()
         self.route.config.check_suits(spec, depth_key="num_hidden_layers")  # replacement layers may be named
-        if config.num_nextn_predict_layers is not None:
-            effect = "is taken for max_draft_len" if config.max_draft_len is None else "gives way to max_draft_len"
-            logger.warning(
-                "speculative_config.num_nextn_predict_layers %s; the checkpoint says how many there are.", effect
-            )
-        self._shape = shape = DraftShape.read(
-            config, config.num_nextn_predict_layers or self._num_modules, spec.windows
-        )
+        self._shape = shape = DraftShape.read(config, self._num_modules, spec.windows)
         self._is_vanilla = config.use_mtp_vanilla or self._num_modules > 1
         if self._is_vanilla and shape.is_tree:
             raise ConfigError(

@@ -1,6 +1,7 @@
 """Turns a `speculative_config` into a mode. Built-in modes are found the same way as a third party's."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -25,6 +26,14 @@ def choose_mode(given: object, target: Checkpoint) -> ModeChoice | None:
     """Accepts a config object, one of `tensorrt_llm`'s, or a dict with the YAML's keys. Reads only config files."""
     if given is None:
         return None
+    choice = check_config(given, lambda: target)
+    if choice.route is None and (kind := choice.mode_class.checkpoint_kind) is not None:
+        return replace(choice, route=_route(choice.config, target, kind))
+    return choice
+
+
+def check_config(given: object, open_target: Callable[[], Checkpoint]) -> ModeChoice:
+    """Finds the mode and validates its fields. It looks at checkpoints only if the mode is not named."""
     if isinstance(given, DecodingBaseConfig):
         values = given.model_dump(include={"decoding_type", *given.model_fields_set})
     else:
@@ -34,15 +43,12 @@ def choose_mode(given: object, target: Checkpoint) -> ModeChoice | None:
         named: dict[str, Any] = {
             key: values[key] for key in ("speculative_model", "speculative_model_dir") if key in values
         }
-        found = _route(_validate(AutoDecodingConfig, named), target, None)
+        found = _route(_validate(AutoDecodingConfig, named), open_target(), None)
         values = values | {"decoding_type": found.kind} if found else _without_drafter(values)
 
     entry = _find(values["decoding_type"])
     mode = entry.load()
-    config = _validate(mode.config_class, values | {"decoding_type": entry.name})
-    if found is None and mode.checkpoint_kind is not None:
-        found = _route(config, target, mode.checkpoint_kind)
-    return ModeChoice(mode, config, found)
+    return ModeChoice(mode, _validate(mode.config_class, values | {"decoding_type": entry.name}), found)
 
 
 def _route(config: DecodingBaseConfig, target: Checkpoint, requested: DrafterKind | None) -> Route | None:

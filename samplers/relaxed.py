@@ -18,7 +18,8 @@ class RelaxedAcceptance:
         """`[rows]` bool: the draft is among the best `top_k`, and within `delta` of the best."""
         probs = logits.softmax(-1)
         rank = (logits > logits.gather(1, drafts[:, None])).sum(-1)
-        return (rank < self.top_k) & (probs.gather(1, drafts[:, None])[:, 0] >= probs.amax(-1) - self.delta)
+        own = probs.gather(1, drafts[:, None])[:, 0]
+        return (rank < self.top_k) & (own >= probs.amax(-1) - self.delta) & (own > 0)  # never a banned token
 
     def is_thinking_after(self, text: Sequence[int]) -> bool:
         """Whether the text's last marker is one that begins a thought."""

@@ -1,6 +1,6 @@
 """`SpecSampler`: draws the target's tokens and the drafter's, and decides which drafts stand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, final
 
@@ -31,6 +31,10 @@ class SampledRequest(Protocol):
     seed: int
     params: SamplingParams
 
+    @property
+    def num_predicted(self) -> int:
+        """Drafts in this step that came from its `prediction`, which the mode's length does not cap."""
+
     def commit(self, tokens: list[int]) -> None:
         """Takes one step's accepted drafts and the token after them. A token of -1 means non-finite logits."""
 
@@ -42,13 +46,14 @@ class Verification:
     slots: Tensor  # [requests]
     anchors: Tensor  # [requests] position of the newest committed token
     rows: Ragged  # one more row than drafts per request; none in the middle of a prompt
-    drafts: Tensor  # [requests, max_total_draft_tokens]
+    drafts: Tensor  # [requests, max_total_draft_tokens]; wider only for a long prediction
     tree: Tree | None = None  # else the drafts are a chain
+    max_predicted: int = 0  # the most drafts that a request has from its prediction
 
 
 @dataclass(frozen=True, slots=True)
 class SampleState:
-    tokens: Tensor  # [requests, max_draft_len + 1] the accepted drafts, then the target's own token
+    tokens: Tensor  # [requests, max_draft_len + 1, or a prediction's] the accepted drafts, then the target's own token
     counts: Tensor  # [requests] how many of those there are; 0 for a request without rows
     path: Tensor | None = None  # in a tree, the node that yielded each of `tokens`
 
@@ -110,11 +115,23 @@ class SpecSampler:
                 f"The prompt has {request.prompt_len} tokens, which leaves no room under max_seq_len "
                 f"({self.args.max_seq_len}). Shorten it, set truncate_prompt_tokens, or raise max_seq_len."
             )
-        params = request.params
-        named = {"stop_token_ids": params.stop_token_ids or [], "end_id": [max(params.end_id or 0, 0)]}
+        self.validate_params(request.params)
+
+    def validate_params(self, params: SamplingParams) -> None:
+        named: dict[str, Iterable[int] | None] = {
+            "stop_token_ids": params.stop_token_ids,
+            "end_id": [max(params.end_id or 0, 0)],
+            "bad_token_ids": params.bad_token_ids,
+            "logit_bias": params.logit_bias,
+            "prediction": None if isinstance(params.prediction, str) else params.prediction,
+        }
         for option, tokens in named.items():
-            if wrong := [token for token in tokens if not 0 <= token < self._vocab_size]:
+            if wrong := [token for token in tokens or () if not 0 <= token < self._vocab_size]:
                 raise ConfigError(f"{option}: {wrong[0]} is not a token id; ids run from 0 to {self._vocab_size - 1}.")
+        if params.embedding_bias is not None and len(params.embedding_bias) != self._vocab_size:
+            raise ConfigError(
+                f"embedding_bias: has {len(params.embedding_bias)} entries, not one per token ({self._vocab_size})."
+            )
 
     def setup_slot(self, slot: int, request: SampledRequest) -> None:
         params = request.params
@@ -129,23 +146,24 @@ class SpecSampler:
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
         """Judges the drafts against `logits`, which is `[rows, vocab]`."""
         rows, drafts, tree = verification.rows, verification.drafts, verification.tree
-        tokens = rows.by_sequence(self._draw(logits, verification), self.wire_width)
+        tokens = rows.by_sequence(self._draw(logits, verification), drafts.shape[1] + 1)
+        width = max(self.accepted_width, verification.max_predicted + 1)
         if tree is None:
             path, matches = None, acceptance.count_matches(drafts, tokens[:, :-1], rows.lengths - 1)
         else:
             path, matches = acceptance.walk_tree(tree, drafts, tokens, rows.lengths - 1)
-            tokens, path = tokens.gather(1, path), path[:, : self.accepted_width]
+            tokens, path = tokens.gather(1, path), path[:, :width]
         counts = (matches + 1) * (rows.lengths > 0)
         if self._relaxed is not None:
             slots = verification.slots
             self._is_thinking[slots] = self._relaxed.follow(self._is_thinking[slots], tokens, counts)
-        return SampleState(tokens[:, : self.accepted_width], counts, path)
+        return SampleState(tokens[:, :width], counts, path)
 
     def update_requests(self, state: SampleState, requests: Sequence[SampledRequest | None]) -> None:
         """Hands each request its tokens. `None` stands for one that had no rows, or has since left."""
         results = list(zip(requests, state.tokens.tolist(), state.counts.tolist(), strict=False))
         for request, _, count in results:
-            if request is not None and not 1 <= count <= self.accepted_width:
+            if request is not None and not 1 <= count <= max(self.accepted_width, request.num_predicted + 1):
                 raise AcceptanceBoundError(
                     f"Request {request.id} accepted {count} tokens in one step, but the bound is 1 to "
                     f"max_draft_len + 1 = {self.accepted_width}. The mode drafts deeper than it declared."
@@ -192,12 +210,12 @@ class SpecSampler:
             return self._kernels.gumbel_argmax(scores, seeds, offsets)
 
         has_draft = rows.live & (rows.offset < rows.lengths[rows.sequence] - 1)
-        index = rows.offset.clamp(max=self.args.max_draft_len - 1)
-        drafts = verification.drafts[rows.sequence, index] * has_draft
+        drafts = verification.drafts[rows.sequence, rows.offset.clamp(max=verification.drafts.shape[1] - 1)] * has_draft
         if self._draft_probs is None:
             drawn = self._kernels.gumbel_argmax(scores, seeds, offsets)
         else:
             one_hot = torch.zeros_like(scores).scatter(1, drafts[:, None], 1.0)
+            index = rows.offset.clamp(max=self.args.max_draft_len - 1)
             probs = self._draft_probs[slots, index].where(self._has_draft_probs[slots, None], one_hot)
             probs = probs.where(has_draft[:, None], 0)
             drawn = acceptance.draw_by_rejection(self._kernels, scores, drafts, probs, seeds, offsets)

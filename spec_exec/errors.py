@@ -24,6 +24,12 @@ class RequestError(SpecExecError, RuntimeError):
     """A request failed while it ran, or the executor no longer takes requests."""
 
 
+def request_error(what: str, cause: BaseException) -> RequestError:
+    error = RequestError(f"{what}: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
 @contextmanager
 def naming_item(noun: str, index: int, count: int) -> Iterator[None]:
     """Says which of several inputs a `ConfigError` is about."""

@@ -11,12 +11,11 @@ from typing import Any, Self, overload
 from tqdm.auto import tqdm
 
 from spec_exec import prompts
-from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorRequest, PyExecutor
 from spec_exec.executor.messages import DEFAULT_PRIORITY
-from spec_exec.outputs import RequestOutput
+from spec_exec.outputs import RequestOutput, check_streamable
 from spec_exec.prompts import Conversation, Prompt
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
@@ -49,7 +48,7 @@ class LLM:
             revision=revision,
             tokenizer_revision=tokenizer_revision,
         )
-        self._executor = PyExecutor(LlmArgs(**options))
+        self._executor = PyExecutor(options)
         weakref.finalize(self, self._executor.shutdown)
         self.args = self._executor.args
         self.tokenizer = self._executor.tokenizer
@@ -166,15 +165,17 @@ class LLM:
         for index, (prompt, own, salt, priority) in enumerate(zip(batch, *columns, strict=True)):
             with naming_item("Prompt", index, len(batch)):
                 sampling = SamplingParams() if own is None else SamplingParams.coerce(own)
+                check_streamable(sampling, streaming)
                 text, token_ids = prompts.encode(prompt, sampling, self.tokenizer)
-            output = RequestOutput(text, token_ids[-(sampling.truncate_prompt_tokens or 0) :], sampling.n, streaming)
+            output = RequestOutput(text, token_ids[-(sampling.truncate_prompt_tokens or 0) :], sampling, streaming)
             outputs.append(output)
-            for sample in range(sampling.n):
+            for sample in range(sampling.num_samples):
                 requests.append(ExecutorRequest(token_ids, sampling, streaming, priority, salt, sample))
                 listeners.append(partial(output._receive, sample))
+        counts = [len(output.outputs) for output in outputs]  # before any can finish, and keep only its best
         ids = iter(self._executor.enqueue_requests(requests, listeners))
-        for output in outputs:
-            own_ids = [next(ids) for _ in output.outputs]
+        for output, count in zip(outputs, counts, strict=True):
+            own_ids = [next(ids) for _ in range(count)]
             output._start(own_ids[0], partial(self._cancel, own_ids))
         return outputs
 

@@ -12,7 +12,7 @@ from spec_exec.config.drafters import (
     SAEnhancerConfig,
 )
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
-from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.config.sampling_params import GuidedDecodingParams, SamplingParams
 from spec_exec.config.speculative import (
     AutoDecodingConfig,
     DecodingBaseConfig,
@@ -24,6 +24,7 @@ from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor, Sp
 from spec_exec.llm import LLM
 from spec_exec.outputs import CompletionOutput, RequestOutput
 from spec_exec.samplers import SpecSampler
+from spec_exec.samplers.logprobs import Logprob
 
 __all__ = [
     "LLM",
@@ -42,9 +43,11 @@ __all__ = [
     "EagleDecodingConfig",
     "ExecutorRequest",
     "ExecutorResponse",
+    "GuidedDecodingParams",
     "InsufficientMemoryError",
     "KvCacheConfig",
     "LlmArgs",
+    "Logprob",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
     "PARDDecodingConfig",

@@ -6,10 +6,15 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
+from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.errors import ConfigError
+from spec_exec.executor import ExecutorResponse, RequestPerfMetrics, SpeculativeDecodingStats
 from spec_exec.executor.messages import FinishReason
+from spec_exec.samplers.logprobs import TokenLogprobs
+
+Sample = TypeVar("Sample", "CompletionOutput", ExecutorResponse)
 
 
 @dataclass
@@ -23,6 +28,11 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     speculative_decoding: SpeculativeDecodingStats = field(default_factory=SpeculativeDecodingStats)
     draft_spans: list[tuple[int, int]] = field(default_factory=list, repr=False)  # of `text`, from accepted drafts
+    cumulative_logprob: float | None = None
+    logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
+    prompt_logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
+    request_perf_metrics: RequestPerfMetrics | None = field(default=None, repr=False, compare=False)
+    logprobs_diff: list[TokenLogprobs] = field(default_factory=list, repr=False, compare=False)
     text_diff: str = field(default="", repr=False, compare=False)
     token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
 
@@ -31,13 +41,28 @@ class CompletionOutput:
         return len(self.token_ids)
 
 
+def keep_best(samples: list[Sample], count: int) -> list[Sample]:
+    """For `best_of`: the likeliest samples, best first."""
+    if len(samples) <= count:
+        return samples
+    return sorted(samples, key=lambda sample: -(sample.cumulative_logprob or 0))[:count]
+
+
+def check_streamable(params: SamplingParams, streaming: bool) -> None:
+    if streaming and params.num_samples > params.n:
+        raise ConfigError("best_of: the best samples are known only at the end, so they cannot be streamed; use n.")
+
+
 class RequestOutput:
     """Wait with `result()` or `await`; when streaming, iterate with `for` or `async for`.
 
     A streaming output changes only when its reader asks for more, so `text_diff` never skips or repeats.
     """
 
-    def __init__(self, prompt: str | None, prompt_token_ids: list[int], num_samples: int, streaming: bool) -> None:
+    def __init__(
+        self, prompt: str | None, prompt_token_ids: list[int], params: SamplingParams, streaming: bool
+    ) -> None:
+        num_samples, self._num_kept, self._keeps_metrics = params.num_samples, params.n, params.return_perf_metrics
         self.request_id = 0
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
@@ -46,7 +71,7 @@ class RequestOutput:
         self.cached_tokens = 0
 
         self._streaming = streaming
-        self._steps = [0] * num_samples
+        self._steps, self._num_tokens = [0] * num_samples, 0
         self._error: Exception | None = None
         self._aborted = False
         self._cancel: Callable[[], None] | None = None  # also keeps the `LLM` alive while the request runs
@@ -62,7 +87,7 @@ class RequestOutput:
 
     @property
     def avg_decoded_tokens_per_iter(self) -> float:
-        return sum(output.length for output in self.outputs) / (sum(self._steps) or 1)
+        return self._num_tokens / (sum(self._steps) or 1)
 
     def result(self, timeout: float | None = None) -> Self:
         """Raises `TimeoutError` after `timeout` seconds, and the request goes on; or `RequestError` if it failed."""
@@ -145,10 +170,14 @@ class RequestOutput:
             responses = [self._unread.popleft() for _ in range(min(count, len(self._unread)))]
             if responses and self._streaming:
                 for output in self.outputs:
-                    output.text_diff, output.token_ids_diff = "", []
+                    output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
             for index, response in responses:
                 self._apply(self.outputs[index], response)
-            self.finished = self._has_ended() and not self._unread
+            if self._has_ended() and not self._unread:
+                self.outputs = keep_best(self.outputs, self._num_kept)
+                for index, output in enumerate(self.outputs):
+                    output.index = index
+                self.finished = True
             return bool(responses)
 
     def _apply(self, output: CompletionOutput, response: ExecutorResponse) -> None:
@@ -159,7 +188,15 @@ class RequestOutput:
         output.draft_spans += response.draft_spans
         output.finish_reason, output.stop_reason = response.finish_reason, response.stop_reason
         output.speculative_decoding = response.speculative_decoding
+        if response.logprobs is not None:
+            output.logprobs = output.logprobs or []
+            output.logprobs += response.logprobs
+            output.logprobs_diff += response.logprobs
+        output.prompt_logprobs = output.prompt_logprobs or response.prompt_logprobs
+        output.cumulative_logprob = response.cumulative_logprob
+        output.request_perf_metrics = response.perf_metrics if self._keeps_metrics else None
         self._steps[output.index] = response.decoding_iter
+        self._num_tokens += len(response.token_ids)
         self._error = self._error or response.error
         if output.index == 0:
             self.cached_tokens = response.cached_tokens

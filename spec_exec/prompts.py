@@ -4,9 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jinja2 import TemplateError
-
-from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
 
@@ -45,6 +43,13 @@ def render_chat(
     messages: Conversation, tokenizer: "Tokenizer | None", template: str | None, template_kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The conversation as a prompt, ready for the assistant's turn."""
+    text = apply_template(messages, tokenizer, template, template_kwargs)
+    return {"prompt": text, "prompt_token_ids": _tokenize(text, tokenizer, add_special_tokens=False)}  # it has its own
+
+
+def apply_template(
+    messages: Conversation, tokenizer: "Tokenizer | None", template: str | None, template_kwargs: Mapping[str, Any]
+) -> str:
     if tokenizer is None or not (template or tokenizer.chat_template):
         raise ConfigError(
             "This model has no chat template. Send the prompt as it is (`generate`, or --raw), or pass chat_template."
@@ -56,19 +61,12 @@ def render_chat(
         raise ConfigError(f"A conversation should be a list of dicts with a role and content, not {messages!r:.80}.")
     options = {"add_generation_prompt": True, **template_kwargs, "tokenize": False}
     try:
-        text = str(tokenizer.apply_chat_template([dict(item) for item in messages], chat_template=template, **options))
-    except (TemplateError, TypeError, ValueError) as error:
+        return str(tokenizer.apply_chat_template([dict(item) for item in messages], chat_template=template, **options))
+    except Exception as error:  # a template is a program, and may fail in any way
         raise ConfigError(f"The chat template refused the conversation: {error}") from None
-    return {"prompt": text, "prompt_token_ids": _tokenize(text, tokenizer, add_special_tokens=False)}  # it has its own
 
 
 def _tokenize(text: str, tokenizer: "Tokenizer | None", add_special_tokens: bool) -> list[int]:
-    if tokenizer is None:
-        raise ConfigError("A text prompt needs a tokenizer. Send token ids, or unset skip_tokenizer_init.")
     if not text:
         raise ConfigError("The prompt is empty. Give some text.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ConfigError(f"The prompt is not valid Unicode at character {error.start}. Send it as UTF-8.") from None
-    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    return encode_text(tokenizer, text, "The prompt", add_special_tokens=add_special_tokens)

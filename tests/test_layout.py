@@ -10,7 +10,7 @@ from tiny_models import TARGET
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("errors", "host", "config", "kernels", "checkpoints", "models", "samplers", "modes", "executor"),
-    *("prompts", "outputs", "llm", "llmapi", "__init__", "cli"),
+    *("prompts", "outputs", "llm", "llmapi", "__init__", "serve", "cli"),
 ]
 MODE_INTERFACE = {"spec_exec.modes", "spec_exec.modes.registry"}
 
@@ -50,7 +50,7 @@ assert "torch" not in sys.modules
 assert not importlib.util.find_spec("samplers") and not importlib.util.find_spec("modes")
 llm = spec_exec.LLM({str(TARGET)!r})
 llm.generate_async([1], spec_exec.SamplingParams(max_tokens=None, ignore_eos=True))  # still running at exit
-assert not {{"fastapi", "uvicorn", "mpi4py", "tensorrt_llm"}} & sys.modules.keys()
+assert not {{"fastapi", "uvicorn", "prometheus_client", "mpi4py", "tensorrt_llm"}} & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -103,16 +103,16 @@ def _setting(config: DrafterConfig, key: str, kind: type[T], default: T) -> T:
 
 def _lengths(config: DrafterConfig, options: DFlashDecodingConfig, anchor_first: bool) -> tuple[int, int]:
     """The block's width, and gamma: `dspark_block_size`, else `speculative_tokens`, else all that the block drafts."""
-    idle_slots, explicit, proposed = (
-        int(not anchor_first),
-        config.get("dspark_block_size", int),
-        config.speculative_tokens(),
-    )
+    idle_slots = int(not anchor_first)
+    explicit = config.get("dspark_block_size", int)
+    proposed = config.speculative_tokens()
     stated = _first(config, [key for key in spellings("block_size") if key != "dspark_block_size"], int)
     if stated:
         width = stated[1]
-    elif fallback := explicit or proposed or options.block_size:
-        width = fallback + idle_slots
+    elif drafts := explicit or proposed:
+        width = drafts + idle_slots
+    elif options.block_size:
+        width = options.block_size
     elif "speculators_model_type" in config.raw:
         width = _SPECULATORS_BLOCK_SIZE
     else:
@@ -122,7 +122,7 @@ def _lengths(config: DrafterConfig, options: DFlashDecodingConfig, anchor_first:
     if most < 1 or (explicit is not None and not 1 <= explicit <= most):
         problem = f"block_size is {width}" if explicit is None else f"dspark_block_size is {explicit}"
         raise config.refusal(f"{problem}, but a block of {width} in the {layout} layout makes {most} drafts.")
-    if explicit is None and proposed not in (None, most):
+    if explicit is None and proposed is not None and (proposed > most or proposed == width - 1 != most):
         logger.warning(
             "%s proposes %d tokens, but its block of %d makes %d in the %s layout. If few drafts are accepted, "
             "sample_from_anchor is probably wrong.",
@@ -149,27 +149,27 @@ def _masks(config: DrafterConfig, layers: DecoderSpec) -> tuple[BlockMask, ...]:
 def _taps(
     config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec, target: DecoderSpec
 ) -> tuple[int, ...]:
-    found = _first(config, [key for key in spellings("target_layer_ids") if config.layer_ids(key)], list)
-    if found:
-        key, ids = found
-    elif options.target_layer_ids or (
-        "DFlashDraftModel" in config.architectures and "speculators_model_type" not in config.raw
-    ):
-        depth, count = target.num_layers, layers.num_layers  # z-lab's default: spread evenly
-        key = "the default for target_layer_ids"
-        ids = [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
-    else:
-        raise config.refusal(
-            "it has no target_layer_ids or aux_hidden_state_layer_ids. Set speculative_config.target_layer_ids."
-        )
-    if options.target_layer_ids:
-        key, ids = (
-            "speculative_config.target_layer_ids",
-            config.override("target_layer_ids", options.target_layer_ids, ids),
-        )
-    elif taps := config.layer_ids("aux_hidden_state_layer_ids"):  # equal to the ids, but the key that the user can find
-        config.taps("aux_hidden_state_layer_ids", taps, 0, target)
-    return config.taps(key, ids, 1, target)
+    own = _own_ids(config, layers.num_layers, target.num_layers)
+    if given := options.target_layer_ids:
+        config.override("target_layer_ids", given, own and [index + own[2] - 1 for index in own[1]])
+        return config.taps("speculative_config.target_layer_ids", given, 1, target)
+    if own is None:
+        raise config.refusal("it has no target_layer_ids. Give them as speculative_config.target_layer_ids.")
+    return config.taps(*own, target)
+
+
+def _own_ids(config: DrafterConfig, count: int, depth: int) -> tuple[str, list[int], int] | None:
+    """The key, its ids, and what turns them into taps, for a drafter of `count` layers."""
+    outputs = _first(config, [key for key in spellings("target_layer_ids") if config.layer_ids(key)], list)
+    if taps := config.layer_ids(key := "aux_hidden_state_layer_ids"):
+        config.agreed({key: [tap - 1 for tap in taps]} | dict([outputs] if outputs else []))
+        return key, taps, 0
+    if outputs:
+        return *outputs, 1
+    if "DFlashDraftModel" not in config.architectures or "speculators_model_type" in config.raw:
+        return None
+    spread = [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
+    return "z-lab's default for target_layer_ids", spread, 1
 
 
 def _mask_token(config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec) -> int:

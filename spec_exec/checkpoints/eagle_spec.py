@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafter_config import DrafterConfig
 from spec_exec.checkpoints.routing import Route
+from spec_exec.config.drafters import Eagle3DecodingConfig
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,8 @@ class EagleSpec:
     norm_output: bool  # the next draft row gets the output after the final norm
 
 
-def read_eagle_spec(route: Route, layer_ids: list[int] | None, target: DecoderSpec) -> EagleSpec:
-    """`layer_ids`, if given, count layers' outputs and outrank the checkpoint's."""
-    config = route.config
+def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: DecoderSpec) -> EagleSpec:
+    config, layer_ids = route.config, options.layer_ids
     route.checkpoint.check_readable()
     # The authors' layout has Llama layers whatever the target's family, which its model_type may repeat.
     family = (
@@ -57,7 +57,9 @@ def read_eagle_spec(route: Route, layer_ids: list[int] | None, target: DecoderSp
         has_fc=has_fc,
         norm_before_fc=flag("norm_before_fc"),
         fc_norm=flag("fc_norm"),
-        norm_before_residual=flag("norm_before_residual"),
+        norm_before_residual=config.override(
+            "norm_before_residual", options.norm_before_residual, flag("norm_before_residual")
+        ),
         norm_output=flag("norm_output"),
     )
 
@@ -72,12 +74,10 @@ def _taps(config: DrafterConfig, layer_ids: list[int] | None, target: DecoderSpe
 
 def _own_ids(config: DrafterConfig, depth: int) -> tuple[str, list[int], int]:
     """The key, its ids, and what turns them into taps."""
-    outputs, inputs = config.layer_ids("target_layer_ids"), config.layer_ids(_AUX_IDS)
-    config.agreed({"target_layer_ids": outputs and [index + 1 for index in outputs], _AUX_IDS: inputs})
-    if outputs:
-        return "target_layer_ids", outputs, 1
-    if inputs:
-        return _AUX_IDS, inputs, 0
+    shifts = {"target_layer_ids": 1, _AUX_IDS: 0, "aux_hidden_state_layer_ids": 0}
+    stated = [(key, ids, shift) for key, shift in shifts.items() if (ids := config.layer_ids(key))]
+    if config.agreed({key: [index + shift for index in ids] for key, ids, shift in stated}):
+        return stated[0]
     if nested := config.layer_ids(key := f"eagle_config.{_AUX_IDS}"):
         shift = int(nested[0] != 2 and depth not in nested)
         logger.warning(

@@ -60,6 +60,11 @@ def route(target: Checkpoint, draft: Checkpoint | None, requested: DrafterKind |
     config = speculators.flatten(DrafterConfig(checkpoint.config, checkpoint.name))
     kind, reason, variant = _detect(config, checkpoint, checkpoint is target, requested)
     found = Route(checkpoint, config, kind, reason, variant)
+    is_whole_model = kind in (DrafterKind.LANGUAGE_MODEL, DrafterKind.PARD, DrafterKind.MTP)
+    if checkpoint is target and not is_whole_model and variant is not DSparkVariant.DEEPSEEK_V4:
+        raise ConfigError(
+            f"{target.name} is a {kind} drafter ({reason}). Name its target as the model, and it as the draft."
+        )
     if requested is None:
         return None if draft is None and kind is DrafterKind.LANGUAGE_MODEL else found
     if requested is not kind:

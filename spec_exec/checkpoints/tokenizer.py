@@ -1,10 +1,11 @@
 """Loads tokenizers, and checks that a drafter's agrees with its target's."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.errors import CheckpointError
+from spec_exec.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# Byte-level BPE spells printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_BY_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
+}
 
 
 def load_tokenizer(name: str, revision: str | None = None, *, use_fast: bool = True) -> Tokenizer:
@@ -39,6 +45,31 @@ def end_of_sequence_ids(checkpoint: Checkpoint, tokenizer: "Tokenizer | None") -
     listed = (checkpoint.read_json("generation_config.json") or checkpoint.config).get("eos_token_id")
     ids = [*(listed if isinstance(listed, list) else [listed]), None if tokenizer is None else tokenizer.eos_token_id]
     return frozenset(token for token in ids if isinstance(token, int))
+
+
+def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_special_tokens: bool = False) -> list[int]:
+    if tokenizer is None:
+        raise ConfigError(f"{what} is text, which needs a tokenizer. Send token ids, or unset skip_tokenizer_init.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{what} is not valid Unicode at character {error.start}. Send it as UTF-8.") from None
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token adds in the middle of a text, even if that is only a part of a character."""
+    once, twice = (
+        str(tokenizer.decode([token] * count, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        for count in (1, 2)
+    )
+    if "\N{REPLACEMENT CHARACTER}" in once:
+        piece = str(tokenizer.convert_ids_to_tokens(token))
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if all(character in _BYTE_BY_CHARACTER for character in piece):
+            return bytes(_BYTE_BY_CHARACTER[character] for character in piece)
+    return twice[len(once) :].encode()  # some decoders drop the space before a text's first token
 
 
 def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:

@@ -9,7 +9,6 @@ import yaml
 from typer import Argument, Option
 
 from spec_exec.cli.options import flag, json_object, llm_options
-from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 from spec_exec.host import available_memory, format_bytes
 
@@ -52,7 +51,7 @@ def inspect(
         if raw and template_kwargs:
             raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
         options = llm_options(config, draft, max_draft_len, auto=True, model=model, revision=revision, dtype=dtype)
-        blueprint = _describe(LlmArgs(**options), report)
+        blueprint = _describe(options, report)
         show()
         if probe:
             from spec_exec.cli.probe import Workload, run_probe
@@ -70,13 +69,15 @@ def inspect(
             print()
 
 
-def _describe(args: LlmArgs, report: dict[str, Any]) -> "Blueprint":
+def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     """Fills in `report` step by step, so that a refusal comes with all that was found before it."""
     from spec_exec.checkpoints.source import Checkpoint  # slow, so only once the command line has passed
     from spec_exec.checkpoints.tokenizer import has_tokenizer
+    from spec_exec.executor.arguments import parse_args
     from spec_exec.executor.blueprint import Blueprint
     from spec_exec.modes.registry import choose_mode
 
+    args = parse_args(options)
     checkpoint = Checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None

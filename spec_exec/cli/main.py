@@ -9,11 +9,20 @@ import typer
 import spec_exec
 from spec_exec.cli.generate import generate
 from spec_exec.cli.inspect import inspect
+from spec_exec.cli.serve import serve
 from spec_exec.errors import SpecExecError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_REMEMBERED_NOTICES = 1000
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
+)
 app.command(no_args_is_help=True)(generate)
 app.command(no_args_is_help=True)(inspect)
+app.command(no_args_is_help=True)(serve)
 
 
 def _print_version(asked: bool) -> None:
@@ -30,15 +39,18 @@ def _root(
 
 
 class _Once(logging.Filter):
-    """A command may load a model more than once."""
+    """A command may load a model more than once, and many requests may earn the same notice."""
 
     def __init__(self) -> None:
         super().__init__()
         self._seen: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
         is_new = record.getMessage() not in self._seen
-        self._seen.add(record.getMessage())
+        if len(self._seen) < _REMEMBERED_NOTICES:
+            self._seen.add(record.getMessage())
         return is_new
 
 

@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def flag(name: str, help_text: str, panel: str, *aliases: str) -> Any:
-    """TensorRT-LLM spells flags with underscores, so both spellings work."""
-    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}", *aliases])
-    return Option(*spellings, help=help_text, rich_help_panel=panel)
+def flag(name: str, help_text: str, panel: str, *aliases: str, hidden: bool = False) -> Any:
+    """TensorRT-LLM spells flags with underscores, so both spellings work. `--help` shows the one with dashes."""
+    names = (f"--{name}", *aliases)
+    return Option(
+        *dict.fromkeys(each.replace("_", "-") for each in names), help=help_text, rich_help_panel=panel, hidden=hidden
+    )
 
 
 def llm_options(
     config: Path | None, draft: str | None, max_draft_len: int | None, *, auto: bool = False, **flags: Any
 ) -> dict[str, Any]:
     """With `auto`, there is always a `speculative_config`."""
-    options = _override(read_options(config) if config else {}, flags)
+    options = override(read_options(config) if config else {}, flags)
     if auto and not options.get("speculative_config"):
         options["speculative_config"] = {"decoding_type": "AUTO"}
     if draft is None and max_draft_len is None:
@@ -39,7 +41,7 @@ def llm_options(
     if "speculative_model_dir" in speculative:
         speculative.setdefault("speculative_model", speculative.pop("speculative_model_dir"))
     typed = {"speculative_model": draft, "max_draft_len": max_draft_len}
-    return options | {"speculative_config": _override(speculative, typed)}
+    return options | {"speculative_config": override(speculative, typed)}
 
 
 def json_object(flag: str, text: str | None) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def as_chat(llm: "LLM", text: str, template_kwargs: dict[str, Any]) -> "Prompt":
     return llm.chat_prompt([{"role": "user", "content": text}], chat_template_kwargs=template_kwargs)
 
 
-def _override(options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+def override(options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     typed = {key: value for key, value in flags.items() if value is not None}
     for key, value in typed.items():
         if options.get(key) not in (None, value):

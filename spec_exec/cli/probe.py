@@ -3,13 +3,13 @@
 import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from spec_exec.cli.options import as_chat
 from spec_exec.config.sampling_params import SamplingParams
-from spec_exec.errors import ConfigError
+from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.blueprint import Blueprint
 from spec_exec.llm import LLM
 
@@ -19,10 +19,13 @@ _PROMPTS = (
     "Explain why the sky is blue.",
     "Write a short letter that thanks a friend for a book.",
 )
-_GOOD_FIRST_SHARE = 0.75  # well above the run-time warning's bar: an alternative costs only time
+_GOOD_SHARE = 0.75  # well above the run-time warning's bar: an alternative costs only time
 _CLEARLY_BETTER = 1.1
-# These hide or thin out the drafter's own drafts.
-_NOT_PROBED = ("sa_config", "use_sa_spec", "sa_spec_threshold", "max_concurrency")
+# These replace or thin out the drafter's guesses, or hide wrong ones among branches.
+_NOT_PROBED = (
+    *("sa_config", "use_sa_spec", "sa_spec_threshold", "max_concurrency"),
+    *("use_dynamic_tree", "dynamic_tree_max_topK", "max_total_draft_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,24 @@ class Trial:
     accept_length: float
     acceptance_by_position: list[float]  # the share of steps that accept at least that many drafts
 
+    @property
+    def is_good(self) -> bool:
+        """Of the first drafts, and of all drafts that follow accepted ones, most are accepted."""
+        shares = self.acceptance_by_position
+        return min(shares[0], sum(shares) / (1 + sum(shares[:-1]))) >= _GOOD_SHARE
+
 
 def run_probe(options: dict[str, Any], blueprint: Blueprint, workload: Workload) -> dict[str, Any]:
     given = dict(options["speculative_config"])
     trials = [own := _measure(options, given, {}, workload)]
-    is_good = own.acceptance_by_position[0] >= _GOOD_FIRST_SHARE
+    is_good = own.is_good
     with _without_notices():
         for changes in [] if is_good or blueprint.mode is None else blueprint.mode.alternatives():
-            try:
-                trials.append(_measure(options, given, changes, workload))
-            except ConfigError:  # the other layout may be one draft short of the length that was asked for
-                trials.append(_measure(options, given, changes | {"max_draft_len": None}, workload))
+            # The other layout may be a draft short of the length that was asked for, or ruled out by the config.
+            for attempt in changes, changes | dict.fromkeys(("max_draft_len", "draft_len_schedule")):
+                with suppress(ConfigError, CheckpointError):
+                    trials.append(_measure(options, given, attempt, workload))
+                    break
 
     best, better = max(trials, key=lambda trial: trial.accept_length), None
     if best.accept_length > _CLEARLY_BETTER * own.accept_length:
@@ -60,7 +70,7 @@ def run_probe(options: dict[str, Any], blueprint: Blueprint, workload: Workload)
     elif is_good:
         verdict = "The drafter works."
     else:
-        verdict = "No other reading does better. If that is too little, the drafter may not suit this target or text."
+        verdict = "No other reading does clearly better. If this is too little, the drafter may not suit the text."
     return {"trials": [asdict(trial) for trial in trials], "verdict": verdict, "better": better}
 
 

@@ -1,14 +1,17 @@
 """The `speculative_config` of each mode that loads a drafter. What is left unset comes from its checkpoint."""
 
 import json
+import logging
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from spec_exec.config.options import Location, Options, Unsupported
-from spec_exec.config.speculative import AutoDecodingConfig, DecodingBaseConfig
+from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 MarkovHeadType = Literal["vanilla", "gated", "rnn"]
 LayerIds = Annotated[list[int], Field(min_length=1)]
@@ -28,8 +31,6 @@ class NeuralDecodingConfig(DecodingBaseConfig):
     sa_config: SAEnhancerConfig | None = None
     use_sa_spec: bool = False  # with the next, the older spelling of `sa_config`
     sa_spec_threshold: PositiveInt | None = None
-
-    unsupported: ClassVar[Mapping[str, Unsupported]] = AutoDecodingConfig.unsupported
 
     @property
     def enhancer(self) -> SAEnhancerConfig | None:
@@ -105,6 +106,7 @@ class Eagle3DecodingConfig(TreeDecodingConfig):
     decoding_type: str = "Eagle3"
     speculative_model: Location
     target_layer_ids: LayerIds | None = None
+    norm_before_residual: bool | None = None
     eagle3_layers_to_capture: Annotated[set[int], Field(min_length=1)] | None = None  # the same, as a set
     eagle_choices: (
         Annotated[list[Annotated[list[NonNegativeInt], Field(min_length=1)]], Field(min_length=1, max_length=1024)]
@@ -154,7 +156,6 @@ class MTPDecodingConfig(TreeDecodingConfig):
     """The multi-token prediction layers that ship with the target draft."""
 
     decoding_type: str = "MTP"
-    num_nextn_predict_layers: Annotated[int, Field(ge=1, le=1024)] | None = None  # the older name of `max_draft_len`
     use_mtp_vanilla: bool = False
     use_relaxed_acceptance_for_thinking: bool = False
     relaxed_topk: PositiveInt = 1
@@ -163,6 +164,14 @@ class MTPDecodingConfig(TreeDecodingConfig):
     end_thinking_phase_token: NonNegativeInt = 128799
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {"mtp_eagle_one_model"}
+
+    def __init__(self, /, **given: Any) -> None:
+        if (older := given.pop("num_nextn_predict_layers", None)) is not None:
+            is_used = given.get("max_draft_len") is None
+            effect = "is taken for max_draft_len" if is_used else "gives way to max_draft_len"
+            logger.warning("num_nextn_predict_layers %s; the checkpoint says how many layers there are.", effect)
+            given |= {"max_draft_len": older} if is_used else {}
+        super().__init__(**given)
 
     @model_validator(mode="after")
     def _check_relaxed(self) -> Self:

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from spec_exec.config.options import Location, Options, Unsupported
+from spec_exec.config.options import Location, Options, Unsupported, as_mapping
 from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +90,20 @@ class LlmArgs(Options):
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
     speculative_config: dict[str, Any] | DecodingBaseConfig | None = None  # a dict's class comes from its mode
+    max_prediction_len: Annotated[int, Field(ge=1, le=1024)] = 32  # tokens of a `prediction` that a step verifies
+
+    generation_config: Literal["trtllm", "auto"] = "trtllm"
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance serves all three
+    reasoning_parser: Literal["auto", "deepseek-r1", "qwen3"] | None = None  # all read <think> in the same way
+    env_overrides: dict[str, str | int | float | bool] | None = None
 
     stream_interval: PositiveInt = 1
     print_iter_log: bool = False
     enable_iter_perf_stats: bool = False
     max_stats_len: Annotated[int, Field(ge=-1)] = 1000
+    enable_iter_req_stats: bool = False
+    return_perf_metrics: bool = False
+    perf_metrics_max_requests: NonNegativeInt = 0
 
     aliases: ClassVar[Mapping[str, str]] = {"hf_revision": "revision"}
     tuning_keys: ClassVar[frozenset[str]] = frozenset(
@@ -105,6 +115,7 @@ class LlmArgs(Options):
             *("prefill_cuda_graph_backend", "prefill_capture_num_tokens", "garbage_collection_gen0_threshold"),
             *("batch_wait_timeout_ms", "batch_wait_timeout_iters", "batch_wait_max_tokens_ratio"),
             *("sampler_type", "telemetry_config", "disable_mm_encoder", "pytorch_backend_config"),
+            *("moe_cluster_parallel_size", "use_cute_dsl_*"),
         }
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
@@ -114,18 +125,28 @@ class LlmArgs(Options):
                 *("quantization", "quant_config", "force_dynamic_quantization", "sparse_attention_config"),
                 *("kv_cache_compression_config", "enable_lora", "lora_config", "model_kwargs", "custom_tokenizer"),
                 *("batched_logits_processor", "post_processor_hook", "cache_transceiver_config", "encode_only"),
-                *("kv_connector_config", "orchestrator_type", "guided_decoding_backend", "reasoning_parser"),
-                *("env_overrides", "enable_iter_req_stats", "return_perf_metrics", "perf_metrics_max_requests"),
+                *("kv_connector_config", "orchestrator_type"),
             ),
-            Unsupported((False,)),
+            Unsupported((False, {})),
         ),
         "backend": Unsupported(("pytorch",)),
         "max_beam_width": Unsupported((1,), "there is no beam search; set it to 1"),
         "load_format": Unsupported(("auto",)),
         "checkpoint_format": Unsupported(("HF",)),
-        "generation_config": Unsupported(("trtllm",), "pass sampling settings with each request"),
-        "kv_cache_free_gpu_memory_fraction": Unsupported((), "write it as kv_cache_config.free_gpu_memory_fraction"),
     }
+
+    def __init__(self, /, **given: Any) -> None:
+        if (fraction := given.pop("kv_cache_free_gpu_memory_fraction", None)) is not None:  # the older place for it
+            cache = given.get("kv_cache_config") or {}
+            cache = (
+                cache.model_dump(exclude_unset=True)
+                if isinstance(cache, KvCacheConfig)
+                else as_mapping(cache, "kv_cache_config")
+            )
+            if cache.setdefault("free_gpu_memory_fraction", fraction) != fraction:
+                raise ConfigError("kv_cache_free_gpu_memory_fraction: differs from that in kv_cache_config; keep one")
+            given["kv_cache_config"] = cache
+        super().__init__(**given)
 
     @property
     def token_budget(self) -> int:
@@ -138,6 +159,11 @@ class LlmArgs(Options):
         if not (value is None or isinstance(value, Mapping | DecodingBaseConfig)):
             raise ValueError("should be a config object or a mapping of its keys")
         return value
+
+    @field_validator("reasoning_parser", "guided_decoding_backend", mode="before")
+    @classmethod
+    def _fold_name(cls, value: object) -> object:
+        return value.lower().replace("_", "-") if isinstance(value, str) else value
 
     @field_validator("dtype", mode="before")
     @classmethod

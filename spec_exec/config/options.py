@@ -6,6 +6,9 @@ import enum
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -37,7 +40,7 @@ class Options(BaseModel):
     )
 
     aliases: ClassVar[Mapping[str, str]] = {}
-    tuning_keys: ClassVar[frozenset[str]] = frozenset()  # cannot change results, so a notice is enough
+    tuning_keys: ClassVar[frozenset[str]] = frozenset()  # cannot change results, so a notice is enough; may end in *
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     def __init__(self, /, **given: Any) -> None:
@@ -45,7 +48,7 @@ class Options(BaseModel):
         ignored = []
         for spelling, value in given.items():
             key = self.aliases.get(spelling, spelling)
-            if key in self.tuning_keys:
+            if any(fnmatchcase(key, pattern) for pattern in self.tuning_keys):
                 ignored.append(key)
             elif not self._is_default(key, value):
                 value = _from_tensorrt_llm(value)
@@ -53,11 +56,10 @@ class Options(BaseModel):
                     raise ConfigError(f"{key}: given twice with different values, also under an alias; keep one")
                 values[key] = value
         try:
-            super().__init__(**values)
+            with _one_notice(ignored):
+                super().__init__(**values)
         except ValidationError as error:
             raise ConfigError("\n".join(self._describe(error))) from None
-        if ignored:
-            logger.warning("These TensorRT-LLM tuning options have no effect here: %s.", ", ".join(ignored))
 
     def __setattr__(self, name: str, value: Any) -> None:
         try:
@@ -72,9 +74,9 @@ class Options(BaseModel):
 
     @classmethod
     def _is_default(cls, key: str, value: object) -> bool:
-        if key in cls.unsupported:
+        if key in cls.unsupported and key not in cls.model_fields:
             neutral = cls.unsupported[key].neutral
-            return value is None or (isinstance(value, str | int | float | list) and value in neutral)
+            return value is None or (isinstance(value, str | int | float | list | dict) and value in neutral)
         field = cls.model_fields.get(key)  # `null` asks for the default, unless None has a meaning of its own
         return value is None and field is not None and type(None) not in get_args(field.annotation)
 
@@ -100,6 +102,25 @@ class Options(BaseModel):
         close = difflib.get_close_matches(key, [*cls.model_fields, *cls.tuning_keys, *cls.unsupported], n=1)
         remedy = f"did you mean {close[0]}?" if close else f"the options are {', '.join(cls.model_fields)}"
         return f"unknown option; {remedy}"
+
+
+_ignored_keys: ContextVar[list[str] | None] = ContextVar("ignored_keys", default=None)
+
+
+@contextmanager
+def _one_notice(ignored: list[str]) -> Iterator[None]:
+    """Nested options add their keys to the notice of the outermost."""
+    if (outer := _ignored_keys.get()) is not None:
+        outer += ignored
+        yield
+        return
+    token = _ignored_keys.set(ignored)
+    try:
+        yield
+    finally:
+        _ignored_keys.reset(token)
+    if ignored:
+        logger.warning("These TensorRT-LLM tuning options have no effect here: %s.", ", ".join(ignored))
 
 
 def as_mapping(value: object, name: str) -> dict[str, Any]:

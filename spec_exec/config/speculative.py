@@ -25,8 +25,15 @@ class DecodingBaseConfig(Options):
         {"allow_advanced_sampling", "advanced_sampling_mode", "enable_penalty"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "acceptance_rate_window_size": Unsupported((0,)),
-        "acceptance_rate_threshold": Unsupported(),
+        **dict.fromkeys(
+            (
+                "acceptance_rate_window_size",
+                "acceptance_rate_threshold",
+                "acceptance_window",
+                "acceptance_length_threshold",
+            ),
+            Unsupported((0,), "remove it; max_concurrency and draft_len_schedule turn drafting down"),
+        ),
         "rejection_sample_method": Unsupported(("standard",)),
         "load_format": Unsupported(("auto",)),
         "speculative_model": Unsupported((), "this decoding_type has no draft model; remove it, or use Draft_Target"),
@@ -92,7 +99,3 @@ class AutoDecodingConfig(DecodingBaseConfig):
 
     decoding_type: str = "AUTO"
     speculative_model: Location | None = None
-
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        key: rule for key, rule in DecodingBaseConfig.unsupported.items() if key != "speculative_model"
-    }

@@ -1,6 +1,19 @@
 """The loop that batches requests, and the step that it runs."""
 
-from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, SpeculativeDecodingStats
+from spec_exec.executor.messages import (
+    ExecutorRequest,
+    ExecutorResponse,
+    ExecutorStatus,
+    RequestPerfMetrics,
+    SpeculativeDecodingStats,
+)
 from spec_exec.executor.py_executor import PyExecutor
 
-__all__ = ["ExecutorRequest", "ExecutorResponse", "PyExecutor", "SpeculativeDecodingStats"]
+__all__ = [
+    "ExecutorRequest",
+    "ExecutorResponse",
+    "ExecutorStatus",
+    "PyExecutor",
+    "RequestPerfMetrics",
+    "SpeculativeDecodingStats",
+]

@@ -14,31 +14,31 @@ _MIN_STEPS = 64
 
 
 class AcceptanceWatch:
-    """Warns once. It counts the device's drafts only, so that drafts from the host cannot hide them."""
+    """Warns once."""
 
     def __init__(self) -> None:
-        self._steps = self._hits = self._accepted = 0
+        self._steps = self._hits = self._tokens = 0
         self._has_warned = False
-        self._pending: list[tuple[Work, int]] = []
 
-    def before_step(self, batch: list[Work]) -> None:
-        own = (work for work in batch if work.num_drafts and not work.residence.host_drafts)
-        self._pending = [] if self._has_warned else [(work, work.request.completion.num_accepted) for work in own]
-
-    def after_step(self) -> None:
-        for work, before in self._pending:
-            if not (completion := work.request.completion).is_finished:  # a stop may have cut the step short
-                self._steps += 1
-                self._hits += completion.num_accepted > before
-                self._accepted += completion.num_accepted - before
-        self._pending = []
-        if self._has_warned or self._steps < _MIN_STEPS:
+    def observe(self, work: Work) -> None:
+        """Counts only steps that test the drafter fairly: its own drafts, and no request option that thwarts them."""
+        request = work.request
+        if (
+            self._has_warned
+            or not work.verifies_device_drafts
+            or request.editor
+            or (request.params.temperature or 0) > 1
+        ):
             return
-        if (share := self._hits / self._steps) + 1 / math.sqrt(self._steps) < _POOR_SHARE:  # two standard errors
+        self._steps += 1
+        self._hits += work.took_best_draft
+        self._tokens += work.num_tokens
+        share = self._hits / self._steps
+        if self._steps >= _MIN_STEPS and share + 1 / math.sqrt(self._steps) < _POOR_SHARE:  # two standard errors
             self._has_warned = True
             logger.warning(
-                "The drafter's accept length is only %.2f, and %.0f%% of its first drafts were wrong in %d steps. It "
-                "may be misread, or not suit this target or text. Check it with `spec-exec inspect MODEL --probe`, "
-                "and the same --draft or --config.",
-                *(1 + self._accepted / self._steps, 100 * (1 - share), self._steps),
+                "The drafter's accept length is only %.2f, and its best first guess was wrong in %.0f%% of %d steps. "
+                "This text may be hard for it, or it may be misread. `spec-exec inspect MODEL --probe`, with the same "
+                "--draft or --config, tells which.",
+                *(self._tokens / self._steps, 100 * (1 - share), self._steps),
             )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.executor.host_rows import HostRows
 from spec_exec.executor.scheduler import Plan, Work
 from spec_exec.executor.step import Bucket, Step, StepInputs, StepOutputs
 from spec_exec.samplers import SampleState
@@ -14,6 +15,7 @@ from spec_exec.samplers import SampleState
 class Launched:
     plan: Plan
     outputs: StepOutputs
+    host_rows: HostRows
 
 
 class Engine:
@@ -21,10 +23,12 @@ class Engine:
         self.step = step
 
     def launch(self, plan: Plan) -> Launched:
-        """Starts a step, and reads nothing back."""
+        """Starts a step, and reads nothing back unless a request needs the host to see its logits."""
         for work in plan.work:
             self._upload(work)
-        return Launched(plan, self.run(*self._inputs(plan.work)))
+        step, inputs = self.step, self._inputs(plan.work)
+        host_rows = HostRows(plan.work, step.state, step.needs.tree, step.target)
+        return Launched(plan, step(*inputs, host_rows) if host_rows else self.run(*inputs), host_rows)
 
     def run(self, bucket: Bucket, inputs: StepInputs) -> StepOutputs:
         """Where a captured graph can stand in for the function."""
@@ -41,9 +45,12 @@ class Engine:
                 for work, current in zip(batch, is_current, strict=True)
             ],
         )
-        reports = zip(batch, outputs.num_drafts.tolist(), outputs.num_draft_cached.tolist(), strict=False)
-        for work, num_drafts, num_draft_cached in reports:
+        launched.host_rows.settle(outputs.paths)
+        first_nodes = [1] * len(batch) if outputs.paths is None else outputs.paths[:, 1].tolist()
+        columns = (column.tolist() for column in (outputs.counts, outputs.num_drafts, outputs.num_draft_cached))
+        for work, first_node, count, num_drafts, num_draft_cached in zip(batch, first_nodes, *columns, strict=False):
             held = work.residence
+            work.num_tokens, work.took_best_draft = count, count > 1 and first_node == 1
             held.num_drafts, held.num_draft_cached = num_drafts, num_draft_cached
             if not work.num_logits:
                 held.num_cached += work.num_rows
@@ -64,7 +71,9 @@ class Engine:
             held.num_pages_uploaded = len(held.pages)
         if held.host_drafts:
             state.tokens[slot, num_tokens : num_tokens + len(held.host_drafts)] = self._tensor(held.host_drafts)
-            state.parents[slot, 1:] = self._tensor(list(range(state.parents.shape[1] - 1)))  # a chain
+            state.parents[slot, 1 : len(held.host_drafts) + 1] = self._tensor(
+                [*range(len(held.host_drafts))]
+            )  # a chain
             state.num_draft_cached[slot] = held.num_draft_cached
             self.step.sampler.record_draft_probs(self._tensor([slot]), None)
 
@@ -76,6 +85,7 @@ class Engine:
             num_pages=max(len(work.residence.pages) for work in batch),
             num_ingest_rows=sum(work.num_ingest_rows for work in drafting),
             draft_len=max(work.draft_len for work in batch),
+            max_predicted=max(work.request.num_predicted for work in batch),
         )
         return bucket, StepInputs(
             slots=self._tensor([work.residence.slot for work in batch]),

@@ -3,38 +3,67 @@
 import logging
 import numbers
 import operator
-from dataclasses import dataclass
+from typing import Any
 
-from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
-from spec_exec.errors import ConfigError
+from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.completion import Completion
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
+from spec_exec.executor.prediction import Prediction
 from spec_exec.executor.request import Request
+from spec_exec.executor.text import THINK_END, THINK_START, decode_tail, opens_a_thought
 from spec_exec.samplers import SpecSampler
+from spec_exec.samplers.editor import LogitEditor
+from spec_exec.samplers.grammar import GrammarCompiler, Preamble
 from spec_exec.samplers.noise import sample_seed
 
 logger = logging.getLogger(__name__)
 
+_MAX_BAD_WORD_TOKENS = 64
+_DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
-@dataclass(frozen=True)
+
+def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the checkpoint's generation_config.json recommends."""
+    stored = checkpoint.read_json("generation_config.json") or {}
+    try:
+        return SamplingParams(**{key: stored[key] for key in _DEFAULTABLE if key in stored}).model_dump(
+            exclude_unset=True
+        )
+    except ConfigError as error:
+        raise CheckpointError(f"The generation_config.json of {checkpoint.name} cannot be used: {error}") from None
+
+
 class Intake:
-    args: LlmArgs
-    limits: SpecSampler.Args
-    vocab_size: int
-    tokenizer: "Tokenizer | None"
-    eos_ids: frozenset[int]
+    def __init__(
+        self,
+        args: LlmArgs,
+        sampler: SpecSampler,
+        vocab_size: int,
+        tokenizer: "Tokenizer | None",
+        eos_ids: frozenset[int],
+        defaults: dict[str, Any],
+    ) -> None:
+        self.args, self.tokenizer, self.vocab_size, self.defaults = args, tokenizer, vocab_size, defaults
+        self._sampler, self._eos_ids = sampler, frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self._grammars = GrammarCompiler(tokenizer, vocab_size, self._eos_ids)
 
     def accept(self, request_id: int, given: ExecutorRequest) -> Request:
-        params = SamplingParams.coerce(given.sampling_params).model_copy(deep=True)  # its owner may change it later
+        params = SamplingParams.coerce(given.sampling_params).snapshot()
+        params = params.model_copy(
+            update={key: value for key, value in self.defaults.items() if getattr(params, key) is None}
+        )
         tokens = self._prompt(given, params)
         self._check_options(given, params)
-        room = self.limits.max_seq_len - len(tokens)
+        room = self._sampler.args.max_seq_len - len(tokens)
         if params.max_tokens is not None and 0 < room < params.max_tokens:
             logger.warning("max_tokens (%d) was cut to %d, the room left under max_seq_len.", params.max_tokens, room)
         max_tokens = min(params.max_tokens or room, room)
-        return Request(
+        end_ids = self._eos_ids if params.end_id is None else frozenset({params.end_id} - {-1})
+        request = Request(
             id=request_id,
             tokens=tokens,
             prompt_len=len(tokens),
@@ -42,11 +71,21 @@ class Intake:
             max_draft_len=self._max_draft_len(params),
             params=params,
             seed=sample_seed(params.seed, given.sample_index),
-            completion=Completion(params, max_tokens, self.eos_ids, self.tokenizer),
+            completion=Completion(params, max_tokens, end_ids, self.tokenizer),
             priority=given.priority,
             cache_salt=given.cache_salt,
             streaming=given.streaming,
         )
+        self._sampler.validate_request(request)
+        request.prediction = self._prediction(params)
+        if LogitEditor.is_needed(params):
+            guided, stop_ids = (
+                params.guided_decoding,
+                {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)},
+            )
+            grammar = self._grammars.compile(guided, end_ids, self._preamble(guided.after, tokens)) if guided else None
+            request.editor = LogitEditor(request_id, tokens, params, self._bad_words(params), stop_ids, grammar)
+        return request
 
     def _prompt(self, given: ExecutorRequest, params: SamplingParams) -> list[int]:
         try:
@@ -78,7 +117,47 @@ class Intake:
             logger.warning("priority has no effect while scheduler_config.waiting_queue_policy is fcfs.")
 
     def _max_draft_len(self, params: SamplingParams) -> int:
-        most = self.limits.max_draft_len
-        if params.max_draft_len and not most:
+        most = self._sampler.args.max_draft_len
+        if params.max_draft_len and not most and not params.prediction:
             logger.warning("max_draft_len has no effect: this LLM has no speculative_config.")
         return most if params.max_draft_len is None else min(params.max_draft_len, most)
+
+    def _prediction(self, params: SamplingParams) -> Prediction | None:
+        expected, most = params.prediction, self.args.max_prediction_len
+        if not expected or params.max_draft_len == 0:
+            return None
+        tokens = encode_text(self.tokenizer, expected, "prediction") if isinstance(expected, str) else expected
+        return Prediction(
+            [token for token in tokens if token < self.vocab_size], min(params.max_draft_len or most, most)
+        )
+
+    def _bad_words(self, params: SamplingParams) -> set[tuple[int, ...]]:
+        """A word is banned as it starts a text, and as it follows a space."""
+        words: set[tuple[int, ...]] = {(token,) for token in params.bad_token_ids or ()}
+        for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
+            for spelling in {word, f" {word.lstrip()}"} if word.strip() else {word}:
+                tokens = encode_text(self.tokenizer, spelling, "A bad word")
+                if not 0 < len(tokens) <= _MAX_BAD_WORD_TOKENS or max(tokens) >= self.vocab_size:
+                    raise ConfigError(
+                        f"bad: {word!r:.80} should be from 1 to {_MAX_BAD_WORD_TOKENS} of the model's tokens."
+                    )
+                words.add(tuple(tokens))
+        return words
+
+    def _preamble(self, marker: str | int | None, prompt: list[int]) -> Preamble | None:
+        """With a reasoning parser, a grammar waits for the end of a thought that the prompt or the model opens."""
+        tokenizer, opener = self.tokenizer, None
+        if isinstance(marker, int):
+            if marker >= self.vocab_size:
+                raise ConfigError(
+                    f"guided_decoding.after: {marker} is not a token id; ids end at {self.vocab_size - 1}."
+                )
+            return Preamble(lambda output: output[-1] == marker)
+        if tokenizer is None or not (marker or self.args.reasoning_parser):
+            return None
+        if not marker and not opens_a_thought(tokenizer, prompt):
+            opener = tokenizer.get_added_vocab().get(THINK_START)
+            if opener is None or THINK_END in decode_tail(tokenizer, prompt, len(THINK_END)):
+                return None
+        text = marker or THINK_END
+        return Preamble(lambda output: text in decode_tail(tokenizer, output, 4 * len(text)), opener)

@@ -10,7 +10,7 @@ from spec_exec.config.llm_args import LlmArgs
 from spec_exec.executor.blueprint import Blueprint
 from spec_exec.executor.capacity import Capacity
 from spec_exec.executor.engine import Engine
-from spec_exec.executor.intake import Intake
+from spec_exec.executor.intake import Intake, sampling_defaults
 from spec_exec.executor.page_pool import PagePool
 from spec_exec.executor.scheduler import Drafting, Scheduler
 from spec_exec.executor.step import Step
@@ -39,6 +39,7 @@ def load(args: LlmArgs) -> Parts:
     capacity, needs, tokenizer = blueprint.capacity(), blueprint.needs, blueprint.tokenizer
     args = blueprint.args.model_copy(update={"max_seq_len": capacity.max_seq_len})
     eos_ids = end_of_sequence_ids(checkpoint, tokenizer)
+    defaults = sampling_defaults(checkpoint) if args.generation_config == "auto" else {}
 
     step = _load_step(blueprint, checkpoint, capacity)
     reuse = args.kv_cache_config.enable_block_reuse and step.target.supports_prefix_reuse
@@ -55,7 +56,7 @@ def load(args: LlmArgs) -> Parts:
     return Parts(
         args=args,
         kernels=blueprint.kernels,
-        intake=Intake(args, step.sampler.args, step.target.vocab_size, tokenizer, eos_ids),
+        intake=Intake(args, step.sampler, step.target.vocab_size, tokenizer, eos_ids, defaults),
         scheduler=Scheduler(args, pool, drafting, step.target.release),
         engine=Engine(step),
         host_drafter=blueprint.mode.create_host_drafter() if blueprint.mode else None,
@@ -72,10 +73,9 @@ def _load_step(blueprint: Blueprint, checkpoint: Checkpoint, capacity: Capacity)
         relaxed=needs.relaxed,
     )
     target, page_size = CausalLM(checkpoint, blueprint.spec, kernels), args.kv_cache_config.tokens_per_block
+    max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)
     return Step(
-        state=SlotState(
-            kernels, args.max_batch_size, capacity.max_seq_len, page_size, needs.max_total_draft_tokens, needs.overhang
-        ),
+        state=SlotState(kernels, args.max_batch_size, capacity.max_seq_len, page_size, max_drafts, needs.overhang),
         sampler=sampler,
         target=target,
         target_caches=[kernels.allocate_kv(shape, capacity.num_pages, page_size) for shape in target.kv_layers],

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from spec_exec.errors import RequestError
+from spec_exec.errors import request_error
 from spec_exec.executor import stats
 from spec_exec.executor.acceptance_watch import AcceptanceWatch
 from spec_exec.executor.loader import Parts
+from spec_exec.executor.messages import ExecutorStatus
 from spec_exec.executor.request import Request
+from spec_exec.executor.scheduler import Work
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ class Loop:
         self._args, self._on_stats = parts.args, on_stats
         self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
         self._watch = AcceptanceWatch()
-        self._num_steps = 0
+        self._num_steps, self._draft_overhead = 0, 0.0
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
@@ -38,13 +40,16 @@ class Loop:
         plan = self._scheduler.schedule()
         if not plan.work:
             raise RuntimeError("requests are waiting, but none could be scheduled")
+        self._num_steps += 1
+        for work in plan.work:
+            self._note_scheduled(work)
         before = stats.Totals.of(plan)
-        self._watch.before_step(plan.work)
         try:
             for work in self._engine.settle(self._engine.launch(plan)):
                 if work.request.completion.error is None:
                     self._scheduler.pool.publish(work.request)
                     self._draft_on_host(work.request)
+                    self._watch.observe(work)
         except Exception as error:
             # Slots and pages are rewritten when they are next used, so the other requests can go on.
             logger.debug("A step failed", exc_info=True)
@@ -52,31 +57,52 @@ class Loop:
             for work in plan.work:
                 work.request.completion.error = request_error(f"Request {work.request.id} failed in a step", error)
 
-        self._watch.after_step()
         for work in plan.work:
             if work.request.completion.is_finished:
                 self._retire(work.request)
-        self._num_steps += 1
+        seconds, draft_seconds = time.perf_counter() - started, self._engine.step.drafting.seconds
+        self._draft_overhead = draft_seconds / seconds
         # Statistics go out first, so that whoever sees a request finish finds its last step among them.
         if self._args.enable_iter_perf_stats or self._args.print_iter_log:
-            seconds = time.perf_counter() - started
-            self._report(stats.step_record(self._num_steps, seconds, plan, before, self._scheduler))
+            record = stats.step_record(self._num_steps, seconds, draft_seconds, plan, before, self._scheduler)
+            self._report(record | (stats.request_records(plan) if self._args.enable_iter_req_stats else {}))
         for work in plan.work:
             completion = work.request.completion
             is_due = work.num_logits and (completion.num_steps - 1) % self._args.stream_interval == 0
             if completion.is_finished or (work.request.streaming and is_due):
                 self._respond(work.request)
 
+    def status(self) -> ExecutorStatus:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        usage = 1 - pool.num_free / pool.num_pages
+        return ExecutorStatus(len(scheduler.running), scheduler.num_waiting, usage, pool.hit_rate, self._draft_overhead)
+
     def _draft_on_host(self, request: Request) -> None:
-        held = request.running
-        if self._host_drafter is None or held.is_prefilling or not request.max_draft_len:
+        """The request's prediction comes first, then the mode's host drafter. Either replaces the device's drafts."""
+        held, completion = request.running, request.completion
+        if held.is_prefilling:
             return
-        self._host_drafter.observe(request.id, request.tokens, request.cache_salt)
-        allowed = self._scheduler.drafting.draft_len_at(len(self._scheduler.running))
-        draft_len = 0 if request.completion.is_finished else min(allowed, request.useful_drafts(len(request.tokens)))
-        if draft_len and (drafts := self._host_drafter.propose(request.id, draft_len)[:draft_len]):
+        drafts, allowed = [], self._scheduler.drafting.draft_len_at(len(self._scheduler.running))
+        if self._host_drafter is not None and request.max_draft_len:
+            self._host_drafter.observe(request.id, request.tokens, request.cache_salt)
+            if not completion.is_finished and (draft_len := min(allowed, request.useful_drafts(len(request.tokens)))):
+                drafts = self._host_drafter.propose(request.id, draft_len)[:draft_len]
+        if request.prediction is not None and not completion.is_finished:
+            room, has_rival = request.max_len - len(request.tokens) - 1, bool(drafts or held.num_drafts)
+            if predicted := request.prediction.propose(completion.token_ids, room, has_rival):
+                drafts, held.are_predicted = predicted, True
+        if drafts:
             held.host_drafts, held.num_drafts = drafts, len(drafts)
             held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced
+
+    def _note_scheduled(self, work: Work) -> None:
+        request, metrics, pool = work.request, work.request.completion.metrics, self._scheduler.pool
+        if metrics.first_iter is None:
+            metrics.first_iter, metrics.first_scheduled_time = self._num_steps, time.monotonic()
+            metrics.num_reused_blocks = work.residence.num_cached // pool.page_size
+            metrics.num_missed_blocks = pool.pages_for(request.prompt_len) - metrics.num_reused_blocks
+        metrics.last_iter = self._num_steps
+        metrics.num_new_allocated_blocks = max(0, len(work.residence.pages) - metrics.num_reused_blocks)
 
     def _retire(self, request: Request) -> None:
         self._scheduler.remove(request)
@@ -93,9 +119,3 @@ class Loop:
             print(stats.log_line(record), file=sys.stderr)
         if self._args.enable_iter_perf_stats:
             self._on_stats(record)
-
-
-def request_error(what: str, cause: BaseException) -> RequestError:
-    error = RequestError(f"{what}: {type(cause).__name__}: {cause}")
-    error.__cause__ = cause
-    return error

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.samplers.logprobs import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "cancelled"]
 DEFAULT_PRIORITY = 0.5
@@ -28,6 +29,9 @@ class SpeculativeDecodingStats:
 
     total_draft_tokens: int = 0
     acceptance_histogram: tuple[int, ...] = ()  # entry j counts the steps that accepted exactly j drafts
+    drafted_by_position: tuple[int, ...] = ()  # entry j counts the steps that drafted more than j deep
+    accepted_prediction_tokens: int = 0  # these two are the part of the drafts that came from `prediction`
+    rejected_prediction_tokens: int = 0
 
     @property
     def num_spec_steps(self) -> int:
@@ -48,9 +52,36 @@ class SpeculativeDecodingStats:
         return 1 + self.total_accepted_draft_tokens / (self.num_spec_steps or 1)
 
 
+@dataclass
+class RequestPerfMetrics:
+    """Times are seconds on the `time.monotonic` clock. What has not happened is `None`."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    last_token_time: float | None = None
+    first_iter: int | None = None
+    last_iter: int | None = None
+    num_reused_blocks: int = 0
+    num_new_allocated_blocks: int = 0
+    num_missed_blocks: int = 0  # of the prompt
+
+
+@dataclass(frozen=True)
+class ExecutorStatus:
+    """After the latest step."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_utilization: float = 0.0
+    kv_cache_hit_rate: float = 0.0
+    draft_overhead: float = 0.0  # the share of that step that went on drafting
+    stopped_because: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExecutorResponse:
-    """Tokens, text and spans are what is new since the last response; the other fields are totals."""
+    """Tokens, text, logprobs and spans are what is new since the last response; the other fields are totals."""
 
     request_id: int
     token_ids: list[int]
@@ -59,9 +90,15 @@ class ExecutorResponse:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     error: Exception | None
+    num_prompt_tokens: int
+    num_output_tokens: int
     cached_tokens: int
     decoding_iter: int
     speculative_decoding: SpeculativeDecodingStats
+    logprobs: list[TokenLogprobs] | None
+    prompt_logprobs: list[TokenLogprobs] | None  # in the first response only; the first token has an empty entry
+    cumulative_logprob: float | None
+    perf_metrics: RequestPerfMetrics  # complete in the final response
 
     @property
     def is_final(self) -> bool:

@@ -29,6 +29,10 @@ class PagePool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    @property
+    def hit_rate(self) -> float:
+        return self.num_reused / (self.num_reused + self.num_missed or 1)
+
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 

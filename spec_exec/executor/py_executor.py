@@ -5,16 +5,18 @@ import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from spec_exec.config.llm_args import LlmArgs
-from spec_exec.errors import RequestError, naming_item
+from spec_exec.errors import RequestError, naming_item, request_error
 from spec_exec.executor import loader
-from spec_exec.executor.loop import Loop, request_error
-from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse
+from spec_exec.executor.arguments import parse_args
+from spec_exec.executor.loop import Loop
+from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, ExecutorStatus
 from spec_exec.executor.request import Listener, Request
 
 logger = logging.getLogger(__name__)
@@ -23,11 +25,12 @@ logger = logging.getLogger(__name__)
 class PyExecutor:
     """Loads the models, then serves requests until `shutdown`. Every request gets exactly one final response."""
 
-    def __init__(self, args: LlmArgs) -> None:
-        parts = loader.load(LlmArgs.coerce(args))
+    def __init__(self, args: LlmArgs | Mapping[str, Any]) -> None:
+        parts = loader.load(parse_args(args))
         self.args = parts.args
         self.tokenizer = parts.intake.tokenizer
         self.kernels_name = parts.kernels.name
+        self.sampling_defaults = parts.intake.defaults
 
         self._parts: loader.Parts | None = parts  # dropped when the loop ends, which frees weights and caches
         self._ids = itertools.count(1)
@@ -38,7 +41,7 @@ class PyExecutor:
         self._stats: deque[dict[str, Any]] = deque(
             maxlen=None if self.args.max_stats_len < 0 else self.args.max_stats_len
         )
-        self._is_busy = False
+        self._is_busy, self._status = False, ExecutorStatus()
         self._closed_because: str | None = None
         self._thread = threading.Thread(target=self._serve, name="spec-exec-executor", daemon=True)
         self._thread.start()
@@ -62,7 +65,6 @@ class PyExecutor:
             index += given.sample_index == 0
             with naming_item("Prompt", index, num_prompts):
                 request = parts.intake.accept(next(self._ids), given)
-                parts.engine.step.sampler.validate_request(request)
             request.listener = listener
             accepted.append(request)
         with self._changed:
@@ -107,6 +109,12 @@ class PyExecutor:
             self._stats.clear()
             return records
 
+    def status(self) -> ExecutorStatus:
+        """Never waits for a step."""
+        with self._changed:
+            waiting = self._status.num_waiting + len(self._arrivals)
+            return replace(self._status, num_waiting=waiting, stopped_because=self._closed_because)
+
     def shutdown(self) -> None:
         """Cancels what is unfinished, and frees the models."""
         atexit.unregister(self.shutdown)
@@ -142,13 +150,14 @@ class PyExecutor:
     def _take_mail(self, loop: Loop) -> bool:
         """Hands the loop what other threads sent, and sleeps while there is nothing to do. False once closed."""
         with self._changed:
+            self._status = loop.status()
             if not loop.requests:
                 self._is_busy = False
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._arrivals or self._closed_because)
             for request in self._arrivals:
                 loop.add(request)
-            is_open = self._closed_because is None
+            self._status, is_open = loop.status(), self._closed_because is None
             cancelled = self._cancellations if is_open else list(loop.requests)
             self._arrivals, self._cancellations, self._is_busy = [], [], True
         for request_id in cancelled:

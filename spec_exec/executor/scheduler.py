@@ -21,6 +21,9 @@ class Work:
     is_context: bool
     num_ingest_rows: int = 0  # an upper bound on the rows for the drafter's cache
     draft_len: int = 0  # drafts to make for the next step
+    verifies_device_drafts: bool = False
+    num_tokens: int = 0  # once it has settled: those that it yielded, before any stop
+    took_best_draft: bool = False  # likewise: the first of a chain, or the best child of a tree's anchor
 
     @property
     def num_drafts(self) -> int:
@@ -98,7 +101,10 @@ class Scheduler:
             self._limit_drafts(decoding, len(self.running))
         for request in decoding:
             rows = 1 + request.running.num_drafts
-            plan.work.append(Work(request, request.running, rows, rows, is_context=False))
+            are_own = rows > 1 and not request.running.host_drafts
+            plan.work.append(
+                Work(request, request.running, rows, rows, is_context=False, verifies_device_drafts=are_own)
+            )
         if self.drafting.on_device:
             self._plan_drafting(plan.work)
         return plan
@@ -154,7 +160,7 @@ class Scheduler:
         if is_static and not all(request.running.is_prefilling for request in self.running):
             return None
         request, pool = self._waiting[self._queue[0][1]], self.pool
-        prefix = pool.find_prefix(request)
+        prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
         num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
         if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
             return None
@@ -188,7 +194,9 @@ class Scheduler:
             draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
             is_current = work.num_logits > 0
             if not self.drafting.may_lag:
-                is_pruned = self.drafting.is_tree and not work.is_context  # only one path of it can be kept
+                is_pruned = self.drafting.is_tree and not (
+                    work.is_context or held.host_drafts
+                )  # only one path of it can be kept
                 work.num_ingest_rows = min(work.num_rows, request.max_draft_len + 1) if is_pruned else work.num_rows
             elif draft_len > 0:
                 unseen = max(1, held.num_cached + work.num_rows + is_current - held.num_draft_cached)

@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from spec_exec.executor.scheduler import Plan, Scheduler
+from spec_exec.executor.scheduler import Plan, Scheduler, Work
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ class Totals:
         )
 
 
-def step_record(index: int, seconds: float, plan: Plan, before: Totals, scheduler: Scheduler) -> dict[str, Any]:
+def step_record(
+    index: int, seconds: float, draft_seconds: float, plan: Plan, before: Totals, scheduler: Scheduler
+) -> dict[str, Any]:
     after, pool = Totals.of(plan), scheduler.pool
     context = [work for work in plan.work if work.is_context]
     num_generating = len(plan.work) - len(context)
@@ -60,6 +62,8 @@ def step_record(index: int, seconds: float, plan: Plan, before: Totals, schedule
             "numAcceptedTokens": accepted,
             "numRequestsWithDraftTokens": num_with_drafts,
             "acceptanceLength": 1 + accepted / num_with_drafts if num_with_drafts else 0.0,
+            "iterLatencyMS": draft_seconds * 1000,
+            "draftOverhead": draft_seconds / seconds,
         },
         "kvCacheStats": {
             "maxNumBlocks": pool.num_pages,
@@ -70,8 +74,29 @@ def step_record(index: int, seconds: float, plan: Plan, before: Totals, schedule
             "allocNewBlocks": pool.num_allocated,
             "reusedBlocks": pool.num_reused,
             "missedBlocks": pool.num_missed,
-            "cacheHitRate": pool.num_reused / (pool.num_reused + pool.num_missed or 1),
+            "cacheHitRate": pool.hit_rate,
         },
+    }
+
+
+def request_records(plan: Plan) -> dict[str, Any]:
+    def stage(work: Work) -> str:
+        if work.request.completion.is_finished:
+            return "GENERATION_COMPLETE"
+        return "CONTEXT_IN_PROGRESS" if work.is_context else "GENERATION_IN_PROGRESS"
+
+    return {
+        "requestStats": [
+            {
+                "id": work.request.id,
+                "stage": stage(work),
+                "contextPrefillPosition": min(work.residence.num_cached, work.request.prompt_len),
+                "numGeneratedTokens": len(work.request.completion.token_ids),
+                "avgNumDecodedTokensPerIter": len(work.request.completion.token_ids)
+                / (work.request.completion.num_steps or 1),
+            }
+            for work in plan.work
+        ]
     }
 
 

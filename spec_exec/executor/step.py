@@ -4,8 +4,9 @@ Its shapes depend on the `Bucket` alone. It reads nothing back and takes no bran
 holds for every later step of the same bucket, and a GPU can replay it as one graph.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Bucket(NamedTuple):
     num_pages: int  # of the longest request
     num_ingest_rows: int
     draft_len: int
+    max_predicted: int = 0  # the most drafts that a request has from its prediction
 
 
 class StepInputs(NamedTuple):
@@ -42,6 +44,16 @@ class StepOutputs(NamedTuple):
     counts: Tensor  # [requests]
     num_drafts: Tensor  # [requests] made for the next step
     num_draft_cached: Tensor  # [requests]
+    paths: Tensor | None  # like `tokens`: the nodes of a tree that yielded them
+
+
+HostPass = Callable[[Tensor, Tensor], None]
+"""Reads all rows' hidden states, and edits the logits in place. A step that is given one cannot be a graph."""
+
+
+@dataclass
+class Stopwatch:
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -54,46 +66,46 @@ class Step:
     drafter: Drafter[Any] | None
     draft_caches: Sequence[KvCache]
     page_state: Tensor
+    drafting: Stopwatch = field(default_factory=Stopwatch)  # of the last step
 
-    def __call__(self, bucket: Bucket, inputs: StepInputs) -> StepOutputs:
+    def __call__(self, bucket: Bucket, inputs: StepInputs, host: HostPass | None = None) -> StepOutputs:
         state, slots = self.state, inputs.slots
         sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(inputs.num_rows, bucket.num_rows)
         start, anchors = state.num_cached[slots], state.num_tokens[slots] - 1
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
-        tree = Tree.of(state.parents[slots]) if self.needs.tree else None
+        num_nodes = max(self.sampler.wire_width, bucket.max_predicted + 1)
+        tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree else None
         arranged = Batch(batch.tokens, tree.arrange(batch.layout, anchors)) if tree else batch
 
         forward = self.target.forward(arranged, self.target_caches, self.needs.taps)
-        sampled = self._sample(bucket, slots, rows, anchors - start, anchors, tree, forward.hidden)
+        judged, logits = self._logits(bucket, rows, anchors - start, forward.hidden)
+        if host is not None:
+            host(forward.hidden, logits)
+        drafts = state.read_tokens(slots[:, None], anchors[:, None] + torch.arange(1, num_nodes, device=slots.device))
+        sampled = self.sampler.sample_async(
+            logits, Verification(slots, anchors, judged, drafts, tree, bucket.max_predicted)
+        )
         if sampled.path is not None:
             self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
 
+        started = time.perf_counter()
         if self.drafter is not None and bucket.num_ingest_rows:
             unseen, taps = Ragged.of(inputs.num_ingest_rows, bucket.num_ingest_rows), forward.taps
             if taps and sampled.path is not None:
                 along_path = _rows_along(sampled.path, rows, anchors - start, unseen)
                 taps = tuple(tap[along_path] for tap in taps)
             self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, start, taps))
-        return StepOutputs(sampled.tokens, sampled.counts, state.num_drafts[slots], state.num_draft_cached[slots])
+        self.drafting.seconds = time.perf_counter() - started
+        return StepOutputs(
+            sampled.tokens, sampled.counts, state.num_drafts[slots], state.num_draft_cached[slots], sampled.path
+        )
 
-    def _sample(
-        self,
-        bucket: Bucket,
-        slots: Tensor,
-        rows: Ragged,
-        skipped: Tensor,
-        anchors: Tensor,
-        tree: Tree | None,
-        hidden: Tensor,
-    ) -> SampleState:
+    def _logits(self, bucket: Bucket, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
         """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
         judged = Ragged.of((rows.lengths - skipped).clamp(min=0) * (rows.lengths > 0), bucket.num_logits)
-        logits = self.target.logits(hidden[rows.row(judged.sequence, skipped[judged.sequence] + judged.offset)])
-        nodes = torch.arange(1, self.sampler.wire_width, device=slots.device)
-        drafts = self.state.read_tokens(slots[:, None], anchors[:, None] + nodes)
-        return self.sampler.sample_async(logits, Verification(slots, anchors, judged, drafts, tree))
+        return judged, self.target.logits(hidden[rows.row(judged.sequence, skipped[judged.sequence] + judged.offset)])
 
     def _straighten(self, sequences: Sequences, anchors: Tensor, path: Tensor, counts: Tensor) -> None:
         """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
@@ -144,12 +156,12 @@ class Step:
         if not batch.draft_len:
             return
         drafts = drafter.propose(batch, ingested)
+        if self.needs.tree != (drafts.parents is not None):
+            raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         width = drafts.tokens.shape[1]
         state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
         state.num_drafts[slots] = drafts.lengths
         self.sampler.record_draft_probs(slots, drafts.probs)
-        if self.needs.tree != (drafts.parents is not None):
-            raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         if drafts.parents is not None:
             state.parents[slots, 1 : width + 1] = drafts.parents
         if drafts.confidences is not None:

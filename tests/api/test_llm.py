@@ -175,7 +175,8 @@ def test_statistics_are_emptied_by_reading(make_llm, capsys):
     steps = llm.get_stats()
     assert [(step["iter"], step["numCompletedRequests"]) for step in steps] == [(2, 0), (3, 1)]
     drafts = {"numDraftTokens": 4, "numAcceptedTokens": 4, "numRequestsWithDraftTokens": 1, "acceptanceLength": 5}
-    assert steps[0]["specDecodingStats"] == drafts
+    assert drafts.items() < steps[0]["specDecodingStats"].items()
+    assert 0 < steps[0]["specDecodingStats"]["draftOverhead"] < 1
     assert [step["kvCacheStats"]["usedNumBlocks"] for step in steps] == [1, 0]
     assert llm.get_stats(timeout=None) == []
     assert "4/4 drafts accepted" in capsys.readouterr().err

@@ -72,6 +72,8 @@ def test_gamma_and_the_width(tmp_path, name, changes, convention, gamma, width):
             {},
             (1, 3, 5),
         ),
+        ("dspark-deepspec", {"target_layer_ids": None, "aux_hidden_state_layer_ids": [1, 2, 3]}, {}, (1, 2, 3)),
+        ("eagle3-original", {"aux_hidden_state_layer_ids": [1, 2, 3]}, {}, (1, 2, 3)),
         ("eagle3-original", {}, {}, (2, 4, 5)),
         ("eagle3-original", {}, {"eagle3_layers_to_capture": {5, 0, 2}}, (1, 3, 6)),
         ("eagle3-original", {"eagle_config": {AUX: [1, 3, 5]}}, {}, (2, 4, 6)),
@@ -95,6 +97,11 @@ def test_a_saved_and_reloaded_config_is_not_shifted_twice(tmp_path, name):
     assert flatten(flat) == flat
     (folder / "config.json").write_text(json.dumps(flat.raw))
     assert read(folder) == expected
+
+
+def test_a_given_block_size_is_the_width(tmp_path):
+    found = read(altered("dspark-deepspec", tmp_path / "d", block_size=None, sample_from_anchor=False), block_size=8)
+    assert (found["draft_width"], found["gamma"]) == (8, 7)
 
 
 def test_a_native_config_passes_untouched():
@@ -225,11 +232,10 @@ def test_a_missing_or_unexplained_tensor(make_llm, tmp_path, name, changes, mess
     [
         (
             pair("dspark-speculators", max_draft_len=8),
-            r"max_draft_len is 8, but .* trained for 7 drafts \(block_size 8",
+            r"max_draft_len is 8, but .* at most 7 drafts \(block_size 8",
         ),
         (pair("dspark-deepspec", block_size=5), "block_size is 5, but .* trained with 7"),
         (pair("dflash-deepspec", markov_rank=4), "markov_rank: unknown option"),
-        (pair("pard", max_total_draft_tokens=20), "drafts a chain of 8"),
         (pair("eagle3-original", use_dynamic_tree=True), "dynamic_tree_max_topK: is required"),
         (tree("eagle3-original", 3, 2, max_total_draft_tokens=7), r"is 7, but a tree needs from .*\(3\) to .*\(6\)"),
         (tree("eagle3-original", 3, 2, eagle_choices=[[0]]), "excludes use_dynamic_tree"),

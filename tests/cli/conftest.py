@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import pytest
@@ -15,4 +16,5 @@ def cli(monkeypatch, capsys):
             main()
         return stopped.value.code, *capsys.readouterr()
 
-    return run
+    yield run
+    logging.getLogger("spec_exec").setLevel(logging.NOTSET)

@@ -5,7 +5,7 @@ import yaml
 
 from spec_exec import SamplingParams
 
-from conformance import EVERY_MODE, MTP, TRACES, altered
+from conformance import EVERY_MODE, MTP, TRACES, altered, tree
 from probes import accept_length
 from tiny_models import DATA, PROMPTS, TARGET
 
@@ -45,6 +45,7 @@ def test_a_refusal_comes_with_what_was_found(cli, tmp_path):
     report = json.loads(out)
     assert (report["mode"], report["variant"], f"error: {report['error']}") == ("DSpark", "DEEPSEEK_V4", message)
     assert "need --probe" in cli("inspect", TARGET, "--prompt", "a")[0]
+    assert "is a DSpark drafter" in cli("inspect", DATA / "dspark-deepspec")[0]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,7 @@ def test_a_refusal_comes_with_what_was_found(cli, tmp_path):
         ("dflash-deepspec", {"sample_from_anchor": False}),
         ("dspark-deepspec", {"target_layer_ids": [2, 4, 6]}),
         ("dflash-speculators", {"aux_hidden_state_layer_ids": [0, 3, 5], "sample_from_anchor": True}),
+        ("dspark-deepspec", {"target_layer_ids": [0, 2, 4], "dspark_block_size": 7}),  # which rules out the flip
         ("eagle3-deepspec", {"target_layer_ids": [-1, 0, 2, 3, 5]}),
         ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [2, 4, 7]}),
     ],
@@ -68,6 +70,17 @@ def test_a_misread_drafter_is_noticed_and_the_probe_repairs_it(cli, make_llm, tm
     assert code == 0
     repaired = make_llm(**yaml.safe_load(out[out.index("speculative_config:") :]))
     assert accept_length(repaired.generate(PROMPTS, PARAMS)) > 0.95 * TRACES[name]["mean_accept_length"]
+
+
+def test_branches_do_not_hide_a_misread_drafter(cli, make_llm, tmp_path, caplog):
+    speculation = tree(
+        "eagle3-original", 4, 10, target_layer_ids=[2, 4, 5], speculative_model=str(DATA / "eagle3-original")
+    ).speculation
+    make_llm(speculative_config=speculation).generate(PROMPTS, PARAMS)
+    assert WARNING in caplog.text
+    (tmp_path / "tree.yaml").write_text(yaml.safe_dump({"speculative_config": speculation}))
+    _, out, _ = cli("inspect", TARGET, "--config", tmp_path / "tree.yaml", "--probe", "--json")
+    assert json.loads(out)["probe"]["better"] == {"speculative_config": speculation | {"target_layer_ids": [1, 3, 4]}}
 
 
 @pytest.mark.parametrize("mode", EVERY_MODE)

@@ -28,8 +28,11 @@ from tiny_models import PROMPTS, TARGET
         ({"stop": 3}, "stop: should be"),
         ({"n": 2}, "n: greedy decoding"),
         ({"temprature": 1}, "did you mean temperature"),
-        ({"logprobs": 0}, "logprobs: 0 is not supported"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty: 1.1 is not supported"),
+        ({"use_beam_search": True}, "use_beam_search: True is not supported"),
+        ({"repetition_penalty": 0}, "repetition_penalty: should be greater"),
+        ({"min_tokens": 40}, "min_tokens: 40 is above max_tokens"),
+        ({"best_of": 2}, "best_of: greedy decoding"),
+        ({"guided_decoding": {"regex": "a", "json_object": True}}, "give one of them, not 2"),
     ],
 )
 def test_bad_sampling_params(options, message):
@@ -40,9 +43,7 @@ def test_bad_sampling_params(options, message):
 
 
 def test_neutral_values_of_unsupported_options_pass():
-    assert (
-        SamplingParams(repetition_penalty=1.0, logprobs=None, min_tokens=0, use_beam_search=False) == SamplingParams()
-    )
+    assert SamplingParams(length_penalty=1.0, top_p_decay=None, top_p_min=0, use_beam_search=False) == SamplingParams()
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,6 @@ def test_tuning_keys_get_one_notice_and_null_is_the_default(caplog):
         ({"decoding_type": "SA", "max_matching_ngram_size": 65, "enable_global_pool": True}, "allows 64"),
         ({"decoding_type": "SA", "global_pool_size": 100}, "needs enable_global_pool"),
         ({"global_pool_size": 2}, "cannot hold a batch"),
-        ({"max_draft_len": 2, "max_total_draft_tokens": 6}, "not a tree"),
         ({"max_draft_len": 2, "draft_len_schedule": {1: 3}}, "3 is above max_draft_len"),
         ({"max_concurrency": 2, "draft_len_schedule": {1: 3}}, "only one of the two"),
         ({"speculative_model": "a", "speculative_model_dir": "b"}, "given twice"),

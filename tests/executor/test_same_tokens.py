@@ -125,6 +125,7 @@ def check_one(seed, baselines, cases):
 @pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 1000), marks=pytest.mark.slow)], ids=str)
 def test_tokens_always_equal_plain_decoding(seeds, baselines, cases):
     seen = sum((check_one(seed, baselines, cases) for seed in seeds), Counter())
-    assert all(seen[event] >= 10 for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), (
-        seen
-    )
+    assert all(
+        seen[event] >= len(seeds) / 10
+        for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")
+    ), seen

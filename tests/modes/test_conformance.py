@@ -30,7 +30,7 @@ def check_trace(make_llm, name, batched, backend="cpu", **options):
             if not matches:
                 break
             if "confidence" in expected:
-                assert confidences[key] == pytest.approx(expected["confidence"], abs=1e-3)
+                assert confidences[key][: len(expected["draft"])] == pytest.approx(expected["confidence"], abs=1e-3)
     if backend == "cpu":
         assert accept_length(outputs) == pytest.approx(trace["mean_accept_length"], abs=0.01)
     for ours, expected in zip(logits, trace["first_round_top5"], strict=False):

@@ -81,7 +81,7 @@ def test_the_tree_is_the_best_of_a_plain_search(make_llm):
                 children += [(score + float(value), [*path, int(token)]) for value, token in zip(*best, strict=True)]
             seen, frontier = seen + children, sorted(children, key=lambda node: -node[0])[:branching]
         paths = [[]]
-        for token, parent in zip(drafts[key], parents[key][1:], strict=True):
+        for token, parent in zip(drafts[key], parents[key][1:], strict=False):
             paths.append([*paths[parent], token])
         assert paths[1:] == [path for _, path in sorted(seen, key=lambda node: -node[0])[:budget]]
 

@@ -34,14 +34,14 @@ def test_drafts_are_kept_up_to_the_first_mismatch():
     rows = Ragged.of(torch.tensor([len(row) for row in targets]), len(logits))
     state = sampler.sample_async(logits, Verification(slots, slots + 10, rows, drafts))
     received = []
-    request = SimpleNamespace(id=1, commit=received.append)
+    request = SimpleNamespace(id=1, num_predicted=0, commit=received.append)
     sampler.update_requests(state, [request, request, None, request])
     assert received == [[1, 2, 3, 4], [1, 2], [7, 8]]
 
 
 @pytest.mark.parametrize("count", [0, 5])
 def test_the_bound_is_checked_before_any_request_changes(count):
-    requests = [SimpleNamespace(id=number, commit=pytest.fail) for number in (6, 7)]
+    requests = [SimpleNamespace(id=number, num_predicted=0, commit=pytest.fail) for number in (6, 7)]
     with pytest.raises(AcceptanceBoundError, match=rf"Request 7 accepted {count} tokens.*= 4"):
         make_sampler(3, 6).update_requests(SampleState(torch.zeros(2, 4), torch.tensor([2, count])), requests)
 
@@ -53,7 +53,8 @@ from spec_exec.kernels import create_kernels
 from spec_exec.samplers import SampleState, SpecSampler
 args = SpecSampler.Args(max_num_sequences=1, max_seq_len=8, max_draft_len=1, max_total_draft_tokens=3)
 sampler = SpecSampler(args, create_kernels("cpu", torch.float32, 1), 10)
-sampler.update_requests(SampleState(torch.zeros(1, 2), torch.tensor([3])), [types.SimpleNamespace(id=5)])
+request = types.SimpleNamespace(id=5, num_predicted=0)
+sampler.update_requests(SampleState(torch.zeros(1, 2), torch.tensor([3])), [request])
 """
     result = subprocess.run([sys.executable, "-O", "-c", code], capture_output=True, text=True)
     assert "AcceptanceBoundError: Request 5 accepted 3 tokens" in result.stderr

@@ -35,6 +35,10 @@ DEEPSEEK = GROUPED | {
     "qk_nope_head_dim": 12,
     "v_head_dim": 10,
 }
+CHATML = (
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {{ opening }}{% endif %}"
+)
 
 
 def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, tokenizer=True, shard="1GB", **config):
@@ -60,6 +64,11 @@ def byte_tokenizer(text="the café sells naïve 寿司 and the tea " * 20):
     trainer = trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([text], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+
+
+def with_chat_template(folder, template=CHATML):
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
 
 
 def copy_model(source, folder, **config):

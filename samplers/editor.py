@@ -1,0 +1,92 @@
+"""The request options that edit logits. Each is a function of a row's history, which makes drafts invisible to it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.errors import ConfigError
+from spec_exec.samplers.grammar import Grammar
+
+
+class LogitEditor:
+    """One request's. In order: penalties, bias, bans, processors, the grammar, `min_tokens`."""
+
+    @staticmethod
+    def is_needed(params: SamplingParams) -> bool:
+        options = (
+            *(params.repetition_penalty not in (None, 1), params.presence_penalty, params.frequency_penalty),
+            *(params.logit_bias, params.embedding_bias, params.bad, params.bad_token_ids, params.no_repeat_ngram_size),
+            *(params.logits_processors, params.guided_decoding, params.min_tokens),
+        )
+        return any(options)
+
+    def __init__(
+        self,
+        request_id: int,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        bad_words: Collection[Sequence[int]],
+        stop_ids: Collection[int],
+        grammar: Grammar | None,
+    ) -> None:
+        self._request_id, self._params, self._grammar = request_id, params, grammar
+        self._text, self._prompt_len = torch.tensor(prompt), len(prompt)
+        self._stop_ids = _ids(stop_ids)
+        self._biased, self._bias = _ids(params.logit_bias or ()), torch.tensor([*(params.logit_bias or {}).values()])
+        self._dense_bias = torch.tensor(params.embedding_bias) if params.embedding_bias else None
+        endings = defaultdict[tuple[int, ...], list[int]](list)
+        for *start, last in bad_words:
+            endings[tuple(start)].append(last)
+        self._banned_after = {start: _ids(tokens) for start, tokens in endings.items()}
+        self._start_lengths = {len(start) for start in endings}
+
+    def catch_up(self, tokens: Sequence[int]) -> None:
+        """`tokens` is the prompt and the output so far."""
+        if new := tokens[len(self._text) :]:
+            self._text = torch.cat([self._text, _ids(new)])
+            if self._grammar is not None:
+                self._grammar.commit(new)
+
+    def edit(self, logits: Tensor, drafts: Sequence[int]) -> None:
+        """Edits, in place, the `[vocab]` logits that follow the committed text and then `drafts`."""
+        history = torch.cat([self._text, _ids(drafts)])
+        self._penalise(logits, history)
+        if len(self._biased):
+            logits[self._biased] += self._bias
+        if self._dense_bias is not None:
+            logits += self._dense_bias
+        self._ban(logits, history)
+        for processor in self._params.logits_processors:
+            processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
+        if self._grammar is not None and (forbidden := self._grammar.forbidden(drafts)) is not None:
+            logits.masked_fill_(forbidden, -torch.inf)
+        if len(history) - self._prompt_len < (self._params.min_tokens or 0):
+            going_on = logits.index_fill(0, self._stop_ids, -torch.inf)
+            if going_on.max() > -torch.inf:  # else a grammar has ended, which outranks the minimum
+                logits.copy_(going_on)
+        if logits.max() == -torch.inf:
+            raise ConfigError("The request's bans, bias and grammar leave no token to choose. Loosen one of them.")
+
+    def _penalise(self, logits: Tensor, history: Tensor) -> None:
+        params = self._params
+        if (factor := params.repetition_penalty or 1) != 1:
+            seen = logits[history]
+            logits[history] = (seen * factor).where(seen < 0, seen / factor)
+        if params.presence_penalty or params.frequency_penalty:
+            tokens, counts = history[min(params.prompt_ignore_length, self._prompt_len) :].unique(return_counts=True)
+            logits[tokens] -= counts * (params.frequency_penalty or 0.0) + (params.presence_penalty or 0.0)
+
+    def _ban(self, logits: Tensor, history: Tensor) -> None:
+        for length in self._start_lengths:
+            if (banned := self._banned_after.get(tuple(history[len(history) - length :].tolist()))) is not None:
+                logits[banned] = -torch.inf
+        if 0 < (size := self._params.no_repeat_ngram_size or 0) <= len(history):
+            ngrams = history.unfold(0, size, 1)
+            logits[ngrams[:, -1][(ngrams[:, :-1] == ngrams[-1, 1:]).all(1)]] = -torch.inf
+
+
+def _ids(tokens: Collection[int]) -> Tensor:
+    return torch.tensor([*tokens], dtype=torch.int64)

@@ -1,0 +1,199 @@
+"""Guided decoding, on llguidance."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from spec_exec.checkpoints.tokenizer import Tokenizer, token_bytes
+from spec_exec.config.sampling_params import GuidedDecodingParams
+from spec_exec.errors import ConfigError
+
+# Enough for any indentation. Without a limit, a model that is unsure writes whitespace until it runs out of tokens.
+_JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ \t]?(\r?\n[ \t]{0,40})?"}
+_CACHED_GRAMMARS = 32
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """Free output, such as reasoning, that comes before the grammar applies."""
+
+    ends_at: Callable[[Sequence[int]], bool]  # whether the last token of this output ends it
+    opener: int | None = None  # if given, there is a preamble only if the output starts with this token
+
+
+class Grammar:
+    """One request's place in a grammar. Drafts are tried out, and then taken back."""
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        vocab_size: int,
+        eos_ids: Collection[int],
+        end_ids: Collection[int],
+        preamble: Preamble | None,
+    ) -> None:
+        """`eos_ids` are the model's, and `end_ids` those that may end this request."""
+        self._initial, self._vocab_size, self._preamble = matcher, vocab_size, preamble
+        self._eos_ids, self._end_ids = {*eos_ids}, [*end_ids]
+        self._matcher: LLMatcher | None = None  # made on first use, so that a waiting request holds none
+        self._output: list[int] = []
+        self._start = 0 if preamble is None else None  # of the guided part of the output, once it is committed
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        if self._start is None:
+            self._start = self._find_start(tokens)
+        known, self._output = len(self._output), [*self._output, *tokens]
+        if self._matcher is not None and self._start is not None:
+            self._matcher.consume_tokens(self._text_of(self._output[max(known, self._start) :]))
+
+    def forbidden(self, drafts: Sequence[int]) -> Tensor | None:
+        """`[vocab]` bool after the output and then `drafts`, which it must have allowed. `None` within the preamble."""
+        opener = self._preamble.opener if self._preamble and not self._output and not drafts else None
+        start = self._find_start(drafts) if self._start is None else self._start
+        if start is None and opener is None:
+            return None
+        if (matcher := self._matcher) is None:
+            matcher = self._matcher = self._initial.deep_copy()
+            matcher.consume_tokens(self._text_of(self._output[start:]))
+        tried = self._text_of(drafts[max(0, (start or 0) - len(self._output)) :])
+        matcher.consume_tokens(tried)
+        allowed, may_end = matcher.compute_logit_bias(), matcher.is_accepting()
+        if matcher.is_error():  # for good, though perhaps only on account of a draft
+            self._matcher = None
+            raise ConfigError(f"guided_decoding: the grammar could not be followed: {_reason(matcher)} Simplify it.")
+        matcher.rollback(len(tried))
+
+        forbidden = torch.frombuffer(bytearray(allowed), dtype=torch.uint8)[: self._vocab_size] == 0
+        forbidden[[*self._eos_ids]] = True
+        forbidden[self._end_ids * may_end + ([] if opener is None else [opener])] = False
+        return forbidden
+
+    def _find_start(self, further: Sequence[int]) -> int | None:
+        assert self._preamble is not None
+        text = [*self._output, *further]
+        if text and self._preamble.opener not in (None, text[0]):
+            return 0
+        ends = range(len(self._output) + 1, len(text) + 1)
+        return next((end for end in ends if self._preamble.ends_at(text[:end])), None)
+
+    def _text_of(self, tokens: Sequence[int]) -> list[int]:
+        """Under `ignore_eos`, or in a draft, something may follow an EOS. The grammar then stays where it was."""
+        return [token for token in tokens if token not in self._eos_ids and token not in self._end_ids]
+
+
+class GrammarCompiler:
+    """Any thread may call it. The vocabulary is indexed when the first grammar comes."""
+
+    def __init__(self, tokenizer: "Tokenizer | None", vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        self._vocabulary: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
+
+    def compile(self, guided: GuidedDecodingParams, end_ids: Collection[int], preamble: Preamble | None) -> Grammar:
+        if self._tokenizer is None or not self._eos_ids:
+            raise ConfigError("guided_decoding: needs a tokenizer with an EOS token; unset skip_tokenizer_init.")
+        try:
+            source = self._source(guided, self._tokenizer)
+            source.encode()
+        except Exception as error:  # llguidance's converters raise errors of many kinds
+            raise ConfigError(f"guided_decoding: cannot be read: {type(error).__name__}: {error!s:.300}") from None
+        return Grammar(self._matcher(source), self._vocab_size, self._eos_ids, end_ids or self._eos_ids, preamble)
+
+    def _source(self, guided: GuidedDecodingParams, tokenizer: Tokenizer) -> str:
+        if guided.regex is not None:
+            return LLMatcher.grammar_from_regex(guided.regex)
+        if guided.grammar is not None:
+            return llguidance.grammar_from("grammar", guided.grammar)
+        if guided.structural_tag is not None:
+            return _structural_tags(guided.structural_tag, tokenizer)
+        schema = {"type": "object"} if guided.json_schema is None else guided.json_schema
+        return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_DEFAULTS)
+
+    def _new_matcher(self, source: str) -> LLMatcher:
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise ConfigError(f"guided_decoding: cannot be compiled: {_reason(matcher)}")
+        return matcher
+
+    def _indexed(self) -> LLTokenizer:
+        tokenizer: Any = self._tokenizer
+        with self._lock:
+            if self._vocabulary is None:
+                size = max(self._vocab_size, len(tokenizer))
+                try:
+                    self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, size, self._eos_ids[0])
+                except ValueError:  # it knows only byte-level and SentencePiece vocabularies
+                    spelt = llguidance.TokenizerWrapper(_SpeltOut(tokenizer, size, self._eos_ids[0]))
+                    self._vocabulary = LLTokenizer(spelt)
+            return self._vocabulary
+
+
+class _SpeltOut:
+    """Any vocabulary, in the shape that `llguidance.TokenizerWrapper` takes.
+
+    llguidance must be able to spell any bytes, so single ones follow the real tokens. They are cut from every mask.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
+        self.tokens = [token_bytes(tokenizer, token) for token in range(size)] + [bytes([byte]) for byte in range(256)]
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = eos_id, None, tokenizer.all_special_ids
+        self._ids = {spelling: token for token, spelling in reversed([*enumerate(self.tokens)])}
+        self._longest = max(map(len, self.tokens))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        while text:
+            length = next(
+                length for length in range(min(self._longest, len(text)), 0, -1) if text[:length] in self._ids
+            )
+            tokens.append(self._ids[text[:length]])
+            text = text[length:]
+        return tokens
+
+
+def lark_literal(text: str, tokenizer: Tokenizer) -> str:
+    """Added tokens, such as `<tool_call>`, match only by id."""
+    added, parts = tokenizer.get_added_vocab(), []
+    for piece in filter(None, re.split("(<[^<>]+>)", text)):
+        parts.append(f"<[{added[piece]}]>" if piece in added else json.dumps(piece, ensure_ascii=False))
+    return " ".join(parts)
+
+
+def lark_json(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps({'x-guidance': _JSON_DEFAULTS} | schema, ensure_ascii=False)}"
+
+
+def lark_tagged(begin: str, schema: dict[str, Any], end: str, tokenizer: Tokenizer) -> str:
+    return f"{lark_literal(begin, tokenizer)} {lark_json(schema)} {lark_literal(end, tokenizer)}"
+
+
+def _structural_tags(given: dict[str, Any] | str, tokenizer: Tokenizer) -> str:
+    """Free text, in which each trigger must go on as one of the structures that begin with it."""
+    tags = json.loads(given) if isinstance(given, str) else given
+    structures, rules, branches = tags["structures"], [], []
+    if stray := [tag["begin"] for tag in structures if not tag["begin"].startswith(tuple(tags["triggers"]))]:
+        raise ValueError(f"{stray[0]!r} begins with none of the triggers")
+    for number, trigger in enumerate(tags["triggers"]):
+        own = (tag for tag in structures if tag["begin"].startswith(trigger))
+        rests = [lark_tagged(tag["begin"][len(trigger) :], tag["schema"], tag["end"], tokenizer) for tag in own]
+        literal = lark_literal(trigger, tokenizer)
+        rules.append(f"lead_{number}{'' if literal.startswith('<[') else '[lazy]'}: TEXT {literal}")
+        branches.append(f"lead_{number} ({' | '.join(rests)})")
+    return "\n".join([f"start: ({' | '.join(branches)})* TEXT", "TEXT: /(?s:.*)/", *rules])
+
+
+def _reason(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().split())[:300]

@@ -1,0 +1,30 @@
+"""The options of the HTTP server, as against those of the model behind it."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from spec_exec.config.options import Options
+from spec_exec.config.sampling_params import LogitsProcessor
+
+
+class ServerArgs(Options):
+    """See docs/server.md."""
+
+    host: str = "localhost"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    api_key: str | None = Field(default=None, min_length=1, repr=False)
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    allow_request_chat_template: bool = False
+    tool_parser: Literal["auto", "hermes", "qwen3", "llama3_json"] = "auto"
+    logits_processors: dict[str, LogitsProcessor] = Field(default_factory=dict)  # that requests may name
+    drain_timeout: NonNegativeInt = 300
+
+    max_body_bytes: PositiveInt = 4 << 20
+    max_json_depth: Annotated[int, Field(ge=8, le=120)] = 64
+    max_choices: PositiveInt = 128
+    max_stop_strings: PositiveInt = 32
+    max_stop_length: PositiveInt = 256
+    max_logprobs: NonNegativeInt = 20
+    max_queue_size: NonNegativeInt = 256

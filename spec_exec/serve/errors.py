@@ -1,0 +1,64 @@
+"""Errors as HTTP replies."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from spec_exec.errors import ConfigError, SpecExecError
+
+_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
+_SHOWN_PROBLEMS = 8
+
+
+def to_json(content: object) -> str:
+    """ASCII, since an echoed field may hold a lone surrogate, and no client then splits a line at U+2028."""
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+class HttpError(SpecExecError):
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        if isinstance(error, HttpError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail, error.headers)
+        if isinstance(error, RequestValidationError):
+            return cls(400, "; ".join(map(_describe, error.errors()[:_SHOWN_PROBLEMS])))
+        return cls(400 if isinstance(error, ConfigError) else 500, str(error))
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """TensorRT-LLM's fields are at the top, and OpenAI's are the same ones under `error`."""
+        kind = (
+            _TYPES.get(self.status)
+            or f"{HTTPStatus(self.status).phrase.title().replace(' ', '').removesuffix('Error')}Error"
+        )
+        fields = {"message": str(self), "type": kind, "param": None, "code": self.status}
+        return {"object": "error", **fields, "error": fields}
+
+    def reply(self) -> JsonReply:
+        return JsonReply(self.body, self.status, self.headers)
+
+
+def _describe(problem: dict[str, Any]) -> str:
+    if problem["type"] == "json_invalid":
+        return f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}"
+    if isinstance(problem.get("input"), bytes):
+        return "The body was not sent as JSON. Set the header Content-Type: application/json"
+    path = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part)) or "body"
+    message = "unknown field; remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return f"{path:.200}: {message.removeprefix('Value error, '):.300}"

@@ -1,0 +1,210 @@
+import itertools
+import json
+import random
+
+import pytest
+
+from spec_exec.serve.parsers import HermesParser, Llama3Parser, ReasoningParser
+
+from tiny_models import CHATML, byte_tokenizer, copy_model, with_chat_template
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "$defs": {"city": {"enum": ["寿司", "Oslo"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+ONE = '{"name": "f", "arguments": {"a": "</tool_call> é"}}'
+CALL = ("f", '{"a": "</tool_call> é"}')
+
+
+def chunkings(text):
+    rng = random.Random(0)
+    for count in [0, len(text), *range(1, 12)]:
+        cuts = [0, *sorted(rng.sample(range(len(text) + 1), min(count, len(text)))), len(text)]
+        yield [
+            (text[start:end], number == len(cuts) - 2) for number, (start, end) in enumerate(itertools.pairwise(cuts))
+        ]
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "content", "calls"),
+    [
+        (HermesParser, "plain <tool text \n", "plain <tool text \n", []),
+        (
+            HermesParser,
+            f"Sure. \n<tool_call>\n{ONE}\n</tool_call>\n<tool_call>{ONE}</tool_call>\n",
+            "Sure.",
+            [CALL, CALL],
+        ),
+        (HermesParser, f"<tool_call>{ONE}</tool_call> done ", " done ", [CALL]),
+        (HermesParser, f"<tool_call>{ONE}", "", [CALL]),
+        (HermesParser, 'a <tool_call>{"name": "f", "argu', 'a <tool_call>{"name": "f", "argu', []),
+        (
+            HermesParser,
+            f'<tool_call>{{"name": "g"}}</tool_call><tool_call>{ONE}</tool_call>',
+            '<tool_call>{"name": "g"}</tool_call>',
+            [CALL],
+        ),
+        (Llama3Parser, f"<|python_tag|>{ONE}; {ONE.replace('arguments', 'parameters')}", "", [CALL, CALL]),
+        (Llama3Parser, ' {"answer": 1}', ' {"answer": 1}', []),
+        (Llama3Parser, f"Try {ONE}", f"Try {ONE}", []),
+    ],
+)
+def test_calls_are_found_however_the_text_is_cut(parser, text, content, calls):
+    for pieces in chunkings(text):
+        reader = parser({"f"})
+        parsed = [reader.feed(*piece) for piece in pieces]
+        assert ("".join(part.content for part in parsed), [call for part in parsed for call in part.calls]) == (
+            content,
+            calls,
+        )
+
+
+@pytest.mark.parametrize(
+    ("is_open", "text", "expected"),
+    [
+        (False, "\n<think>a </thin b</think>\n\nc</think>", ("a </thin b", "c</think>")),
+        (True, "a</think>b", ("a", "b")),
+        (True, "never ends </", ("never ends </", "")),
+        (False, " <thin", ("", " <thin")),
+        (False, "b <think>a</think>", ("", "b <think>a</think>")),
+    ],
+)
+def test_a_thought_is_found_however_the_text_is_cut(is_open, text, expected):
+    for pieces in chunkings(text):
+        reader = ReasoningParser(is_open)
+        assert tuple(map("".join, zip(*(reader.feed(*piece) for piece in pieces), strict=True))) == expected
+
+
+@pytest.fixture(scope="module", params=["spelt out", "added", "special"])
+def model(request, chat_model, tmp_path_factory):
+    """Markers as plain text, or as tokens of their own."""
+    folder, tokenizer = copy_model(chat_model, tmp_path_factory.mktemp("tools") / "model"), byte_tokenizer()
+    if request.param != "spelt out":
+        tokenizer.add_tokens(
+            ["<tool_call>", "</tool_call>", "<think>", "</think>"], special_tokens=request.param == "special"
+        )
+    tokenizer.save_pretrained(folder)
+    return with_chat_template(folder, CHATML)
+
+
+def both_ways(server, **fields):
+    """The whole reply's choice, once it is known that the stream adds up to it."""
+    ask = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 150, "seed": 1} | fields
+    whole = server.openai.chat.completions.create(**ask)
+    choice, deltas = (
+        whole.choices[0],
+        [chunk.choices[0] for chunk in server.openai.chat.completions.create(**ask, stream=True)],
+    )
+    for key in "content", "reasoning_content":
+        assert "".join(getattr(part.delta, key, "") or "" for part in deltas) == (
+            getattr(choice.message, key, "") or ""
+        )
+    streamed = [
+        (call.index, call.function.name, call.function.arguments)
+        for part in deltas
+        for call in part.delta.tool_calls or ()
+    ]
+    assert streamed == [
+        (i, call.function.name, call.function.arguments) for i, call in enumerate(choice.message.tool_calls or ())
+    ]
+    assert deltas[-1].finish_reason == choice.finish_reason
+    choice.usage = whole.usage
+    return choice
+
+
+def scripted(server, text):
+    """A processor that makes the model write the text, as far as a grammar lets it."""
+    tokenizer, starts = server._executor.tokenizer, {}
+    script = [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+    def process(request_id, logits, token_ids, *_):
+        if (count := len(token_ids[0]) - starts.setdefault(request_id, len(token_ids[0]))) < len(script):
+            logits[..., script[count]] += 100
+
+    server.service.args.logits_processors["script"] = process
+    return {"logits_processors": ["script"]}
+
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3_json"])
+def test_tool_choice_is_enforced(make_server, model, parser):
+    server = make_server(
+        {"tool_parser": parser}, model, speculative_config={"speculative_model": model, "max_draft_len": 8}
+    )
+    named = both_ways(server, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}})
+    (call,) = named.message.tool_calls
+    assert (call.function.name, named.message.content) == ("weather", None)
+    assert json.loads(call.function.arguments) in ({"city": "寿司"}, {"city": "Oslo"})
+    required = both_ways(server, tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False)
+    assert (required.finish_reason, [call.function.arguments for call in required.message.tool_calls]) == (
+        "tool_calls",
+        ["{}"],
+    )
+
+
+def test_calls_that_the_model_chooses_to_make(make_server, model):
+    server = make_server({}, model, speculative_config={"speculative_model": model, "max_draft_len": 8})
+    text = 'ok\n<tool_call>\n{"name": "weather", "arguments": {"city": "Pisa"}}\n</tool_call>\n'
+    text += '<tool_call>{"name": "now"}</tool_call>'
+    ask = {"tools": TOOLS, "extra_body": scripted(server, text)}
+    choice = both_ways(server, **ask)
+    assert (choice.message.content, [call.function.name for call in choice.message.tool_calls]) == (
+        "ok",
+        ["weather", "now"],
+    )
+    assert len(both_ways(server, **ask, parallel_tool_calls=False).message.tool_calls) == 1
+    assert both_ways(server, **ask, tool_choice="none").message.content == text
+
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    call = both_ways(server, **ask | {"tools": strict}).message.tool_calls[0]
+    assert json.loads(call.function.arguments)["city"] in ("寿司", "Oslo")
+    answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 5}}}
+    assert (
+        both_ways(server, tools=TOOLS, response_format=answer, extra_body=scripted(server, "5")).message.content == "5"
+    )
+
+
+@pytest.mark.parametrize("knows_tools", [False, True])
+def test_tools_and_earlier_calls_reach_the_prompt(make_server, knows_tools):
+    template = "-{{ tools[1].function.name }} {{ messages[1].tool_calls[0].function.arguments.city }} "
+    template += "{{ messages[2].content }}"
+    server = make_server({"chat_template": template if knows_tools else CHATML})
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Pisa"}'}}
+    messages = [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "rain"},
+    ]
+    listed = server.chat(messages, tools=[TOOLS[1]] * 2, prompt_logprobs=0, max_tokens=1).json()["choices"][0][
+        "prompt_logprobs"
+    ]
+    prompt = "".join(each["decoded_token"] for entry in listed[1:] for each in entry.values())
+    assert prompt.index("now") < prompt.index("Pisa") < prompt.index("rain")
+
+
+def test_a_grammar_waits_for_the_end_of_a_thought(make_server, model):
+    server = make_server(
+        {}, model, reasoning_parser="qwen3", speculative_config={"speculative_model": model, "max_draft_len": 8}
+    )
+    tokenizer, digits = server._executor.tokenizer, {"response_format": {"type": "regex", "regex": "[0-9]{6}"}}
+
+    def ask(opening, text, **fields):
+        return both_ways(
+            server,
+            extra_body=digits | scripted(server, text) | {"chat_template_kwargs": {"opening": opening}},
+            **fields,
+        )
+
+    choice = ask("<think>\n", "so é</think>words")
+    assert (choice.message.reasoning_content, choice.message.content.isdigit()) == ("so é", True)
+    assert choice.usage.completion_tokens_details.reasoning_tokens == len(tokenizer.encode("so é</think>"))
+    assert ask("<think>", "a long thought", max_tokens=5).usage.completion_tokens_details.reasoning_tokens == 5
+    assert ask("<think></think>", "<think>words").message.content.isdigit()
+    assert ask("", "words").message.content.isdigit()
+    if "<think>" in tokenizer.get_added_vocab():  # the model may open a thought by itself
+        assert ask("", "<think>so</think>words").message.reasoning_content == "so"
