@@ -132,9 +132,8 @@ def overhead() -> None:
             direct.append(timed(started, ((each.outputs[0].text_diff, each.outputs[0].length) for each in updates)))
             served.append(over_http(client, text, 64))
         print(f"{llm.kernels_name}: Python {speed(direct):.2f} tokens/s, HTTP {speed(served):.2f}")
-    print(
-        f"HTTP costs {1 - speed(served) / speed(direct):.1%}; same text: {[run.text for run in direct] == [run.text for run in served]}"
-    )
+    is_same = [run.text for run in direct] == [run.text for run in served]
+    print(f"HTTP costs {1 - speed(served) / speed(direct):.1%}; same text: {is_same}")
 
 
 def prediction() -> None:
