@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,6 +11,30 @@ from torch import Tensor
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar import Grammar
+
+
+@dataclass(frozen=True)
+class EditTables:
+    """The part of a request's edits that does not depend on its text."""
+
+    biased: Tensor
+    bias: Tensor
+    dense_bias: Tensor | None
+    banned_after: dict[tuple[int, ...], Tensor]  # the last tokens of bad words, by all their others
+    start_lengths: frozenset[int]
+
+    @classmethod
+    def of(cls, params: SamplingParams, bad_words: Collection[Sequence[int]]) -> Self:
+        endings, bias = defaultdict[tuple[int, ...], list[int]](list), params.logit_bias or {}
+        for *start, last in bad_words:
+            endings[tuple(start)].append(last)
+        return cls(
+            biased=_ids(bias),
+            bias=torch.tensor([*bias.values()]),
+            dense_bias=torch.tensor(params.embedding_bias) if params.embedding_bias else None,
+            banned_after={start: _ids(tokens) for start, tokens in endings.items()},
+            start_lengths=frozenset(map(len, endings)),
+        )
 
 
 class LogitEditor:
@@ -28,20 +54,13 @@ class LogitEditor:
         request_id: int,
         prompt: Sequence[int],
         params: SamplingParams,
-        bad_words: Collection[Sequence[int]],
+        tables: EditTables,
         stop_ids: Collection[int],
         grammar: Grammar | None,
     ) -> None:
         self._request_id, self._params, self._grammar = request_id, params, grammar
         self._text, self._prompt_len = torch.tensor(prompt), len(prompt)
-        self._stop_ids = _ids(stop_ids)
-        self._biased, self._bias = _ids(params.logit_bias or ()), torch.tensor([*(params.logit_bias or {}).values()])
-        self._dense_bias = torch.tensor(params.embedding_bias) if params.embedding_bias else None
-        endings = defaultdict[tuple[int, ...], list[int]](list)
-        for *start, last in bad_words:
-            endings[tuple(start)].append(last)
-        self._banned_after = {start: _ids(tokens) for start, tokens in endings.items()}
-        self._start_lengths = {len(start) for start in endings}
+        self._tables, self._stop_ids = tables, _ids(stop_ids)
 
     def catch_up(self, tokens: Sequence[int]) -> None:
         """`tokens` is the prompt and the output so far."""
@@ -54,15 +73,18 @@ class LogitEditor:
         """Edits, in place, the `[vocab]` logits that follow the committed text and then `drafts`."""
         history = torch.cat([self._text, _ids(drafts)])
         self._penalise(logits, history)
-        if len(self._biased):
-            logits[self._biased] += self._bias
-        if self._dense_bias is not None:
-            logits += self._dense_bias
+        logits[self._tables.biased] += self._tables.bias
+        if self._tables.dense_bias is not None:
+            logits += self._tables.dense_bias
         self._ban(logits, history)
         for processor in self._params.logits_processors:
-            processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
-        if self._grammar is not None and (forbidden := self._grammar.forbidden(drafts)) is not None:
-            logits.masked_fill_(forbidden, -torch.inf)
+            result = processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
+            if isinstance(result, Tensor):
+                logits.copy_(result.reshape(-1))
+            if not logits.max() < torch.inf:
+                raise ValueError(f"{processor!r} left NaN or +inf in the logits; force a token with a finite value")
+        if self._grammar is not None:
+            logits.masked_fill_(self._grammar.forbidden(drafts), -torch.inf)
         if len(history) - self._prompt_len < (self._params.min_tokens or 0):
             going_on = logits.index_fill(0, self._stop_ids, -torch.inf)
             if going_on.max() > -torch.inf:  # else a grammar has ended, which outranks the minimum
@@ -80,8 +102,8 @@ class LogitEditor:
             logits[tokens] -= counts * (params.frequency_penalty or 0.0) + (params.presence_penalty or 0.0)
 
     def _ban(self, logits: Tensor, history: Tensor) -> None:
-        for length in self._start_lengths:
-            if (banned := self._banned_after.get(tuple(history[len(history) - length :].tolist()))) is not None:
+        for length in self._tables.start_lengths:
+            if (banned := self._tables.banned_after.get(tuple(history[len(history) - length :].tolist()))) is not None:
                 logits[banned] = -torch.inf
         if 0 < (size := self._params.no_repeat_ngram_size or 0) <= len(history):
             ngrams = history.unfold(0, size, 1)

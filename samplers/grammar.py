@@ -19,7 +19,8 @@ from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 
 # Enough for any indentation. Without a limit, a model that is unsure writes whitespace until it runs out of tokens.
-_JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ \t]?(\r?\n[ \t]{0,40})?"}
+_JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ \t]?(\r?\n[ \t]{0,40})?", "coerce_one_of": True}
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _CACHED_GRAMMARS = 32
 
 
@@ -56,12 +57,14 @@ class Grammar:
         if self._matcher is not None and self._start is not None:
             self._matcher.consume_tokens(self._text_of(self._output[max(known, self._start) :]))
 
-    def forbidden(self, drafts: Sequence[int]) -> Tensor | None:
-        """`[vocab]` bool after the output and then `drafts`, which it must have allowed. `None` within the preamble."""
+    def forbidden(self, drafts: Sequence[int]) -> Tensor:
+        """`[vocab]` bool after the output and then `drafts`, which it must have allowed."""
         opener = self._preamble.opener if self._preamble and not self._output and not drafts else None
         start = self._find_start(drafts) if self._start is None else self._start
-        if start is None and opener is None:
-            return None
+        if start is None and opener is None:  # anything goes, but the output may not end before the grammar begins
+            forbidden = torch.zeros(self._vocab_size, dtype=torch.bool)
+            forbidden[self._end_ids] = True
+            return forbidden
         if (matcher := self._matcher) is None:
             matcher = self._matcher = self._initial.deep_copy()
             matcher.consume_tokens(self._text_of(self._output[start:]))
@@ -108,7 +111,7 @@ class GrammarCompiler:
             source = self._source(guided, self._tokenizer)
             source.encode()
         except Exception as error:  # llguidance's converters raise errors of many kinds
-            raise ConfigError(f"guided_decoding: cannot be read: {type(error).__name__}: {error!s:.300}") from None
+            raise ConfigError(f"guided_decoding: cannot be read: {error!s:.300}") from None
         return Grammar(self._matcher(source), self._vocab_size, self._eos_ids, end_ids or self._eos_ids, preamble)
 
     def _source(self, guided: GuidedDecodingParams, tokenizer: Tokenizer) -> str:
@@ -119,7 +122,8 @@ class GrammarCompiler:
         if guided.structural_tag is not None:
             return _structural_tags(guided.structural_tag, tokenizer)
         schema = {"type": "object"} if guided.json_schema is None else guided.json_schema
-        return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_DEFAULTS)
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        return LLMatcher.grammar_from_json_schema(_known_formats(schema), defaults=_JSON_DEFAULTS)
 
     def _new_matcher(self, source: str) -> LLMatcher:
         limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -173,7 +177,20 @@ def lark_literal(text: str, tokenizer: Tokenizer) -> str:
 
 
 def lark_json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps({'x-guidance': _JSON_DEFAULTS} | schema, ensure_ascii=False)}"
+    options = {"x-guidance": _JSON_DEFAULTS | schema.get("x-guidance", {})}
+    return f"%json {json.dumps(_known_formats(schema) | options, ensure_ascii=False)}"
+
+
+def _known_formats(schema: Any) -> Any:
+    """To JSON Schema, a format that a validator does not know is an annotation. To llguidance it is an error."""
+    if isinstance(schema, list):
+        return list(map(_known_formats, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {key: value if key in ("const", "enum") else _known_formats(value) for key, value in schema.items()}
+    if isinstance(name := kept.get("format"), str) and (name := re.sub(r"^uuid\d$", "uuid", name)) in _FORMATS:
+        return kept | {"format": name}
+    return {key: value for key, value in kept.items() if key != "format" or not isinstance(value, str)}
 
 
 def lark_tagged(begin: str, schema: dict[str, Any], end: str, tokenizer: Tokenizer) -> str:
@@ -183,7 +200,11 @@ def lark_tagged(begin: str, schema: dict[str, Any], end: str, tokenizer: Tokeniz
 def _structural_tags(given: dict[str, Any] | str, tokenizer: Tokenizer) -> str:
     """Free text, in which each trigger must go on as one of the structures that begin with it."""
     tags = json.loads(given) if isinstance(given, str) else given
-    structures, rules, branches = tags["structures"], [], []
+    structures, rules, branches = tags.get("structures"), [], []
+    if not (
+        structures and tags.get("triggers") and all({"begin", "schema", "end"} <= tag.keys() for tag in structures)
+    ):
+        raise ValueError("a structural tag needs triggers, and structures that each have a begin, a schema and an end")
     if stray := [tag["begin"] for tag in structures if not tag["begin"].startswith(tuple(tags["triggers"]))]:
         raise ValueError(f"{stray[0]!r} begins with none of the triggers")
     for number, trigger in enumerate(tags["triggers"]):
@@ -196,4 +217,5 @@ def _structural_tags(given: dict[str, Any] | str, tokenizer: Tokenizer) -> str:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:300]
+    """Without the grammar's own lines, which for tools and tags the caller never wrote."""
+    return " ".join(re.sub(r"(?m)^ *\d* \|.*$", "", matcher.get_error()).split())[:300]

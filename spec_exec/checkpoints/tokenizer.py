@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_CUT_MARGIN = 256  # tokens next to a cut, which may differ from those of the whole text
 # Byte-level BPE spells printable bytes as themselves, and the others in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_BY_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -55,6 +56,20 @@ def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_spec
     except UnicodeEncodeError as error:
         raise ConfigError(f"{what} is not valid Unicode at character {error.start}. Send it as UTF-8.") from None
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+
+def shorten(tokenizer: "Tokenizer | None", text: str, count: int, *, keep_end: bool = False) -> str:
+    """A start or an end of the text that has well over `count` tokens, or else all of it.
+
+    Tokenising megabytes takes seconds and gigabytes, which a text that cannot fit must not cost.
+    """
+    length = 8 * (count + _CUT_MARGIN)
+    while length < len(text):
+        part = text[-length:] if keep_end else text[:length]
+        if len(encode_text(tokenizer, part, "The text")) > count + _CUT_MARGIN:
+            return part
+        length *= 2
+    return text
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:

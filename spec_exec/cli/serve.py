@@ -63,6 +63,7 @@ def serve(
     max_choices: Annotated[Number, _limit("max_choices", "Prompts times n, in one request.")] = None,
     max_stop_strings: Annotated[Number, _limit("max_stop_strings", "In one request.")] = None,
     max_stop_length: Annotated[Number, _limit("max_stop_length", "Characters of a stop string.")] = None,
+    max_bad_words: Annotated[Number, _limit("max_bad_words", "In one request.")] = None,
     max_logprobs: Annotated[Number, _limit("max_logprobs", "Alternatives for each token.")] = None,
     max_queue_size: Annotated[Number, _limit("max_queue_size", "Sequences beyond a full batch.")] = None,
     draft: Annotated[Text, flag("draft", "A drafter of any kind; MODEL itself for MTP.", "Speculation")] = None,
@@ -114,14 +115,14 @@ def serve(
 
 def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: Path | None) -> None:
     from spec_exec.executor import PyExecutor  # slow, so only once the command line has passed
-    from spec_exec.serve.server import bind, create_server
+    from spec_exec.serve.server import DrainingServer, bind
     from spec_exec.serve.service import Service
 
     if report_addr is not None and not report_addr.parent.is_dir():
         raise ConfigError(f"--report_addr: the folder {report_addr.parent} does not exist. Create it.")
     with bind(args) as listener, PyExecutor(options) as executor:
         service, (host, port) = Service(executor, args), listener.getsockname()[:2]
-        server, address = create_server(service, log_level), f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        server, address = DrainingServer(service, log_level), f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         # uvicorn takes the signal over while it runs, and raises it again once it has drained.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()

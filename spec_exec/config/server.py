@@ -26,5 +26,6 @@ class ServerArgs(Options):
     max_choices: PositiveInt = 128
     max_stop_strings: PositiveInt = 32
     max_stop_length: PositiveInt = 256
+    max_bad_words: PositiveInt = 1024
     max_logprobs: NonNegativeInt = 20
     max_queue_size: NonNegativeInt = 256

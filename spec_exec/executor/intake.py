@@ -1,28 +1,30 @@
 """Checks a request on its sender's thread, so that a bad one never reaches the loop."""
 
+import copy
 import logging
 import numbers
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
+from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text, shorten
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.completion import Completion
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
 from spec_exec.executor.prediction import Prediction
+from spec_exec.executor.reasoning import text_preamble, thought_preamble
 from spec_exec.executor.request import Request
-from spec_exec.executor.text import THINK_END, THINK_START, decode_tail, opens_a_thought
 from spec_exec.samplers import SpecSampler
-from spec_exec.samplers.editor import LogitEditor
+from spec_exec.samplers.editor import EditTables, LogitEditor
 from spec_exec.samplers.grammar import GrammarCompiler, Preamble
 from spec_exec.samplers.noise import sample_seed
 
 logger = logging.getLogger(__name__)
 
 _MAX_BAD_WORD_TOKENS = 64
+_MAX_PREDICTION_CONTEXTS = 4
 _DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -35,6 +37,14 @@ def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
         )
     except ConfigError as error:
         raise CheckpointError(f"The generation_config.json of {checkpoint.name} cannot be used: {error}") from None
+
+
+class Prepared(NamedTuple):
+    """What all sequences with the same `SamplingParams` share."""
+
+    params: SamplingParams
+    tables: EditTables | None
+    prediction: Prediction | None
 
 
 class Intake:
@@ -51,11 +61,16 @@ class Intake:
         self._sampler, self._eos_ids = sampler, frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._grammars = GrammarCompiler(tokenizer, vocab_size, self._eos_ids)
 
-    def accept(self, request_id: int, given: ExecutorRequest) -> Request:
-        params = SamplingParams.coerce(given.sampling_params).snapshot()
-        params = params.model_copy(
-            update={key: value for key, value in self.defaults.items() if getattr(params, key) is None}
-        )
+    def prepare(self, given: SamplingParams) -> Prepared:
+        params = SamplingParams.coerce(given).snapshot()
+        unset = {key: value for key, value in self.defaults.items() if getattr(params, key) is None}
+        params = params.model_copy(update=unset)
+        self._sampler.validate_params(params)
+        tables = EditTables.of(params, self._bad_words(params)) if LogitEditor.is_needed(params) else None
+        return Prepared(params, tables, self._prediction(params))
+
+    def accept(self, request_id: int, given: ExecutorRequest, prepared: Prepared) -> Request:
+        params = prepared.params
         tokens = self._prompt(given, params)
         self._check_options(given, params)
         room = self._sampler.args.max_seq_len - len(tokens)
@@ -77,14 +92,12 @@ class Intake:
             streaming=given.streaming,
         )
         self._sampler.validate_request(request)
-        request.prediction = self._prediction(params)
-        if LogitEditor.is_needed(params):
-            guided, stop_ids = (
-                params.guided_decoding,
-                {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)},
-            )
+        request.prediction = copy.copy(prepared.prediction)  # its own place, in a shared index
+        if prepared.tables is not None:
+            stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)}
+            guided = params.guided_decoding
             grammar = self._grammars.compile(guided, end_ids, self._preamble(guided.after, tokens)) if guided else None
-            request.editor = LogitEditor(request_id, tokens, params, self._bad_words(params), stop_ids, grammar)
+            request.editor = LogitEditor(request_id, tokens, params, prepared.tables, stop_ids, grammar)
         return request
 
     def _prompt(self, given: ExecutorRequest, params: SamplingParams) -> list[int]:
@@ -126,17 +139,22 @@ class Intake:
         expected, most = params.prediction, self.args.max_prediction_len
         if not expected or params.max_draft_len == 0:
             return None
-        tokens = encode_text(self.tokenizer, expected, "prediction") if isinstance(expected, str) else expected
-        return Prediction(
-            [token for token in tokens if token < self.vocab_size], min(params.max_draft_len or most, most)
-        )
+        longest = _MAX_PREDICTION_CONTEXTS * self._sampler.args.max_seq_len
+        if isinstance(expected, str):
+            expected = encode_text(self.tokenizer, shorten(self.tokenizer, expected, longest), "prediction")
+        if len(expected) > longest:
+            raise ConfigError(f"prediction: has more than {longest} tokens, far more than can be generated. Cut it.")
+        known = [token for token in expected if token < self.vocab_size]
+        return Prediction(known, min(params.max_draft_len or most, most))
 
     def _bad_words(self, params: SamplingParams) -> set[tuple[int, ...]]:
         """A word is banned as it starts a text, and as it follows a space."""
         words: set[tuple[int, ...]] = {(token,) for token in params.bad_token_ids or ()}
         for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
             for spelling in {word, f" {word.lstrip()}"} if word.strip() else {word}:
-                tokens = encode_text(self.tokenizer, spelling, "A bad word")
+                tokens = encode_text(
+                    self.tokenizer, shorten(self.tokenizer, spelling, _MAX_BAD_WORD_TOKENS), "A bad word"
+                )
                 if not 0 < len(tokens) <= _MAX_BAD_WORD_TOKENS or max(tokens) >= self.vocab_size:
                     raise ConfigError(
                         f"bad: {word!r:.80} should be from 1 to {_MAX_BAD_WORD_TOKENS} of the model's tokens."
@@ -145,19 +163,10 @@ class Intake:
         return words
 
     def _preamble(self, marker: str | int | None, prompt: list[int]) -> Preamble | None:
-        """With a reasoning parser, a grammar waits for the end of a thought that the prompt or the model opens."""
-        tokenizer, opener = self.tokenizer, None
         if isinstance(marker, int):
             if marker >= self.vocab_size:
-                raise ConfigError(
-                    f"guided_decoding.after: {marker} is not a token id; ids end at {self.vocab_size - 1}."
-                )
+                raise ConfigError(f"guided_decoding.after: {marker} is not a token id of this model.")
             return Preamble(lambda output: output[-1] == marker)
-        if tokenizer is None or not (marker or self.args.reasoning_parser):
-            return None
-        if not marker and not opens_a_thought(tokenizer, prompt):
-            opener = tokenizer.get_added_vocab().get(THINK_START)
-            if opener is None or THINK_END in decode_tail(tokenizer, prompt, len(THINK_END)):
-                return None
-        text = marker or THINK_END
-        return Preamble(lambda output: text in decode_tail(tokenizer, output, 4 * len(text)), opener)
+        if self.tokenizer is not None and marker:
+            return text_preamble(self.tokenizer, marker)
+        return thought_preamble(self.tokenizer, prompt) if self.tokenizer and self.args.reasoning_parser else None

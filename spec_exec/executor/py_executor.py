@@ -59,12 +59,14 @@ class PyExecutor:
     ) -> list[int]:
         """All or nothing: if one is invalid, none is queued."""
         parts = self._open_parts()
-        accepted = []
+        accepted, prepared = [], {}
         num_prompts, index = sum(given.sample_index == 0 for given in requests), -1
         for given, listener in zip(requests, listeners or [None] * len(requests), strict=True):
             index += given.sample_index == 0
             with naming_item("Prompt", index, num_prompts):
-                request = parts.intake.accept(next(self._ids), given)
+                if (key := id(given.sampling_params)) not in prepared:
+                    prepared[key] = parts.intake.prepare(given.sampling_params)
+                request = parts.intake.accept(next(self._ids), given, prepared[key])
             request.listener = listener
             accepted.append(request)
         with self._changed:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from spec_exec.checkpoints.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-THINK_START, THINK_END = "<think>", "</think>"
 
 
 class Detokenizer:
@@ -35,15 +34,6 @@ class Detokenizer:
     def _decode(self) -> str:
         skip = self._skip_special_tokens
         return str(self._tokenizer.decode(self._window, skip_special_tokens=skip, clean_up_tokenization_spaces=False))
-
-
-def decode_tail(tokenizer: Tokenizer, tokens: Sequence[int], count: int) -> str:
-    return str(tokenizer.decode(list(tokens[-count:]), skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
-
-def opens_a_thought(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
-    """Some chat templates write the opening marker for the model."""
-    return decode_tail(tokenizer, prompt, 2 * len(THINK_START)).rstrip().endswith(THINK_START)
 
 
 def find_stop(text: str, num_checked: int, stops: Sequence[str]) -> tuple[int, str] | None:

@@ -37,11 +37,11 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        return await CompletionExchange(service, body).run(request.receive)
+        return await CompletionExchange(service, body).run(request)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        return await ChatExchange(service, body).run(request.receive)
+        return await ChatExchange(service, body).run(request)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -55,11 +55,11 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/health_generate")
     async def health_generate(request: Request) -> Response:
-        """Generates one token, ahead of the queue."""
+        """Generates one token. It is never turned away, and has the highest priority."""
         priority = 1.0 if executor.args.scheduler_config.waiting_queue_policy == "priority" else DEFAULT_PRIORITY
         probe = ExecutorRequest([0], SamplingParams(max_tokens=1, temperature=0), priority=priority)
         try:
-            await (await service.start(1, lambda: [probe], request.receive, is_probe=True)).finals()
+            await (await service.start(1, lambda: [probe], request, is_probe=True)).finals()
         except SpecExecError as error:
             return PlainTextResponse(f"Generation failed: {error}", 500)
         return PlainTextResponse("Generation works.")

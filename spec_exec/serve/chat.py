@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions`."""
 
-import bisect
 import json
 import re
 import uuid
@@ -9,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spec_exec import prompts
-from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
+from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.executor import ExecutorResponse
-from spec_exec.executor.text import THINK_END, THINK_START, decode_tail, opens_a_thought
+from spec_exec.executor.reasoning import THINK_END, THINK_START, opens_a_thought, thought_length
 from spec_exec.serve.endpoint import Exchange, Json
 from spec_exec.serve.parsers import CALL_START, Parsed, ReasoningParser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Message, text_of
@@ -37,27 +37,32 @@ class ChatExchange(Exchange[ChatRequest]):
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body)
+        if self.tokenizer is None:
+            raise ConfigError("Chat needs a tokenizer. Use /v1/completions, or unset skip_tokenizer_init.")
+        if body.chat_template is not None and not service.args.allow_request_chat_template:
+            raise ConfigError("chat_template: a request may bring one only with --allow_request_chat_template.")
+        self._tokenizer = self.tokenizer
+        self._template = (
+            body.chat_template or service.args.chat_template or _own_template(self._tokenizer, bool(body.tools))
+        )
+        self._tools = Tools(body, self._tokenizer, self._template, service.args.tool_parser)
         self._reasons = service.executor.args.reasoning_parser is not None
         self._replies: dict[int, _Reply] = {}
         self._reasoning_tokens = 0
 
     def prepare(self) -> tuple[list[list[int]], Json]:
-        body, settings, tokenizer = self.body, self.service.args, self._checked_tokenizer()
-        if body.chat_template is not None and not settings.allow_request_chat_template:
-            raise ConfigError("chat_template: a request may bring one only with --allow_request_chat_template.")
-        if body.echo and (not body.messages or body.messages[-1].role != "assistant"):
-            raise ConfigError("echo: repeats a last message of the assistant's own, and there is none; remove it.")
-        template = body.chat_template or settings.chat_template or _own_template(tokenizer, bool(body.tools))
-        self._tools = Tools(body, tokenizer, template, settings.tool_parser)
+        body = self.body
         markers = [CALL_START] * bool(body.tools) + [THINK_START, THINK_END] * self._reasons
-        hidden = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        hidden = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
         own = {
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs or 0 if body.logprobs else None,
-            "guided_decoding": self._tools.guide(body.response_format.guided() if body.response_format else None),
             "skip_special_tokens": body.skip_special_tokens and hidden.isdisjoint(markers),  # the parsers need them
         }
-        return [self._render(tokenizer, template) if body.prompt_token_ids is None else body.prompt_token_ids], own
+        return [self._render() if body.prompt_token_ids is None else body.prompt_token_ids], own
+
+    def guide(self, asked: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
+        return self._tools.guide(asked)
 
     def opening_choices(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -90,34 +95,23 @@ class ChatExchange(Exchange[ChatRequest]):
         if reply.reasoning is not None:
             reply.tokens += response.token_ids
             if is_last and reply.reasoning.has_thought:
-                self._reasoning_tokens += self._length_of_thought(reply.tokens)
+                self._reasoning_tokens += thought_length(self._tokenizer, reply.tokens)
         return choice
 
     def completion_details(self) -> Json:
         return {"reasoning_tokens": self._reasoning_tokens}
 
-    def _checked_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ConfigError("Chat needs a tokenizer. Use /v1/completions, or unset skip_tokenizer_init.")
-        return self.tokenizer
-
     def _reply(self, index: int) -> _Reply:
         if index not in self._replies:
-            is_open = self._reasons and opens_a_thought(self._checked_tokenizer(), self.prompts[0])
+            is_open = self._reasons and opens_a_thought(self._tokenizer, self.prompts[0])
             echo = text_of(self.body.messages[-1].content, "\n") if self.body.echo else ""
             self._replies[index] = _Reply(
                 ReasoningParser(is_open) if self._reasons else None, self._tools.parser(), echo
             )
         return self._replies[index]
 
-    def _length_of_thought(self, tokens: list[int]) -> int:
-        def has_ended(length: int) -> bool:
-            return THINK_END in decode_tail(self._checked_tokenizer(), tokens[:length], length)
-
-        return bisect.bisect_left(range(len(tokens)), True, key=has_ended)
-
-    def _render(self, tokenizer: Tokenizer, template: str) -> list[int]:
-        body = self.body
+    def _render(self) -> list[int]:
+        body, template = self.body, self._template
         if not template:
             raise ConfigError("This model has no chat template. Use /v1/completions, or start with --chat_template.")
         variables = dict(body.chat_template_kwargs or {})
@@ -135,8 +129,9 @@ class ChatExchange(Exchange[ChatRequest]):
             system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
             messages.insert(0, {"role": "system", "content": f"{system}\n\n{self._tools.instructions()}".lstrip()})
         variables = {"add_generation_prompt": body.add_generation_prompt} | variables
-        text = prompts.apply_template(messages, tokenizer, template, variables)
-        return encode_text(tokenizer, text, "The conversation", add_special_tokens=body.add_special_tokens)
+        return self.encode(
+            prompts.apply_template(messages, self._tokenizer, template, variables), body.add_special_tokens
+        )
 
     def _for_template(self, message: Message, template: str) -> dict[str, Any]:
         """Templates take text content, and a call's arguments as an object."""

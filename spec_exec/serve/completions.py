@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from spec_exec import prompts
-from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorResponse
 from spec_exec.serve.endpoint import Exchange, Json
@@ -25,12 +24,12 @@ class CompletionExchange(Exchange[CompletionRequest]):
         self._offsets: dict[int, int] = {}  # by choice, once it has begun
 
     def prepare(self) -> tuple[list[list[int]], Json]:
-        body, encoding, encoded = self.body, SamplingParams(add_special_tokens=self.body.add_special_tokens), []
+        body, encoded = self.body, []
         if body.echo and body.detokenize and self.tokenizer is None:
             raise ConfigError("echo: needs a tokenizer; set detokenize: false.")
         for index, prompt in enumerate(self._given):
             with naming_item("Prompt", index, len(self._given)):
-                encoded.append(prompts.encode(prompt, encoding, self.tokenizer).token_ids)
+                encoded.append(self.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt)
         own = {
             "max_tokens": 1 if self._only_scores else body.max_tokens,
             **body.model_dump(include={"logprobs", "detokenize", "return_context_logits"}),

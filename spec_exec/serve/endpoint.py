@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive
 
-from spec_exec.config.sampling_params import SamplingParams
+from spec_exec.checkpoints.tokenizer import encode_text, shorten
+from spec_exec.config.sampling_params import GuidedDecodingParams, SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
 from spec_exec.executor import ExecutorRequest, ExecutorResponse
 from spec_exec.outputs import check_streamable, keep_best
@@ -49,6 +50,19 @@ class Exchange(ABC, Generic[Asked]):
     def choice(self, index: int, response: ExecutorResponse) -> Json:
         """The route's own fields of a choice, for what is new in `response`."""
 
+    def guide(self, asked: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
+        return asked
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Tokenises no more of a long text than it takes to refuse it, or to truncate it."""
+        room, kept = self.service.executor.args.max_seq_len or 0, self.body.truncate_prompt_tokens
+        part = shorten(self.tokenizer, text, room, keep_end=kept is not None)
+        if len(part) < len(text) and not (kept and kept < room):
+            raise ConfigError(
+                f"The prompt is longer than max_seq_len ({room}). Shorten it, or set truncate_prompt_tokens."
+            )
+        return encode_text(self.tokenizer, part, "The prompt", add_special_tokens=add_special_tokens)
+
     def opening_choices(self) -> list[Json]:
         return []
 
@@ -58,9 +72,9 @@ class Exchange(ABC, Generic[Asked]):
     def num_returned(self, response: ExecutorResponse) -> int:
         return response.num_output_tokens
 
-    async def run(self, receive: Receive) -> Response:
+    async def run(self, request: Request) -> Response:
         """Everything that can be refused is refused before the status goes out."""
-        generation = await self.service.start(self._num_prompts * self._num_samples, self._sequences, receive)
+        generation = await self.service.start(self._num_prompts * self._num_samples, self._sequences, request)
         if self.body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._events(generation), media_type="text/event-stream", headers=headers)
@@ -93,7 +107,7 @@ class Exchange(ABC, Generic[Asked]):
             )
         fields.update(
             logits_processor=[limits.logits_processors[name] for name in body.logits_processors or ()],
-            guided_decoding=body.response_format and body.response_format.guided(),
+            guided_decoding=self.guide(body.response_format.guided() if body.response_format else None),
             prediction=body.prediction and text_of(body.prediction.content, ""),
         )
         params = SamplingParams(**fields | own)
@@ -101,6 +115,7 @@ class Exchange(ABC, Generic[Asked]):
         amounts = {
             "max_stop_strings": ("stop: the number of strings", len(params.stop_strings)),
             "max_stop_length": ("stop: a string's length", max(map(len, params.stop_strings), default=0)),
+            "max_bad_words": ("bad: the number of words", len(params.bad) if isinstance(params.bad, list) else 1),
             "max_logprobs": (
                 "logprobs: the number of alternatives",
                 max(params.logprobs or 0, params.prompt_logprobs or 0),

@@ -26,9 +26,11 @@ class JsonReply(JSONResponse):
 
 
 class HttpError(SpecExecError):
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, headers: Mapping[str, str] | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.param = status, headers, param
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
@@ -37,7 +39,8 @@ class HttpError(SpecExecError):
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, error.headers)
         if isinstance(error, RequestValidationError):
-            return cls(400, "; ".join(map(_describe, error.errors()[:_SHOWN_PROBLEMS])))
+            problems = error.errors()[:_SHOWN_PROBLEMS]
+            return cls(400, "; ".join(dict.fromkeys(map(_describe, problems))), param=_path(problems[0]) or None)
         return cls(400 if isinstance(error, ConfigError) else 500, str(error))
 
     @property
@@ -47,7 +50,7 @@ class HttpError(SpecExecError):
             _TYPES.get(self.status)
             or f"{HTTPStatus(self.status).phrase.title().replace(' ', '').removesuffix('Error')}Error"
         )
-        fields = {"message": str(self), "type": kind, "param": None, "code": self.status}
+        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         return {"object": "error", **fields, "error": fields}
 
     def reply(self) -> JsonReply:
@@ -59,6 +62,11 @@ def _describe(problem: dict[str, Any]) -> str:
         return f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}"
     if isinstance(problem.get("input"), bytes):
         return "The body was not sent as JSON. Set the header Content-Type: application/json"
-    path = ".".join(str(part) for part in problem["loc"][1:] if "[" not in str(part)) or "body"
-    message = "unknown field; remove it" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return f"{path:.200}: {message.removeprefix('Value error, '):.300}"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{path:.200}: {message:.300}" if (path := _path(problem)) else f"{message:.300}"
+
+
+def _path(problem: dict[str, Any]) -> str:
+    """Without the names of a union's members, which pydantic puts into a location."""
+    parts = map(str, problem["loc"][1:])
+    return ".".join(part for part in parts if "[" not in part and part != "str" and not part[:1].isupper())

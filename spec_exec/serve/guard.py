@@ -27,6 +27,7 @@ class Guard:
             body = await self._read_body(headers.get("content-length", ""), receive)
         except HttpError as error:
             return await error.reply()(scope, receive, send)
+        scope.setdefault("state", {})["body_bytes"] = len(body)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

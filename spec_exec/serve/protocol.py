@@ -1,5 +1,6 @@
 """The request bodies: OpenAI's fields, TensorRT-LLM's, and ours. Ranges are checked by `SamplingParams`."""
 
+import difflib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, StrictInt, model_validator
@@ -17,8 +18,23 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: object) -> object:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _check_keys(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        values = {key: value for key, value in given.items() if value is not None}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        if (unknown := next((key for key in values if key not in known), None)) is not None:
+            raise ValueError(f"{unknown:.80} {_advice(unknown[:80], known)}")
+        return values
+
+
+def _advice(key: str, known: list[str]) -> str:
+    if key.startswith("guided_") or key == "structured_outputs":
+        return "is not supported; write it as a response_format"
+    if key in ("functions", "function_call"):
+        return "is not supported; use tools and tool_choice"
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+    return f"is an unknown field; did you mean {close[0]}?" if close else "is not supported; remove it"
 
 
 class TextPart(Body):
@@ -126,15 +142,11 @@ class GenerationRequest(Sampling):
     bad_words: list[str] | None = None  # vLLM's name for `bad`
     logits_processors: Annotated[list[str], Field(max_length=16)] | None = None
     cache_salt: Name | None = None
+    # These concern only OpenAI's own accounts and routing.
     user: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, given: object) -> object:
-        for key in ("suffix", "lora_request", "disaggregated_params"):
-            if isinstance(given, dict) and given.get(key):
-                raise ValueError(f"{key} is not supported; remove it")
-        return given
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
 
     @model_validator(mode="after")
     def _check_stream(self) -> Self:
@@ -174,6 +186,17 @@ class Message(BaseModel):
     role: Name
     content: str | list[TextPart] | None = None
     tool_calls: list[ToolCall] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_content(cls, given: object) -> object:
+        if isinstance(given, dict):
+            parts = given.get("content")
+            if parts is None and given.get("role") != "assistant":
+                raise ValueError("content is required")
+            if isinstance(parts, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+                raise ValueError("this server takes text only; remove the other parts of content")
+        return given
 
 
 class Function(Body):
@@ -217,6 +240,11 @@ class ChatRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.echo and (not self.messages or self.messages[-1].role != "assistant"):
+            raise ValueError("echo repeats a last message of the assistant's own, and there is none; remove it")
+        inputs = self.model_fields_set & {"documents", "reasoning_effort", "chat_template", "chat_template_kwargs"}
+        if self.prompt_token_ids is not None and inputs:
+            raise ValueError(f"prompt_token_ids bypasses the chat template, so {min(inputs)} has no effect; remove it")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
         if None not in (self.max_tokens, self.max_completion_tokens) and self.max_tokens != self.max_completion_tokens:

@@ -1,13 +1,19 @@
 """The listening socket, and uvicorn on it."""
 
+import asyncio
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
 from spec_exec.serve.app import create_app
+from spec_exec.serve.errors import HttpError
 from spec_exec.serve.service import Service
+
+_LAST_WORDS_SECONDS = 5  # for clients to read their 503
 
 
 def bind(args: ServerArgs) -> socket.socket:
@@ -28,14 +34,33 @@ def bind(args: ServerArgs) -> socket.socket:
     return listener
 
 
-def create_server(service: Service, log_level: str = "info") -> uvicorn.Server:
-    """On SIGTERM or Ctrl-C it takes no more connections, and lets the admitted requests finish."""
-    config = uvicorn.Config(
-        create_app(service),
-        log_level=log_level,
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=75,  # above that of common clients and proxies, which then never reuse a closing connection
-        timeout_graceful_shutdown=service.args.drain_timeout,
-    )
-    return uvicorn.Server(config)
+class DrainingServer(uvicorn.Server):
+    """On SIGTERM or Ctrl-C it takes no more connections, and lets the admitted requests finish.
+
+    After `drain_timeout`, or on a second signal, those that are left get a 503.
+    """
+
+    def __init__(self, service: Service, log_level: str = "info") -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            log_level=log_level,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,  # above that of common clients and proxies, which then never reuse a closing one
+            timeout_graceful_shutdown=service.args.drain_timeout + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._service, self._is_out_of_patience = service, False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and not self._is_out_of_patience:
+            self._is_out_of_patience = True
+        else:
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + self._service.args.drain_timeout
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.1))[0]:
+            if self._is_out_of_patience or time.monotonic() > deadline:
+                self._service.fail_all(HttpError(503, "The server is shutting down. Send the request again."))

@@ -2,18 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakSet
 
+from jinja2 import TemplateSyntaxError
+from starlette.requests import Request
 from starlette.types import Receive
 
+from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.server import ServerArgs
-from spec_exec.errors import RequestError
+from spec_exec.errors import ConfigError, RequestError
 from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor
 from spec_exec.serve.errors import HttpError
 from spec_exec.serve.logprobs import LogprobWriter
 from spec_exec.serve.metrics import Metrics
+
+_SMALL_BODY_BYTES = 64 << 10
 
 
 class Generation:
@@ -21,12 +28,15 @@ class Generation:
 
     def __init__(self, executor: PyExecutor, count: int) -> None:
         self._executor, self._count = executor, count
-        self._queue: asyncio.Queue[tuple[int, ExecutorResponse]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[int, ExecutorResponse] | Exception] = asyncio.Queue()
         self._ids: list[int] = []
         self._watcher: asyncio.Task[None] | None = None
 
     def deliver(self, index: int, response: ExecutorResponse) -> None:
         self._queue.put_nowait((index, response))
+
+    def fail(self, error: Exception) -> None:
+        self._queue.put_nowait(error)
 
     def begin(self, ids: list[int], receive: Receive) -> None:
         self._ids, self._watcher = ids, asyncio.create_task(self._cancel_on_disconnect(receive))
@@ -36,7 +46,9 @@ class Generation:
         unfinished = self._count
         try:
             while unfinished:
-                index, response = await self._queue.get()
+                if isinstance(item := await self._queue.get(), Exception):
+                    raise item
+                index, response = item
                 if response.error is not None:
                     raise response.error
                 unfinished -= response.is_final
@@ -71,9 +83,12 @@ class Service:
         self.logprobs = LogprobWriter(executor.tokenizer)
         self.capacity = min(executor.args.max_batch_size, executor.args.token_budget) + args.max_queue_size
         self.num_admitted = 0  # sequences that are being prepared, wait or run
+        self._generations = WeakSet[Generation]()
+        self._slow_lane = ThreadPoolExecutor(1)  # large bodies take turns here, and leave the other threads free
+        _check_template(args.chat_template, executor.tokenizer)
 
     async def start(
-        self, count: int, prepare: Callable[[], Sequence[ExecutorRequest]], receive: Receive, *, is_probe: bool = False
+        self, count: int, prepare: Callable[[], Sequence[ExecutorRequest]], request: Request, *, is_probe: bool = False
     ) -> Generation:
         """Returns once all `count` sequences are validated and queued. `prepare` may be slow, so it gets a thread."""
         self.check_alive()
@@ -92,17 +107,23 @@ class Service:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._deliver, generation, index, response)
 
+        lane = self._slow_lane if request.state.body_bytes > _SMALL_BODY_BYTES else None
+        self._generations.add(generation)
         self.num_admitted += count
         try:
             listeners = [partial(listen, index) for index in range(count)]
-            ids = await asyncio.to_thread(lambda: self.executor.enqueue_requests(prepare(), listeners))
+            ids = await loop.run_in_executor(lane, lambda: self.executor.enqueue_requests(prepare(), listeners))
         except Exception as error:
             self.num_admitted -= count
             if isinstance(error, RequestError):
                 self.check_alive()
             raise
-        generation.begin(ids, receive)
+        generation.begin(ids, request.receive)
         return generation
+
+    def fail_all(self, error: Exception) -> None:
+        for generation in self._generations:
+            generation.fail(error)
 
     def check_alive(self) -> None:
         if (reason := self.executor.status().stopped_because) is not None:
@@ -113,3 +134,14 @@ class Service:
         if response.is_final:
             self.num_admitted -= 1
             self.metrics.observe(response)
+
+
+def _check_template(template: str | None, tokenizer: "Tokenizer | None") -> None:
+    if template is None or tokenizer is None:
+        return
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], chat_template=template, tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"--chat_template, line {error.lineno}, is not valid Jinja: {error.message}") from None
+    except Exception:  # it may rightly want another conversation
+        return

@@ -10,6 +10,9 @@ from spec_exec.samplers.grammar import lark_json, lark_literal, lark_tagged
 from spec_exec.serve.parsers import CALL_END, CALL_START, HermesParser, Llama3Parser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Function, NamedTool
 
+_OBJECT = {"type": "object"}
+_NOT_JSON = r"/[^{\s](?s:.*)/"
+
 
 class Tools:
     def __init__(self, body: ChatRequest, tokenizer: Tokenizer, template: str, parser: str) -> None:
@@ -44,32 +47,35 @@ class Tools:
 
     def guide(self, answer: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
         """The grammar of the whole reply, given that of an answer without calls."""
-        if not self._callable or not (self._is_forced or answer or any(function.strict for function in self._callable)):
+        if not self._callable:
             return answer
-        if answer is not None and (self._is_forced or not (answer.json_object or isinstance(answer.json_schema, dict))):
-            raise ConfigError("response_format: with tools, it must be JSON, and tool_choice must be auto or none.")
-        if not (self._is_forced or answer or self._is_llama):
-            structures = [
-                dict(zip(("begin", "schema", "end"), self._parts(each), strict=True)) for each in self._callable
-            ]
-            return GuidedDecodingParams(structural_tag={"structures": structures, "triggers": [CALL_START]})
-
-        separator = lark_literal("; " if self._is_llama else "\n", self._tokenizer)
-        start = f"call ({separator} call)*" if self._body.parallel_tool_calls and not self.is_named else "call"
         if answer is not None:
-            start += (
-                f" | {lark_json(answer.json_schema if isinstance(answer.json_schema, dict) else {'type': 'object'})}"
+            if self._is_forced or not (answer.json_object or isinstance(answer.json_schema, dict)):
+                raise ConfigError("response_format: with tools, it must be JSON, and tool_choice must be auto or none.")
+            return self._calls(
+                or_else=lark_json(answer.json_schema if isinstance(answer.json_schema, dict) else _OBJECT)
             )
-        elif not self._is_forced:
-            start += r" | /[^{\s](?s:.*)/"
-        calls = " | ".join(lark_tagged(*self._parts(function), self._tokenizer) for function in self._callable)
-        return GuidedDecodingParams(grammar=f"%llguidance {{}}\nstart: {start}\ncall: {calls}")
+        if self._is_forced:
+            return self._calls()
+        if not any(function.strict for function in self._callable):
+            return None
+        return self._calls(or_else=_NOT_JSON) if self._is_llama else self._calls_within_text()
+
+    def _calls(self, or_else: str | None = None) -> GuidedDecodingParams:
+        separator = lark_literal("; " if self._is_llama else "\n", self._tokenizer)
+        calls = f"call ({separator} call)*" if self._body.parallel_tool_calls and not self.is_named else "call"
+        call = " | ".join(lark_tagged(*self._parts(function), self._tokenizer) for function in self._callable)
+        start = " | ".join(filter(None, [calls, or_else]))
+        return GuidedDecodingParams(grammar=f"%llguidance {{}}\nstart: {start}\ncall: {call}")
+
+    def _calls_within_text(self) -> GuidedDecodingParams:
+        structures = [dict(zip(("begin", "schema", "end"), self._parts(each), strict=True)) for each in self._callable]
+        return GuidedDecodingParams(structural_tag={"structures": structures, "triggers": [CALL_START]})
 
     def _parts(self, function: Function) -> tuple[str, dict[str, Any], str]:
         """A call's text before its arguments, their schema, and the text after them."""
         before, _, after = self.spell(function.name, None).rpartition("null")
         schema = function.parameters or {"properties": {}}
-        closed = (
-            {"additionalProperties": False} if "properties" in schema else {}
-        )  # or a model may invent keys for ever
-        return before, {"type": "object"} | closed | schema, after
+        closed = {"additionalProperties": False} if "properties" in schema else {}  # or a model may invent keys
+        leniency = {"x-guidance": {"lenient": not function.strict}}  # passes over keywords that cannot be enforced
+        return before, _OBJECT | closed | schema | leniency, after

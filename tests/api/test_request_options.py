@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from collections import Counter
 
 import pydantic
@@ -158,6 +159,15 @@ def test_a_failing_processor_fails_only_its_request_and_only_on_the_path_taken(m
     assert off_path
 
 
+def test_a_processor_may_return_its_result(llm):
+    assert (
+        run(llm, logits_processor=lambda _, logits, *rest: logits.index_fill(2, torch.tensor(9), 99)).token_ids
+        == [9] * 40
+    )
+    with pytest.raises(RequestError, match=r"<lambda>.* left NaN or \+inf"):
+        run(llm, logits_processor=lambda _, logits, *rest: logits + torch.inf)
+
+
 class Answer(pydantic.BaseModel, extra="forbid"):
     a: int = pydantic.Field(ge=0, le=999)
     ok: bool
@@ -171,6 +181,11 @@ def test_each_kind_of_grammar_is_obeyed(llm, seed):
         return output.text
 
     Answer.model_validate_json(text(json=Answer))
+    assert uuid.UUID(json.loads(text(json={"type": "string", "format": "uuid4"})))
+    assert (
+        len(json.loads(text(json={"oneOf": [{"type": "string", "format": "path", "maxLength": 2}, {"const": "a"}]})))
+        <= 2
+    )
     assert json.loads(text(json='{"enum": ["寿司", 7]}')) in ("寿司", 7)
     assert re.fullmatch(r"\d{3}-[é寿]{2}", text(regex=r"[0-9]{3}-[é寿]{2}"))
     assert text(grammar='root ::= ("yes" | "no") "!"') in ("yes!", "no!")

@@ -14,10 +14,10 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings, strategies
 
-from spec_exec import LLM, SamplingParams
+from spec_exec import LLM, ConfigError, SamplingParams
 
 from probes import Gate, assert_all_pages_free, before_each_step, parts
-from serving import chunks, serve_command, wait_until
+from serving import chunks, serve_command, serving, wait_until
 from tiny_models import self_drafting
 
 ENDLESS = {"model": "m", "prompt": "a", "ignore_eos": True, "max_tokens": 500}
@@ -90,6 +90,39 @@ def test_a_stalled_reader_stalls_nobody(make_server):
         wait_until(lambda: server.service.num_admitted == 0)  # it has finished, unread
         assert_all_pages_free(server)
         assert server.http.get("/health_generate").status_code == 200
+
+
+def test_a_huge_prompt_is_never_tokenised_whole(make_server, monkeypatch):
+    server, lengths = make_server(), []
+    tokenizer, huge = server._executor.tokenizer, "the tea and " * 200_000
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+    )
+    assert all("longer than max_seq_len" in ask(huge).text for ask in (server.complete, server.chat))
+    cut, short = (
+        server.complete(text, truncate_prompt_tokens=9, seed=0, max_tokens=9).json() for text in (huge, huge[:120])
+    )
+    assert cut["choices"][0]["text"] == short["choices"][0]["text"]
+    assert max(lengths) < 20_000
+    lengths.clear()
+    server.complete([1], n=16, max_tokens=1, bad=["a"], prediction={"content": "b"})
+    assert len(lengths) == 3  # once for all samples
+
+
+def test_a_drain_that_runs_out_says_so(chat_model):
+    with ThreadPoolExecutor(2) as pool, serving(chat_model, {"drain_timeout": 0}) as server:
+        gate = Gate(server)
+        whole, streamed = (pool.submit(server.complete, "a", stream=stream) for stream in (False, True))
+        wait_until(lambda: server.service.num_admitted == 2)
+        server.running.handle_exit(signal.SIGTERM, None)
+        assert whole.result().status_code == chunks(streamed.result())[-1]["error"]["code"] == 503
+        gate.open()
+
+
+def test_a_broken_template_stops_the_start(make_server):
+    with pytest.raises(ConfigError, match="--chat_template, line 1, is not valid Jinja"):
+        make_server({"chat_template": "{% if %}"})
 
 
 def test_ten_times_the_capacity(make_server):

@@ -161,6 +161,8 @@ def test_calls_that_the_model_chooses_to_make(make_server, model):
     assert both_ways(server, **ask, tool_choice="none").message.content == text
 
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    loose = {"properties": {"a": {"type": "array", "uniqueItems": True}}}  # which no grammar can enforce
+    strict.append({"type": "function", "function": {"name": "other", "parameters": loose}})
     call = both_ways(server, **ask | {"tools": strict}).message.tool_calls[0]
     assert json.loads(call.function.arguments)["city"] in ("寿司", "Oslo")
     answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 5}}}
@@ -204,6 +206,7 @@ def test_a_grammar_waits_for_the_end_of_a_thought(make_server, model):
     assert (choice.message.reasoning_content, choice.message.content.isdigit()) == ("so é", True)
     assert choice.usage.completion_tokens_details.reasoning_tokens == len(tokenizer.encode("so é</think>"))
     assert ask("<think>", "a long thought", max_tokens=5).usage.completion_tokens_details.reasoning_tokens == 5
+    assert ask("<think>", "and then an EOS", max_tokens=30).finish_reason == "length"
     assert ask("<think></think>", "<think>words").message.content.isdigit()
     assert ask("", "words").message.content.isdigit()
     if "<think>" in tokenizer.get_added_vocab():  # the model may open a thought by itself

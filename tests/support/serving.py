@@ -12,7 +12,7 @@ import openai
 
 from spec_exec import PyExecutor
 from spec_exec.config.server import ServerArgs
-from spec_exec.serve.server import bind, create_server
+from spec_exec.serve.server import DrainingServer, bind
 from spec_exec.serve.service import Service
 
 
@@ -60,7 +60,7 @@ def serving(model, server=(), **options):
         listener.listen()
         clients = Clients("{}:{}".format(*listener.getsockname()))
         clients.service, clients._executor = Service(executor, args), executor
-        running = create_server(clients.service, "critical")
+        running = clients.running = DrainingServer(clients.service, "critical")
         thread = threading.Thread(target=running.run, args=([listener],), daemon=True)
         thread.start()
         try:
