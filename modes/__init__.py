@@ -2,13 +2,24 @@
 
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
-from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, HostDrafter, Mode, ModeNeeds, ModeSetup, chain_length
+from spec_exec.modes.interface import (
+    DraftBatch,
+    Drafter,
+    Drafts,
+    GoOn,
+    HostDrafter,
+    Mode,
+    ModeNeeds,
+    ModeSetup,
+    chain_length,
+)
 
 __all__ = [
     "Checkpoint",
     "DraftBatch",
     "Drafter",
     "Drafts",
+    "GoOn",
     "HostDrafter",
     "Mode",
     "ModeNeeds",

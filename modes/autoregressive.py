@@ -1,7 +1,6 @@
 """The drafting loop of modes that take one forward pass per draft."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -18,6 +17,7 @@ class AutoregressiveDrafter(Drafter[Tensor]):
     # 1 if the row at a position pairs the target's state there with the next token. Such rows are computed again
     # once the true states are known, whereas a language model keeps those of its accepted drafts.
     shift: ClassVar[int] = 0
+    stops_early = True
 
     def __init__(self, sampler: SpecSampler) -> None:
         self.sampler = sampler
@@ -34,10 +34,10 @@ class AutoregressiveDrafter(Drafter[Tensor]):
         sequence = torch.arange(len(slots), device=slots.device)
         for depth in range(1, batch.draft_len + 1):
             draws.append(self.sampler.draw_drafts(self.logits(hidden), slots, batch.anchors + depth))
-            if depth < batch.draft_len:  # nothing follows the last draft, so it is never fed back
-                positions, live = batch.anchors + (depth - self.shift), depth < batch.draft_lens
-                hidden = self.advance(
-                    batch, batch.sequences.causal_rows(draws[-1].tokens, sequence, positions, live), hidden
-                )
+            if depth == batch.draft_len or batch.stops_after(draws[-1]):
+                break  # nothing follows the last draft, so it is never fed back
+            positions, live = batch.anchors + (depth - self.shift), depth < batch.draft_lens
+            rows = batch.sequences.causal_rows(draws[-1].tokens, sequence, positions, live)
+            hidden = self.advance(batch, rows, hidden)
         drafts = Drafts.chain(batch, draws)
-        return drafts if self.shift else replace(drafts, num_cached=(batch.draft_lens - 1).clamp(min=0))
+        return drafts if self.shift else drafts._replace(num_cached=(drafts.lengths - 1).clamp(min=0))

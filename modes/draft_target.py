@@ -19,7 +19,7 @@ from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LEN = 5
+DEFAULT_DRAFT_LEN, DEFAULT_PLANNED_LEN = 5, 11
 
 
 class LanguageModelMode(NeuralMode):
@@ -63,7 +63,7 @@ class DraftTargetMode(LanguageModelMode):
 
     def __init__(self, config: DraftTargetDecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        draft_len = chain_length(config, DEFAULT_DRAFT_LEN)
+        draft_len = chain_length(config, DEFAULT_PLANNED_LEN if config.plans_every_draft else DEFAULT_DRAFT_LEN)
         self.needs = self.chain_needs(draft_len, draft_len)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "LanguageModelDrafter":

@@ -1,6 +1,5 @@
 """DSpark and DFlash: one pass over a block yields every draft. DFlash is DSpark without its heads."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -117,8 +116,8 @@ class BlockDrafter(Drafter[None]):
                 logits = markov.add_bias(logits, features)
             draws.append(self.sampler.draw_drafts(self.vocabulary.widen(logits), slots, batch.anchors + (index + 1)))
             previous = draws[-1].tokens
-        confidences = self.confidence(hidden, looked_up) if self.confidence else None
-        return replace(Drafts.chain(batch, draws), confidences=confidences)
+        drafts = Drafts.chain(batch, draws)
+        return drafts._replace(confidences=self.confidence(hidden, looked_up)) if self.confidence else drafts
 
 
 def _stored_mask(checkpoint: Checkpoint, block: BlockSpec) -> Tensor | None:

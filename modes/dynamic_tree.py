@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.config.drafters import TreeDecodingConfig
@@ -100,7 +101,11 @@ class TreeDrafter(Drafter[Tensor]):
         places = torch.arange(1, kept.shape[1] + 1, device=device).expand_as(kept)
         place_by_number = kept.new_zeros(count, scores.shape[1] + 1).scatter(1, kept + 1, places)
         lengths = (batch.draft_lens * width).clamp(max=self.max_nodes)
-        return Drafts(tokens[requests, kept], lengths, parents=place_by_number[requests, parents[requests, kept]])
+        parents, scores = parents[requests, kept], F.pad(scores, (1, 0))  # by number
+        confidences = (scores[requests, kept + 1] - scores[requests, parents]).exp()
+        return Drafts(
+            tokens[requests, kept], lengths, parents=place_by_number[requests, parents], confidences=confidences
+        )
 
     def _children(self, batch: DraftBatch, depth: int, hidden: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens and scores, `[requests, frontier * branching]`."""

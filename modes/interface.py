@@ -2,9 +2,9 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,9 @@ from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
 logger = logging.getLogger(__name__)
 
 Ingested = TypeVar("Ingested")
+
+GoOn = Callable[[Sequence[float]], bool]
+"""Takes each request's confidence in its newest draft, and says whether a deeper one is worth its time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +81,11 @@ class DraftBatch:
     draft_lens: Tensor  # [requests] how deep each one drafts; 0 for a request that only ingests
     caches: Sequence[KvCache]
     page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last row is padding's
+    go_on: GoOn | None = None  # never in a step that is captured
+
+    def stops_after(self, draw: DraftDraw) -> bool:
+        """For a drafter that `stops_early`: the one place where it may branch on data."""
+        return self.go_on is not None and draw.confidences is not None and not self.go_on(draw.confidences.tolist())
 
     def anchor_tokens(self) -> Tensor:
         return self.sequences.state.read_tokens(self.sequences.slots, self.anchors)
@@ -88,8 +96,7 @@ class DraftBatch:
         return self.sequences.state.read_tokens(self.sequences.slots[layout.sequence], layout.positions + 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Drafts:
+class Drafts(NamedTuple):
     tokens: Tensor  # [requests, drafts], in the target's vocabulary
     lengths: Tensor  # [requests]
     probs: Tensor | None = None  # [requests, drafts, vocab] from `draw_drafts`; None if nothing was left to chance
@@ -98,15 +105,19 @@ class Drafts:
     confidences: Tensor | None = None  # [requests, drafts]: the chance of each, if all before it are accepted
 
     @classmethod
-    def chain(cls, batch: DraftBatch, draws: Sequence[DraftDraw]) -> Self:
+    def chain(cls, batch: DraftBatch, draws: Sequence[DraftDraw]) -> "Drafts":
         """From one draw per depth."""
-        probs = [draw.probs for draw in draws if draw.probs is not None]
-        tokens = torch.stack([draw.tokens for draw in draws], dim=1)
-        return cls(tokens, batch.draft_lens, torch.stack(probs, dim=1) if probs else None)
+        tokens, probs, confidences = (
+            None if parts[0] is None else torch.stack(parts, dim=1) for parts in zip(*draws, strict=True)
+        )
+        assert tokens is not None
+        return cls(tokens, batch.draft_lens.clamp(max=len(draws)), probs, confidences=confidences)
 
 
 class Drafter(ABC, Generic[Ingested]):
     """Drafts on the device, inside the step: it must read no value back, and take no branch on one."""
+
+    stops_early: ClassVar[bool] = False  # it asks `DraftBatch.stops_after` between its passes
 
     @abstractmethod
     def ingest(self, batch: DraftBatch) -> Ingested:
@@ -127,6 +138,10 @@ class HostDrafter(ABC):
     @abstractmethod
     def propose(self, request_id: int, draft_len: int) -> list[int]:
         """At most `draft_len` tokens; none if there is no good guess."""
+
+    def match_length(self, request_id: int) -> int:
+        """Follows `propose`: how many tokens bear its drafts out. The planner learns what each length is worth."""
+        return 1
 
     @abstractmethod
     def finish(self, request_id: int) -> None:

@@ -12,7 +12,7 @@ from spec_exec.modes.suffix_automaton import SuffixAutomaton
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LEN = 4
+DEFAULT_DRAFT_LEN, DEFAULT_PLANNED_LEN = 4, 15
 MIN_DEFAULT_POOL_SIZE = 64
 
 
@@ -24,7 +24,7 @@ class SAMode(Mode):
     config_class: ClassVar[type[DecodingBaseConfig]] = SADecodingConfig
 
     def __init__(self, config: SADecodingConfig, setup: ModeSetup) -> None:
-        draft_len = chain_length(config, DEFAULT_DRAFT_LEN)
+        draft_len = chain_length(config, DEFAULT_PLANNED_LEN if config.plans_every_draft else DEFAULT_DRAFT_LEN)
         self.needs = ModeNeeds(max_draft_len=draft_len, max_total_draft_tokens=draft_len)
         self._max_match = config.max_matching_ngram_size if config.max_matching_ngram_size > 0 else None
         self._pool_size = 0
@@ -63,6 +63,7 @@ class SuffixDrafter(HostDrafter):
         self._pool_size = pool_size  # running and finished requests together; 0 for no pool
         self._texts: dict[int, tuple[SuffixAutomaton, str | None]] = {}
         self._finished: deque[int] = deque()
+        self._last_match = 0
 
     def observe(self, request_id: int, tokens: Sequence[int], cache_salt: str | None) -> None:
         if request_id not in self._texts:
@@ -73,8 +74,11 @@ class SuffixDrafter(HostDrafter):
             automaton.append(token)
 
     def propose(self, request_id: int, draft_len: int) -> list[int]:
-        match_len, draft = self._best_match(request_id, draft_len)
-        return draft if match_len >= self._min_match else []
+        self._last_match, draft = self._best_match(request_id, draft_len)
+        return draft if self._last_match >= self._min_match else []
+
+    def match_length(self, request_id: int) -> int:
+        return self._last_match
 
     def _best_match(self, request_id: int, draft_len: int) -> tuple[int, list[int]]:
         """Prefers the longer match, then the request's own text, then the longer continuation."""

@@ -41,7 +41,7 @@ class DraftVocabulary:
         if not is_targets(embedding, target.embed):
             table = load.unquantised.linear({embedding: target.vocab_size}, hidden_size)
             self.embed = partial(kernels.embed, table=table)
-        borrows_head = is_whole and is_targets(head, partial(kernels.embed, table=target.lend_head(int8=False)))
+        borrows_head = is_whole and is_targets(head, lambda rows: kernels.embed(rows, target.lend_head(int8=False)))
         self.head: LinearWeight = (
             target.lend_head(load.int8) if borrows_head else load.linear({head: size}, hidden_size)
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, final
+from typing import NamedTuple, Protocol, final
 
 import torch
 import torch.nn.functional as F
@@ -58,10 +58,10 @@ class SampleState:
     path: Tensor | None = None  # in a tree, the node that yielded each of `tokens`
 
 
-@dataclass(frozen=True, slots=True)
-class DraftDraw:
+class DraftDraw(NamedTuple):
     tokens: Tensor  # [rows]
     probs: Tensor | None  # [rows, vocab], under rejection sampling only
+    confidences: Tensor | None  # [rows], for the planner only
 
 
 @final
@@ -93,12 +93,14 @@ class SpecSampler:
         *,
         use_rejection_sampling: bool = False,
         relaxed: RelaxedAcceptance | None = None,
+        with_confidences: bool = False,
     ) -> None:
         if not 0 <= args.max_draft_len <= args.max_total_draft_tokens or args.max_seq_len >= noise.DRAFT_STREAM:
             raise ConfigError(f"{args} needs 0 <= max_draft_len <= max_total_draft_tokens and max_seq_len < 2**30.")
         self.args = args
         self.wire_width, self.accepted_width = args.wire_width, args.accepted_width
         self._kernels, self._vocab_size, self._relaxed = kernels, vocab_size, relaxed
+        self._with_confidences = with_confidences
 
         num_slots = args.max_num_sequences + 1  # the last is padding's
         self._temperature, self._top_p, self._min_p = (kernels.zeros((num_slots,), torch.float32) for _ in range(3))
@@ -132,6 +134,10 @@ class SpecSampler:
             raise ConfigError(
                 f"embedding_bias: has {len(params.embedding_bias)} entries, not one per token ({self._vocab_size})."
             )
+
+    def drafts_shape_output(self, params: SamplingParams) -> bool:
+        """Whether a request's tokens depend on which drafts are verified. Under exact matching they never do."""
+        return (self._relaxed if params.is_greedy else self._draft_probs) is not None
 
     def setup_slot(self, slot: int, request: SampledRequest) -> None:
         params = request.params
@@ -174,10 +180,19 @@ class SpecSampler:
 
     def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
         """Drafts the token at each of `positions`. Every mode draws through this, and so from the right stream."""
-        scores, rejection = self._filter(self._as_wide_as_target(logits), slots), self._draft_probs is not None
-        tokens = self._kernels.gumbel_argmax(scores, self._seeds[slots], noise.draft_offsets(positions, rejection))
+        logits, filters, rejection = (
+            self._as_wide_as_target(logits),
+            self._filters(slots),
+            self._draft_probs is not None,
+        )
+        scores = self._kernels.filter_logits(logits, filters)
+        seeds, offsets, confidences = self._seeds[slots], noise.draft_offsets(positions, rejection), None
+        tokens = self._kernels.gumbel_argmax(scores, seeds, offsets)
+        if self._with_confidences:  # under rejection sampling, they may not depend on the draw
+            scales = torch.zeros_like(filters.temperature) if rejection else filters.temperature
+            confidences = self._kernels.top_share(logits, scales, seeds, offsets)
         # A drafter that yields NaN only wastes a row: its draft counts as absent, or simply fails to match.
-        return DraftDraw(tokens.clamp(min=0), scores.softmax(-1) if rejection else None)
+        return DraftDraw(tokens.clamp(min=0), scores.softmax(-1) if rejection else None, confidences)
 
     def rank_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The best `count` guesses at each of `positions`, for a tree, and their log-probabilities of being right.
@@ -230,5 +245,7 @@ class SpecSampler:
         return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
 
     def _filter(self, logits: Tensor, slots: Tensor) -> Tensor:
-        filters = Filters(self._temperature[slots], self._top_k[slots], self._top_p[slots], self._min_p[slots])
-        return self._kernels.filter_logits(logits, filters)
+        return self._kernels.filter_logits(logits, self._filters(slots))
+
+    def _filters(self, slots: Tensor) -> Filters:
+        return Filters(self._temperature[slots], self._top_k[slots], self._top_p[slots], self._min_p[slots])

@@ -80,6 +80,13 @@ class DecoderSpec:
         tables = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
         return tables + sum(map(self.layer_parameters, range(self.num_layers)))
 
+    @property
+    def active_parameters(self) -> int:
+        """That one token is multiplied by: neither the embedding, nor the experts that it passes over."""
+        mixtures = filter(None, map(self.experts_of, range(self.num_layers)))
+        idle = sum(3 * experts.size * (experts.count - experts.router.top_k) for experts in mixtures)
+        return self.hidden_size * (self.vocab_size - idle) + sum(map(self.layer_parameters, range(self.num_layers)))
+
     def layer_parameters(self, index: int) -> int:
         if (experts := self.experts_of(index)) is None:
             mlp = 3 * self.intermediate_size

@@ -35,11 +35,19 @@ def generate(
     config: Annotated[Path | None, flag("config", "A YAML file.", "Model", "--extra_llm_api_options")] = None,
     revision: Annotated[str | None, flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
     dtype: Annotated[str | None, flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
+    quantization: Annotated[str | None, flag("quantization", "int8: faster, and a little lossy.", "Model")] = None,
     num_threads: Annotated[int | None, flag("num-threads", "By default, one per core.", "Model")] = None,
 ) -> None:
     """Stream one answer. On a terminal, accepted drafts are green."""
     options = llm_options(
-        config, draft, max_draft_len, model=model, revision=revision, dtype=dtype, num_threads=num_threads
+        config,
+        draft,
+        max_draft_len,
+        model=model,
+        revision=revision,
+        dtype=dtype,
+        quantization=quantization,
+        num_threads=num_threads,
     )
     params = SamplingParams(
         max_tokens=max_tokens,

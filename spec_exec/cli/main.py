@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import spec_exec
+from spec_exec.cli.bench import bench
 from spec_exec.cli.generate import generate
 from spec_exec.cli.inspect import inspect
 from spec_exec.cli.serve import serve
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command(no_args_is_help=True)(generate)
 app.command(no_args_is_help=True)(inspect)
 app.command(no_args_is_help=True)(serve)
+app.command(no_args_is_help=True)(bench)
 
 
 def _print_version(asked: bool) -> None:

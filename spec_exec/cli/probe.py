@@ -77,7 +77,7 @@ def run_probe(options: dict[str, Any], blueprint: Blueprint, workload: Workload)
 def _measure(options: dict[str, Any], given: dict[str, Any], changes: dict[str, Any], workload: Workload) -> Trial:
     speculation = {key: value for key, value in (given | changes).items() if key not in _NOT_PROBED}
     params = SamplingParams(max_tokens=workload.max_tokens)
-    options = options | {"speculative_config": speculation}
+    options = options | {"speculative_config": speculation | {"adaptive": False}}
     with LLM(**options) as llm:
         texts, kwargs = workload.prompts or _PROMPTS, workload.template_kwargs
         prompts = [text if kwargs is None else as_chat(llm, text, kwargs) for text in texts]

@@ -78,6 +78,7 @@ class LlmArgs(Options):
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False  # set out of habit; a checkpoint that needs its own code is refused anyway
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["int8"] | None = None
 
     device: Literal["auto", "cpu"] = "auto"
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -122,7 +123,7 @@ class LlmArgs(Options):
         **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"), _ONE_RANK),
         **dict.fromkeys(
             (
-                *("quantization", "quant_config", "force_dynamic_quantization", "sparse_attention_config"),
+                *("quant_config", "force_dynamic_quantization", "sparse_attention_config"),
                 *("kv_cache_compression_config", "enable_lora", "lora_config", "model_kwargs", "custom_tokenizer"),
                 *("batched_logits_processor", "post_processor_hook", "cache_transceiver_config", "encode_only"),
                 *("kv_connector_config", "orchestrator_type"),
@@ -160,7 +161,7 @@ class LlmArgs(Options):
             raise ValueError("should be a config object or a mapping of its keys")
         return value
 
-    @field_validator("reasoning_parser", "guided_decoding_backend", mode="before")
+    @field_validator("reasoning_parser", "guided_decoding_backend", "quantization", mode="before")
     @classmethod
     def _fold_name(cls, value: object) -> object:
         return value.lower().replace("_", "-") if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """`speculative_config`: the fields that all modes share, and those of the modes without a checkpoint."""
 
+import logging
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
 
@@ -7,6 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from spec_exec.config.options import Location, Options, Unsupported
 from spec_exec.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 MAX_POOL_MATCH = 64  # tokens of a request that are looked up in other requests
 
@@ -19,25 +22,27 @@ class DecodingBaseConfig(Options):
     max_concurrency: PositiveInt | None = None
     use_rejection_sampling: bool = False
     adaptive: bool = True
+    acceptance_rate_window_size: NonNegativeInt = 0
+    acceptance_rate_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    acceptance_length_threshold: Annotated[float, Field(ge=0)] | None = None  # the older measure
 
-    aliases: ClassVar[Mapping[str, str]] = {"speculative_model_dir": "speculative_model"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        "speculative_model_dir": "speculative_model",
+        "acceptance_window": "acceptance_rate_window_size",
+    }
     tuning_keys: ClassVar[frozenset[str]] = frozenset(
         {"allow_advanced_sampling", "advanced_sampling_mode", "enable_penalty"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        **dict.fromkeys(
-            (
-                "acceptance_rate_window_size",
-                "acceptance_rate_threshold",
-                "acceptance_window",
-                "acceptance_length_threshold",
-            ),
-            Unsupported((0,), "remove it; max_concurrency and draft_len_schedule turn drafting down"),
-        ),
         "rejection_sample_method": Unsupported(("standard",)),
         "load_format": Unsupported(("auto",)),
         "speculative_model": Unsupported((), "this decoding_type has no draft model; remove it, or use Draft_Target"),
     }
+
+    @property
+    def plans_every_draft(self) -> bool:
+        """Then a long `max_draft_len` costs nothing. Under rejection sampling, a seeded request verifies all of it."""
+        return self.adaptive and not self.use_rejection_sampling
 
     def draft_len_at(self, batch_size: int, max_draft_len: int) -> int:
         """The draft length that the schedule allows when this many requests share a step."""
@@ -49,6 +54,15 @@ class DecodingBaseConfig(Options):
     def resolve_draft_len(self, default: int) -> int:
         """`max_draft_len` if given, else the longest length in the schedule, else the mode's default."""
         return self.max_draft_len or max((self.draft_len_schedule or {}).values(), default=default)
+
+    @model_validator(mode="after")
+    def _check_cut_off(self) -> Self:
+        thresholds = self.acceptance_rate_threshold, self.acceptance_length_threshold
+        if None not in thresholds:
+            raise ConfigError("acceptance_length_threshold: is the older form of acceptance_rate_threshold; keep one")
+        if any(thresholds) != bool(self.acceptance_rate_window_size):
+            logger.warning("The acceptance cut-off is off: it needs both acceptance_rate_window_size and a threshold.")
+        return self
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -42,6 +42,10 @@ class Blueprint:
         dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
         kernels = create_kernels(args.backend_kernels, dtype, num_threads)
+        if args.quantization and not kernels.supports_int8:
+            raise ConfigError(
+                f"quantization: the {kernels.name} kernels have no int8. Remove it, or use the C++ kernels."
+            )
         settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
         args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
         if choice is None:
@@ -56,8 +60,19 @@ class Blueprint:
         return cls(args, spec, tokenizer, kernels, mode, mode.needs, rejection)
 
     @property
+    def is_adaptive(self) -> bool:
+        return isinstance(config := self.args.speculative_config, DecodingBaseConfig) and config.adaptive
+
+    @property
     def target_bytes(self) -> int:
-        return weight_bytes(self.spec, self.kernels)
+        return weight_bytes(self.spec, self.kernels, int8=bool(self.args.quantization))
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Of the target's weights, for one token."""
+        return self.spec.active_parameters * (
+            1 if self.args.quantization else self.kernels.weight_dtype(self.spec.dtype).itemsize
+        )
 
     @property
     def page_bytes(self) -> int:
@@ -105,7 +120,5 @@ def _note_limits(args: LlmArgs, config: DecodingBaseConfig, needs: ModeNeeds) ->
             "max_num_tokens (%d) leaves room for only %d of %d drafts. Raise it, or draft less.",
             *(args.token_budget, args.token_budget - 1, needs.max_drafts),
         )
-    if config.adaptive and "adaptive" in config.model_fields_set:
-        logger.warning("speculative_config.adaptive has no effect in this release: every draft is verified in full.")
     if config.use_rejection_sampling and needs.tree:
         logger.warning("use_rejection_sampling does not apply to a tree, whose drafts are matched exactly.")

@@ -7,7 +7,13 @@ from collections import Counter
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import RequestError
-from spec_exec.executor.messages import ExecutorResponse, FinishReason, RequestPerfMetrics, SpeculativeDecodingStats
+from spec_exec.executor.messages import (
+    DraftlessReason,
+    ExecutorResponse,
+    FinishReason,
+    RequestPerfMetrics,
+    SpeculativeDecodingStats,
+)
 from spec_exec.executor.text import Detokenizer, find_stop, safe_length
 from spec_exec.samplers.logprobs import TokenLogprobs
 
@@ -25,6 +31,7 @@ class Completion:
         self.num_steps = 0
         self.num_drafted = 0
         self.num_accepted = 0
+        self.draftless_steps = Counter[DraftlessReason]()
         self.metrics = RequestPerfMetrics(arrival_time=time.monotonic())
         self.wants_logprobs = params.logprobs is not None or params.num_samples > params.n
         self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else [{}]
@@ -121,6 +128,7 @@ class Completion:
             drafted_by_position=tuple(itertools.accumulate(deepest_first))[::-1],
             accepted_prediction_tokens=self._num_predicted_accepted,
             rejected_prediction_tokens=self._num_predicted - self._num_predicted_accepted,
+            draftless_steps=dict(self.draftless_steps),
         )
 
     def _add_token(self, token: int) -> None:

@@ -1,14 +1,18 @@
 """The border between the host's requests and the device's step: `launch` goes one way, `settle` the other."""
 
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 from spec_exec.executor.host_rows import HostRows
-from spec_exec.executor.scheduler import Plan, Work
-from spec_exec.executor.step import Bucket, Step, StepInputs, StepOutputs
+from spec_exec.executor.plan import Plan, Work
+from spec_exec.executor.proposal import Proposal, Source
+from spec_exec.executor.step import Bucket, Drafted, Step, StepInputs, StepOutputs
 from spec_exec.samplers import SampleState
+
+_UNSTATED_CONFIDENCE = 0.7  # calibration finds the true share
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +27,14 @@ class Engine:
         self.step = step
 
     def launch(self, plan: Plan) -> Launched:
-        """Starts a step, and reads nothing back unless a request needs the host to see its logits."""
+        """Starts a step, and reads nothing back unless the host has to see its logits or its confidences."""
         for work in plan.work:
             self._upload(work)
         step, inputs = self.step, self._inputs(plan.work)
         host_rows = HostRows(plan.work, step.state, step.needs.tree, step.target)
-        return Launched(plan, step(*inputs, host_rows) if host_rows else self.run(*inputs), host_rows)
+        if not host_rows and plan.go_on is None:
+            return Launched(plan, self.run(*inputs), host_rows)
+        return Launched(plan, step(*inputs, host_rows or None, plan.go_on), host_rows)
 
     def run(self, bucket: Bucket, inputs: StepInputs) -> StepOutputs:
         """Where a captured graph can stand in for the function."""
@@ -46,15 +52,32 @@ class Engine:
             ],
         )
         launched.host_rows.settle(outputs.paths)
-        first_nodes = [1] * len(batch) if outputs.paths is None else outputs.paths[:, 1].tolist()
-        columns = (column.tolist() for column in (outputs.counts, outputs.num_drafts, outputs.num_draft_cached))
-        for work, first_node, count, num_drafts, num_draft_cached in zip(batch, first_nodes, *columns, strict=False):
-            held = work.residence
-            work.num_tokens, work.took_best_draft = count, count > 1 and first_node == 1
-            held.num_drafts, held.num_draft_cached = num_drafts, num_draft_cached
+        for work, tokens, count in zip(batch, outputs.tokens.tolist(), outputs.counts.tolist(), strict=False):
+            work.tokens = tokens[:count]
             if not work.num_logits:
-                held.num_cached += work.num_rows
+                work.residence.num_cached += work.num_rows
+            work.residence.num_draft_cached = min(work.residence.num_draft_cached, work.residence.num_cached)
+        if outputs.drafted is not None:
+            self._settle_drafts(launched.plan, outputs.drafted)
         return [work for work, current in zip(batch, is_current, strict=True) if current]
+
+    def _settle_drafts(self, plan: Plan, drafted: Drafted) -> None:
+        batch = [work for work in plan.work if work.num_ingest_rows]
+        for work, num_cached in zip(batch, drafted.num_cached.tolist(), strict=False):
+            work.residence.num_draft_cached = num_cached
+        if (drafts := drafted.drafts) is None:
+            return
+        width = drafts.tokens.shape[1]
+        plan.depth = min(width, max(work.draft_len for work in batch))
+        confidences = (
+            repeat([_UNSTATED_CONFIDENCE] * width) if drafts.confidences is None else drafts.confidences.tolist()
+        )
+        parents = repeat(range(width)) if drafts.parents is None else drafts.parents.tolist()
+        columns = batch, drafts.lengths.tolist(), drafts.tokens.tolist(), confidences, parents
+        for work, count, tokens, claims, links in zip(*columns, strict=False):
+            if count:
+                work.residence.num_drafts = count
+                work.residence.proposal = Proposal(Source.DEVICE, tokens[:count], claims[:count], links[:count])
 
     def _upload(self, work: Work) -> None:
         """Writes what only the host knows: a new request, new pages, and drafts made on the host."""
@@ -69,13 +92,13 @@ class Engine:
         if new_pages := held.pages[held.num_pages_uploaded :]:
             state.page_table[slot, held.num_pages_uploaded : len(held.pages)] = self._tensor(new_pages)
             held.num_pages_uploaded = len(held.pages)
-        if held.host_drafts:
-            state.tokens[slot, num_tokens : num_tokens + len(held.host_drafts)] = self._tensor(held.host_drafts)
-            state.parents[slot, 1 : len(held.host_drafts) + 1] = self._tensor(
-                [*range(len(held.host_drafts))]
-            )  # a chain
+        if (drafts := held.host_drafts) and self.step.drafter is not None:
             state.num_draft_cached[slot] = held.num_draft_cached
             self.step.sampler.record_draft_probs(self._tensor([slot]), None)
+        if drafts and (count := work.num_drafts):
+            state.tokens[slot, num_tokens : num_tokens + count] = self._tensor(drafts[:count])
+            if self.step.needs.tree:
+                state.parents[slot, 1 : count + 1] = self._tensor([*range(count)])  # a chain
 
     def _inputs(self, batch: list[Work]) -> tuple[Bucket, StepInputs]:
         drafting = [work for work in batch if work.num_ingest_rows]

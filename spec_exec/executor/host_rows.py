@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import SpecExecError, request_error
-from spec_exec.executor.scheduler import Work
+from spec_exec.executor.plan import Work
 from spec_exec.models.batch import SlotState
 from spec_exec.models.target import Target
 from spec_exec.samplers.editor import LogitEditor

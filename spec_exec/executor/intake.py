@@ -90,6 +90,7 @@ class Intake:
             priority=given.priority,
             cache_salt=given.cache_salt,
             streaming=given.streaming,
+            drafts_shape_output=self._sampler.drafts_shape_output(params),
         )
         self._sampler.validate_request(request)
         request.prediction = copy.copy(prepared.prediction)  # its own place, in a shared index

@@ -12,7 +12,9 @@ from spec_exec.executor.capacity import Capacity
 from spec_exec.executor.engine import Engine
 from spec_exec.executor.intake import Intake, sampling_defaults
 from spec_exec.executor.page_pool import PagePool
-from spec_exec.executor.scheduler import Drafting, Scheduler
+from spec_exec.executor.plan import Drafting
+from spec_exec.executor.planner import Planner
+from spec_exec.executor.scheduler import Scheduler
 from spec_exec.executor.step import Step
 from spec_exec.kernels import Kernels
 from spec_exec.models.batch import SlotState
@@ -30,6 +32,7 @@ class Parts:
     scheduler: Scheduler
     engine: Engine
     host_drafter: HostDrafter | None
+    streamed_bytes: int
 
 
 def load(args: LlmArgs) -> Parts:
@@ -52,14 +55,17 @@ def load(args: LlmArgs) -> Parts:
         width=needs.draft_width,
         overhang=needs.overhang,
         is_tree=needs.tree,
+        stops_early=step.drafter is not None and step.drafter.stops_early,
     )
+    planner = Planner(drafting) if blueprint.is_adaptive else None
     return Parts(
         args=args,
         kernels=blueprint.kernels,
         intake=Intake(args, step.sampler, step.target.vocab_size, tokenizer, eos_ids, defaults),
-        scheduler=Scheduler(args, pool, drafting, step.target.release),
+        scheduler=Scheduler(args, pool, drafting, step.target.release, planner),
         engine=Engine(step),
         host_drafter=blueprint.mode.create_host_drafter() if blueprint.mode else None,
+        streamed_bytes=blueprint.streamed_bytes,
     )
 
 
@@ -71,8 +77,10 @@ def _load_step(blueprint: Blueprint, checkpoint: Checkpoint, capacity: Capacity)
         blueprint.spec.vocab_size,
         use_rejection_sampling=blueprint.use_rejection_sampling,
         relaxed=needs.relaxed,
+        with_confidences=blueprint.is_adaptive,
     )
-    target, page_size = CausalLM(checkpoint, blueprint.spec, kernels), args.kv_cache_config.tokens_per_block
+    target = CausalLM(checkpoint, blueprint.spec, kernels, int8=bool(args.quantization))
+    page_size = args.kv_cache_config.tokens_per_block
     max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)
     return Step(
         state=SlotState(kernels, args.max_batch_size, capacity.max_seq_len, page_size, max_drafts, needs.overhang),

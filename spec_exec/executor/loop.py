@@ -6,13 +6,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import request_error
 from spec_exec.executor import stats
 from spec_exec.executor.acceptance_watch import AcceptanceWatch
+from spec_exec.executor.cutoff import Cutoff
 from spec_exec.executor.loader import Parts
 from spec_exec.executor.messages import ExecutorStatus
+from spec_exec.executor.plan import Plan, Work
+from spec_exec.executor.proposal import Proposal, Source
 from spec_exec.executor.request import Request
-from spec_exec.executor.scheduler import Work
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +25,8 @@ class Loop:
         self.requests: dict[int, Request] = {}  # waiting or running
         self._args, self._on_stats = parts.args, on_stats
         self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
-        self._watch = AcceptanceWatch()
+        self._watch, config = AcceptanceWatch(), parts.args.speculative_config
+        self._cutoff = Cutoff(config) if isinstance(config, DecodingBaseConfig) else None
         self._num_steps, self._draft_overhead = 0, 0.0
 
     def add(self, request: Request) -> None:
@@ -50,6 +54,7 @@ class Loop:
                     self._scheduler.pool.publish(work.request)
                     self._draft_on_host(work.request)
                     self._watch.observe(work)
+            self._learn_from(plan, time.perf_counter() - started)
         except Exception as error:
             # Slots and pages are rewritten when they are next used, so the other requests can go on.
             logger.debug("A step failed", exc_info=True)
@@ -82,18 +87,23 @@ class Loop:
         held, completion = request.running, request.completion
         if held.is_prefilling:
             return
-        drafts, allowed = [], self._scheduler.drafting.draft_len_at(len(self._scheduler.running))
+        allowed = self._scheduler.allowed_draft_len
         if self._host_drafter is not None and request.max_draft_len:
             self._host_drafter.observe(request.id, request.tokens, request.cache_salt)
             if not completion.is_finished and (draft_len := min(allowed, request.useful_drafts(len(request.tokens)))):
                 drafts = self._host_drafter.propose(request.id, draft_len)[:draft_len]
+                _offer(request, Source.HOST, drafts, self._host_drafter.match_length(request.id))
         if request.prediction is not None and not completion.is_finished:
-            room, has_rival = request.max_len - len(request.tokens) - 1, bool(drafts or held.num_drafts)
-            if predicted := request.prediction.propose(completion.token_ids, room, has_rival):
-                drafts, held.are_predicted = predicted, True
-        if drafts:
-            held.host_drafts, held.num_drafts = drafts, len(drafts)
-            held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced
+            room = request.max_len - len(request.tokens) - 1
+            drafts = request.prediction.propose(completion.token_ids, room, has_rival=bool(held.num_drafts))
+            _offer(request, Source.PREDICTION, drafts, request.prediction.match_length)
+
+    def _learn_from(self, plan: Plan, seconds: float) -> None:
+        scheduler = self._scheduler
+        if self._cutoff is not None and not scheduler.is_cut_off:
+            scheduler.is_cut_off = self._cutoff.is_reached(plan)
+        if scheduler.planner is not None:
+            scheduler.planner.observe(plan, seconds, self._engine.step.drafting.seconds)
 
     def _note_scheduled(self, work: Work) -> None:
         request, metrics, pool = work.request, work.request.completion.metrics, self._scheduler.pool
@@ -102,6 +112,8 @@ class Loop:
             metrics.num_reused_blocks = work.residence.num_cached // pool.page_size
             metrics.num_missed_blocks = pool.pages_for(request.prompt_len) - metrics.num_reused_blocks
         metrics.last_iter = self._num_steps
+        if work.draftless:
+            request.completion.draftless_steps[work.draftless] += 1
         metrics.num_new_allocated_blocks = max(0, len(work.residence.pages) - metrics.num_reused_blocks)
 
     def _retire(self, request: Request) -> None:
@@ -119,3 +131,10 @@ class Loop:
             print(stats.log_line(record), file=sys.stderr)
         if self._args.enable_iter_perf_stats:
             self._on_stats(record)
+
+
+def _offer(request: Request, source: Source, drafts: list[int], match_length: int) -> None:
+    if drafts:
+        held = request.running
+        held.proposal, held.num_drafts = Proposal.after_match(source, drafts, match_length), len(drafts)
+        held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced

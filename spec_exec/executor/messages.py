@@ -1,6 +1,6 @@
 """What goes into `PyExecutor`, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,6 +8,17 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "cancelled"]
+DraftlessReason = Literal[
+    "does_not_pay",  # the planner did not run the drafter
+    "unlikely_drafts",  # it found none of the drafts worth a row
+    "no_match",
+    "catching_up",
+    "token_budget",
+    "schedule",
+    "cut_off",
+    "turned_off",
+    "last_token",
+]
 DEFAULT_PRIORITY = 0.5
 
 
@@ -32,6 +43,12 @@ class SpeculativeDecodingStats:
     drafted_by_position: tuple[int, ...] = ()  # entry j counts the steps that drafted more than j deep
     accepted_prediction_tokens: int = 0  # these two are the part of the drafts that came from `prediction`
     rejected_prediction_tokens: int = 0
+    draftless_steps: Mapping[DraftlessReason, int] = field(default_factory=dict)  # that decoded without a draft
+
+    @property
+    def mean_draft_length(self) -> float:
+        """Verified drafts per decoding step, the draftless included."""
+        return self.total_draft_tokens / (self.num_spec_steps + sum(self.draftless_steps.values()) or 1)
 
     @property
     def num_spec_steps(self) -> int:

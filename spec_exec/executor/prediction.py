@@ -21,6 +21,10 @@ class Prediction:
         self._place = self._run = 0  # the output's last `_run` tokens are those before `_place`
         self._trusted_place = self._num_seen = 0
 
+    @property
+    def match_length(self) -> int:
+        return self._run
+
     def propose(self, output: Sequence[int], limit: int, has_rival: bool) -> list[int]:
         """Drafts grow with the agreement so far, as rejected rows cost time. A short run yields to a rival drafter."""
         for length in range(self._num_seen + 1, len(output) + 1):

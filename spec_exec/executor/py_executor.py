@@ -30,6 +30,7 @@ class PyExecutor:
         self.args = parts.args
         self.tokenizer = parts.intake.tokenizer
         self.kernels_name = parts.kernels.name
+        self.vocab_size, self.streamed_bytes = parts.intake.vocab_size, parts.streamed_bytes
         self.sampling_defaults = parts.intake.defaults
 
         self._parts: loader.Parts | None = parts  # dropped when the loop ends, which frees weights and caches

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.executor.completion import Completion
-from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorResponse
+from spec_exec.executor.messages import DEFAULT_PRIORITY, DraftlessReason, ExecutorResponse
 from spec_exec.executor.prediction import Prediction
+from spec_exec.executor.proposal import Proposal, Source
 from spec_exec.samplers.editor import LogitEditor
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,20 @@ class Residence:
     num_pages_published: int = 0
     num_draft_pages_published: int = 0
     num_drafts: int = 0  # ready for the next step; once it is scheduled, those that it verifies
-    host_drafts: list[int] | None = None  # those drafts, if they did not come from the device
-    are_predicted: bool = False  # they came from the request's prediction
+    proposal: Proposal | None = None  # those drafts, and any that were cut
+    why_no_drafts: DraftlessReason = "no_match"
+
+    @property
+    def host_drafts(self) -> list[int] | None:
+        return self.proposal.tokens if self.proposal and self.proposal.source is not Source.DEVICE else None
+
+    @property
+    def are_predicted(self) -> bool:
+        return self.proposal is not None and self.proposal.source is Source.PREDICTION
+
+    def cut_drafts(self, count: int, reason: DraftlessReason) -> None:
+        if count < self.num_drafts:
+            self.num_drafts, self.why_no_drafts = count, reason
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -51,6 +64,14 @@ class Request:
     listener: Listener | None = None
     residence: Residence | None = None
     page_keys: list[bytes] = field(default_factory=list)  # filled in as far as they were needed
+    drafts_shape_output: bool = False  # as under rejection sampling
+    draft_hits: float = 0.0  # fading sums, which the planner keeps
+    expected_draft_hits: float = 0.0
+
+    @property
+    def needs_full_drafts(self) -> bool:
+        """Timings must not change a seeded request's tokens."""
+        return self.drafts_shape_output and self.params.seed is not None
 
     @property
     def running(self) -> Residence:
@@ -81,7 +102,7 @@ class Request:
             tokens, residence.num_drafts, self.max_draft_len, residence.are_predicted
         )
         residence.num_cached, residence.is_prefilling = len(self.tokens) - 1, False
-        residence.num_drafts, residence.host_drafts, residence.are_predicted = 0, None, False
+        residence.num_drafts, residence.proposal = 0, None
 
     def respond(self) -> None:
         response = self.completion.take_response(self.id, self.prompt_len)

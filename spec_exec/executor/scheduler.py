@@ -3,58 +3,28 @@
 import bisect
 import heapq
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, LlmArgs
+from spec_exec.executor.messages import DraftlessReason
 from spec_exec.executor.page_pool import PagePool
+from spec_exec.executor.plan import Drafting, Plan, Work
+from spec_exec.executor.planner import Planner
 from spec_exec.executor.request import Request, Residence
-
-
-@dataclass(slots=True)
-class Work:
-    """One request's part in a step."""
-
-    request: Request
-    residence: Residence
-    num_rows: int  # a prompt chunk, or the anchor and its drafts
-    num_logits: int  # the last rows, which yield tokens; 0 in the middle of a prompt
-    is_context: bool
-    num_ingest_rows: int = 0  # an upper bound on the rows for the drafter's cache
-    draft_len: int = 0  # drafts to make for the next step
-    verifies_device_drafts: bool = False
-    num_tokens: int = 0  # once it has settled: those that it yielded, before any stop
-    took_best_draft: bool = False  # likewise: the first of a chain, or the best child of a tree's anchor
-
-    @property
-    def num_drafts(self) -> int:
-        return max(0, self.num_logits - 1)
-
-
-@dataclass(slots=True)
-class Plan:
-    work: list[Work] = field(default_factory=list)
-    num_admitted: int = 0
-    num_preempted: int = 0
-
-
-@dataclass(frozen=True)
-class Drafting:
-    """What the scheduler needs to know of the mode. The defaults are plain decoding."""
-
-    max_draft_len: int = 0
-    draft_len_at: Callable[[int], int] = lambda batch_size: 0
-    on_device: bool = False
-    may_lag: bool = True  # false for a drafter that reads target states, which are gone after their step
-    width: int = 0  # cache positions that drafting writes, counted from the anchor
-    overhang: int = 0  # positions that drafts may take up past a request's last token
-    is_tree: bool = False
 
 
 class Scheduler:
     """Decodes come first, then their drafts, then prompts, all within one budget of rows."""
 
-    def __init__(self, args: LlmArgs, pool: PagePool, drafting: Drafting, on_release: Callable[[int], None]) -> None:
-        self.pool, self.drafting = pool, drafting
+    def __init__(
+        self,
+        args: LlmArgs,
+        pool: PagePool,
+        drafting: Drafting,
+        on_release: Callable[[int], None],
+        planner: Planner | None = None,
+    ) -> None:
+        self.pool, self.drafting, self.planner = pool, drafting, planner
+        self.is_cut_off = False  # drafting has ended for good
         self.running: list[Request] = []  # by rank; the last is preempted first
         self._waiting: dict[int, Request] = {}
         self._queue: list[tuple[float, int]] = []  # a heap of ranks; those no longer waiting are skipped
@@ -68,6 +38,10 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         return len(self._waiting)
+
+    @property
+    def allowed_draft_len(self) -> int:
+        return 0 if self.is_cut_off else self.drafting.draft_len_at(len(self.running))
 
     def add(self, request: Request) -> None:
         self._waiting[request.id] = request
@@ -87,7 +61,9 @@ class Scheduler:
         plan = Plan()
         self._grow_or_preempt(plan)
         decoding = [request for request in self.running if not request.running.is_prefilling]
-        self._limit_drafts(decoding, len(self.running))
+        self._limit_drafts(decoding)
+        if self.planner is not None:
+            self._thin_drafts(self.planner, decoding)
         budget = self._budget - sum(1 + request.running.num_drafts for request in decoding)
 
         for request in self.running:
@@ -98,15 +74,14 @@ class Scheduler:
             budget -= self._add_chunk(plan, admitted, budget)
 
         if plan.num_admitted:
-            self._limit_drafts(decoding, len(self.running))
+            self._limit_drafts(decoding)
         for request in decoding:
-            rows = 1 + request.running.num_drafts
-            are_own = rows > 1 and not request.running.host_drafts
-            plan.work.append(
-                Work(request, request.running, rows, rows, is_context=False, verifies_device_drafts=are_own)
-            )
+            held, rows = request.running, 1 + request.running.num_drafts
+            reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
+            plan.work.append(Work(request, held, held.num_cached, rows, rows, False, held.proposal, reason))
+            held.why_no_drafts = "no_match"
         if self.drafting.on_device:
-            self._plan_drafting(plan.work)
+            self._plan_drafting(plan)
         return plan
 
     def _rank(self, request: Request) -> tuple[float, int]:
@@ -134,24 +109,40 @@ class Scheduler:
                 self.add(victim)
                 plan.num_preempted += 1
 
-    def _limit_drafts(self, decoding: list[Request], batch_size: int) -> None:
+    def _limit_drafts(self, decoding: list[Request]) -> None:
         """Cuts drafts to the schedule's length, and evenly to the rows that the budget has left."""
-        room, allowed = self._budget - len(decoding), self.drafting.draft_len_at(batch_size)
+        room, allowed = self._budget - len(decoding), self.allowed_draft_len
         is_cut = allowed < self.drafting.max_draft_len  # a full draft may have more nodes than it is deep
         held = sorted((request.running for request in decoding), key=lambda residence: residence.num_drafts)
         for index, residence in enumerate(held):
             share = room // (len(held) - index)
-            residence.num_drafts = min(residence.num_drafts, min(share, allowed) if is_cut else share)
+            residence.cut_drafts(min(share, allowed) if is_cut else share, "token_budget")
             room -= residence.num_drafts
 
+    def _thin_drafts(self, planner: Planner, decoding: list[Request]) -> None:
+        """Comes before prompts get their rows, so that they can have those that drafts give up."""
+        prompts = (request for request in self.running if request.running.is_prefilling)
+        prompt_rows = sum(len(request.tokens) - request.running.num_cached for request in prompts)
+        if (first := self._next_to_admit()) is not None and self.pool.num_free > self.pool.pages_for(len(first.tokens)):
+            prompt_rows += len(first.tokens)
+        planner.survey(self.running, min(self.num_waiting, len(self._free_slots)) if prompt_rows else 0)
+        for request, count in zip(decoding, planner.choose_rows(decoding, min(prompt_rows, self._budget)), strict=True):
+            request.running.cut_drafts(count, "unlikely_drafts")
+
+    def _why_draftless(self, request: Request) -> DraftlessReason:
+        if not request.useful_drafts(len(request.tokens)):
+            return "last_token" if request.max_draft_len else "turned_off"
+        if not self.allowed_draft_len:
+            return "cut_off" if self.is_cut_off else "schedule"
+        return request.running.why_no_drafts
+
     def _add_chunk(self, plan: Plan, request: Request, budget: int) -> int:
-        left = len(request.tokens) - request.running.num_cached
-        rows = min(left, budget)
-        plan.work.append(Work(request, request.running, rows, num_logits=int(rows == left), is_context=True))
+        held = request.running
+        rows = min(left := len(request.tokens) - held.num_cached, budget)
+        plan.work.append(Work(request, held, held.num_cached, rows, num_logits=int(rows == left), is_context=True))
         return rows
 
-    def _admit(self, budget: int) -> Request | None:
-        """Starts the first waiting request if it fits. Later ones never overtake it, so it cannot starve."""
+    def _next_to_admit(self) -> Request | None:
         while self._queue and self._queue[0][1] not in self._waiting:
             heapq.heappop(self._queue)
         if not self._queue or not self._free_slots:
@@ -159,7 +150,13 @@ class Scheduler:
         is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
         if is_static and not all(request.running.is_prefilling for request in self.running):
             return None
-        request, pool = self._waiting[self._queue[0][1]], self.pool
+        return self._waiting[self._queue[0][1]]
+
+    def _admit(self, budget: int) -> Request | None:
+        """Starts the first waiting request if it fits. Later ones never overtake it, so it cannot starve."""
+        if (request := self._next_to_admit()) is None:
+            return None
+        pool = self.pool
         prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
         num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
         if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
@@ -185,22 +182,27 @@ class Scheduler:
             return self._pages_for_step(request, 0) + sum(pages > 0 for pages in owed)
         return self._most_pages(request) + sum(owed)
 
-    def _plan_drafting(self, batch: list[Work]) -> None:
+    def _plan_drafting(self, plan: Plan) -> None:
         """Sets what the drafter ingests after this step, and how far it drafts for the next."""
-        allowed = self.drafting.draft_len_at(len(self.running))
+        allowed = self.allowed_draft_len
         spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else
-        for work in batch:
+        for work in plan.work:
             request, held = work.request, work.residence
-            draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
+            draft_len = work.max_draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
+            if self.planner is not None:
+                draft_len = self.planner.choose_depth(request, draft_len)
             is_current = work.num_logits > 0
             if not self.drafting.may_lag:
-                is_pruned = self.drafting.is_tree and not (
-                    work.is_context or held.host_drafts
-                )  # only one path of it can be kept
-                work.num_ingest_rows = min(work.num_rows, request.max_draft_len + 1) if is_pruned else work.num_rows
+                keeps_one_path = self.drafting.is_tree and not (work.is_context or held.host_drafts)
+                work.num_ingest_rows = (
+                    min(work.num_rows, request.max_draft_len + 1) if keeps_one_path else work.num_rows
+                )
             elif draft_len > 0:
                 unseen = max(1, held.num_cached + work.num_rows + is_current - held.num_draft_cached)
                 work.num_ingest_rows = min(unseen, work.num_rows + 1 + spare_rows)
                 spare_rows -= max(0, work.num_ingest_rows - work.num_rows - 1)
                 is_current &= work.num_ingest_rows == unseen
             work.draft_len = draft_len if is_current else 0
+            held.why_no_drafts = "catching_up" if draft_len else "does_not_pay" if allowed else "schedule"
+        if self.planner is not None:
+            self.planner.watch_drafting(plan)

@@ -1,12 +1,14 @@
 """Per-step statistics, under TensorRT-LLM's names."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import psutil
 
-from spec_exec.executor.scheduler import Plan, Scheduler, Work
+from spec_exec.executor.plan import Plan, Work
+from spec_exec.executor.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ def step_record(
             "acceptanceLength": 1 + accepted / num_with_drafts if num_with_drafts else 0.0,
             "iterLatencyMS": draft_seconds * 1000,
             "draftOverhead": draft_seconds / seconds,
+            "draftDepth": plan.depth,
+            "meanDraftLength": sum(work.num_drafts for work in plan.work) / (num_generating or 1),
+            "numDraftlessRequests": dict(Counter(work.draftless for work in plan.work if work.draftless)),
         },
         "kvCacheStats": {
             "maxNumBlocks": pool.num_pages,

@@ -16,7 +16,7 @@ from spec_exec.kernels import KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Target
 from spec_exec.models.tree import Tree
-from spec_exec.modes import DraftBatch, Drafter, ModeNeeds
+from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
 
 
@@ -39,12 +39,18 @@ class StepInputs(NamedTuple):
     draft_lens: Tensor  # [drafting requests]
 
 
+class Drafted(NamedTuple):
+    """For the drafting requests."""
+
+    num_cached: Tensor  # positions with valid drafter KV
+    drafts: Drafts | None  # for the next step
+
+
 class StepOutputs(NamedTuple):
     tokens: Tensor  # [requests, max_draft_len + 1]
     counts: Tensor  # [requests]
-    num_drafts: Tensor  # [requests] made for the next step
-    num_draft_cached: Tensor  # [requests]
     paths: Tensor | None  # like `tokens`: the nodes of a tree that yielded them
+    drafted: Drafted | None
 
 
 HostPass = Callable[[Tensor, Tensor], None]
@@ -68,7 +74,9 @@ class Step:
     page_state: Tensor
     drafting: Stopwatch = field(default_factory=Stopwatch)  # of the last step
 
-    def __call__(self, bucket: Bucket, inputs: StepInputs, host: HostPass | None = None) -> StepOutputs:
+    def __call__(
+        self, bucket: Bucket, inputs: StepInputs, host: HostPass | None = None, go_on: GoOn | None = None
+    ) -> StepOutputs:
         state, slots = self.state, inputs.slots
         sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(inputs.num_rows, bucket.num_rows)
         start, anchors = state.num_cached[slots], state.num_tokens[slots] - 1
@@ -90,17 +98,15 @@ class Step:
             self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
 
-        started = time.perf_counter()
+        started, drafted = time.perf_counter(), None
         if self.drafter is not None and bucket.num_ingest_rows:
             unseen, taps = Ragged.of(inputs.num_ingest_rows, bucket.num_ingest_rows), forward.taps
             if taps and sampled.path is not None:
                 along_path = _rows_along(sampled.path, rows, anchors - start, unseen)
                 taps = tuple(tap[along_path] for tap in taps)
-            self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, start, taps))
+            drafted = self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, start, taps, go_on))
         self.drafting.seconds = time.perf_counter() - started
-        return StepOutputs(
-            sampled.tokens, sampled.counts, state.num_drafts[slots], state.num_draft_cached[slots], sampled.path
-        )
+        return StepOutputs(sampled.tokens, sampled.counts, sampled.path, drafted)
 
     def _logits(self, bucket: Bucket, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
         """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
@@ -122,13 +128,18 @@ class Step:
         num_tokens = num_tokens + sampled.counts
         num_cached = torch.minimum(start + rows.lengths, num_tokens - 1).clamp(min=0)
         state.num_tokens[slots], state.num_cached[slots] = num_tokens, num_cached
-        state.num_drafts[slots] = torch.zeros_like(slots)
-        # The drafter keeps the KV of its accepted drafts, and has yet to see the new anchor.
-        state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
+        if self.drafter is not None:  # it keeps the KV of its accepted drafts, and has yet to see the new anchor
+            state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
         self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
     def _draft_batch(
-        self, bucket: Bucket, inputs: StepInputs, rows: Ragged, first_row: Tensor, taps: tuple[Tensor, ...]
+        self,
+        bucket: Bucket,
+        inputs: StepInputs,
+        rows: Ragged,
+        first_row: Tensor,
+        taps: tuple[Tensor, ...],
+        go_on: GoOn | None,
     ) -> DraftBatch:
         state, slots = self.state, inputs.draft_slots
         sequences, num_tokens = Sequences.select(state, slots, bucket.num_pages), state.num_tokens[slots]
@@ -147,27 +158,24 @@ class Step:
             draft_lens=torch.minimum(inputs.draft_lens, state.max_len[slots] - num_tokens - 1).clamp(min=0),
             caches=self.draft_caches,
             page_state=self.page_state,
+            go_on=go_on,
         )
 
-    def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> None:
+    def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> Drafted:
         state, slots = self.state, batch.sequences.slots
         ingested = drafter.ingest(batch)
-        state.num_draft_cached[slots] = batch.end
         if not batch.draft_len:
-            return
+            state.num_draft_cached[slots] = batch.end
+            return Drafted(batch.end, None)
         drafts = drafter.propose(batch, ingested)
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
-        width = drafts.tokens.shape[1]
         state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
-        state.num_drafts[slots] = drafts.lengths
         self.sampler.record_draft_probs(slots, drafts.probs)
         if drafts.parents is not None:
-            state.parents[slots, 1 : width + 1] = drafts.parents
-        if drafts.confidences is not None:
-            state.confidences[slots, :width] = drafts.confidences
-        if drafts.num_cached is not None:
-            state.num_draft_cached[slots] = batch.end + drafts.num_cached
+            state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
+        state.num_draft_cached[slots] = end = batch.end if drafts.num_cached is None else batch.end + drafts.num_cached
+        return Drafted(end, drafts)
 
 
 def _rows_along(path: Tensor, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:

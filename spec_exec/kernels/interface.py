@@ -225,3 +225,10 @@ class Kernels(ABC):
     @abstractmethod
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
         """A draw from each row's softmax, under the noise of `philox.gumbel`; -1 if no score is finite."""
+
+    @abstractmethod
+    def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        """`[rows]`: the largest entry of `softmax(logits + scale * noise)`, with that same noise; an estimate will do.
+
+        At the row's temperature, it says how clearly a draw was won. It is 0 if the logits have no finite maximum.
+        """

@@ -168,6 +168,10 @@ class ReferenceKernels(Kernels):
         best, tokens = (scores + philox.gumbel(seeds, offsets, scores.shape[1])).max(-1)
         return tokens.where(best.isfinite(), -1)
 
+    def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        noisy = logits + scales[:, None] * philox.gumbel(seeds, offsets, logits.shape[1])
+        return noisy.softmax(-1).amax(-1).nan_to_num(0.0)
+
 
 def _gate(y: Tensor) -> Tensor:
     gate, up = y.chunk(2, dim=-1)

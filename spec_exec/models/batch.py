@@ -43,9 +43,7 @@ class SlotState:
         self.page_size = page_size
         self.tokens = zeros(self.capacity + 1)  # the committed tokens, then the drafts for the next step
         self.num_tokens = zeros()  # committed; the last of them is the anchor
-        self.num_drafts = zeros()
         self.parents = zeros(max_drafts + 1)  # as in `Tree`; kept only for a mode that drafts trees
-        self.confidences = kernels.zeros((num_slots + 1, max_drafts), torch.float32)  # if the mode gives them
         self.num_cached = zeros()  # positions with valid target KV
         self.num_draft_cached = zeros()  # positions with valid drafter KV, which may include its own drafts
         self.max_len = zeros()  # prompt plus `max_tokens`

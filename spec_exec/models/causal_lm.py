@@ -36,6 +36,7 @@ class CausalLM(Target):
         # The tables go first, while there is most room for the copy that is being read.
         self.embedding = load.unquantised.linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
         self.head = self._load_head(load)
+        self._heads = {int8: self.head}  # by whether it is quantised
         self.norm = load.norm("norm", spec.hidden_size)
         with tqdm(range(spec.num_layers), f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as bar:
             layers = [DecoderLayer(load, spec, index) for index in bar]
@@ -57,9 +58,10 @@ class CausalLM(Target):
         return self.kernels.rms_norm(hidden, self.norm)
 
     def lend_head(self, int8: bool) -> LinearWeight:
-        if not int8:
-            return self.head
-        return self._load_head(WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8))
+        if int8 not in self._heads:
+            load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8)
+            self._heads[int8] = self._load_head(load)
+        return self._heads[int8]
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         self.kernels.copy_kv(caches, sources, destinations)

@@ -39,7 +39,7 @@ class Target(ABC):
 
     @abstractmethod
     def lend_head(self, int8: bool) -> LinearWeight:
-        """The output matrix, for a drafter that borrows it; a quantised copy if `int8`."""
+        """The output matrix, for a drafter that borrows it; a copy if the target's own is not as `int8` asks."""
 
     @abstractmethod
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:

@@ -24,7 +24,7 @@ Asked = TypeVar("Asked", bound=GenerationRequest)
 
 _SPECULATION_KEYS = (
     *("num_spec_steps", "total_draft_tokens", "total_accepted_draft_tokens"),
-    *("acceptance_rate", "acceptance_length", "acceptance_histogram"),
+    *("acceptance_rate", "acceptance_length", "acceptance_histogram", "mean_draft_length", "draftless_steps"),
 )
 
 

@@ -25,6 +25,7 @@ _LABELLED_COUNTERS = {
     "trtllm_request_success": ("Finished requests", "finished_reason"),
     "trtllm_spec_decode_drafted_tokens": ("Steps that drafted this deep", "token_position"),
     "trtllm_spec_decode_accepted_tokens": ("Steps that accepted a draft this deep", "token_position"),
+    "trtllm_spec_decode_draftless_steps": ("Steps that decoded without a draft", "reason"),
     "vllm:spec_decode_num_accepted_tokens_per_pos": ("Steps that accepted a draft this deep", "position"),
 }
 _HISTOGRAMS = {
@@ -90,6 +91,8 @@ class Metrics:
         for prefix in "trtllm_", "vllm:":
             self._counters[f"{prefix}spec_decode_num_draft_tokens"].inc(stats.total_draft_tokens)
             self._counters[f"{prefix}spec_decode_num_accepted_tokens"].inc(accepted)
+        for reason, count in stats.draftless_steps.items():
+            self._count("trtllm_spec_decode_draftless_steps", reason, count)
         for position, drafted in enumerate(stats.drafted_by_position[:_MAX_POSITIONS]):
             self._count("trtllm_spec_decode_drafted_tokens", position, drafted)
             for name in "trtllm_spec_decode_accepted_tokens", "vllm:spec_decode_num_accepted_tokens_per_pos":

@@ -55,13 +55,13 @@ def record_drafts(llm):
 
 
 def record_state(llm, name):
-    """Like `record_drafts`, for a per-slot tensor such as `confidences` or `parents`."""
-    seen, tensor = {}, getattr(parts(llm).engine.step.state, name)
+    """Like `record_drafts`, for the drafts' `confidences` or `parents`."""
+    seen = {}
 
     def record(_, plan):
         for work in plan.work:
             if work.num_drafts:
-                seen[work.request.id, len(work.request.tokens) - 1] = tensor[work.residence.slot].tolist()
+                seen[work.request.id, len(work.request.tokens) - 1] = list(getattr(work.proposal, name))
 
     before_each_step(llm, record)
     return seen

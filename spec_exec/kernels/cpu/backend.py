@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({runtime.isa})"
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._runtime = runtime
+        self._runtime, self._allocate = runtime, runtime.allocate
         self._arena = Arena()
 
     def fuse(self, layers: Layers) -> Layers:
@@ -83,7 +83,7 @@ class CpuKernels(Kernels):
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         pointer, rows, inputs, outputs = self._runtime.pointer, x.shape[0], weight.in_features, weight.out_features
-        output = _empty((rows, outputs))
+        output = self._allocate((rows, outputs))
         return self._runtime.submit(
             library.LINEAR, output, weight,
             pointer(x, float32, rows, inputs),
@@ -101,7 +101,7 @@ class CpuKernels(Kernels):
     def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
         pointer, rows, count, scales = self._runtime.pointer, x.shape[0], bank.data.shape[0], bank.scales
         parts, shared = count if choices is None else choices.shape[1], x.shape[1] == bank.in_features
-        output = _empty((rows, parts * bank.out_features))
+        output = self._allocate((rows, parts * bank.out_features))
         return self._runtime.submit(
             library.BANK_LINEAR, output, bank,
             pointer(x, float32, rows, bank.in_features * (1 if shared else parts)),
@@ -114,7 +114,7 @@ class CpuKernels(Kernels):
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         pointer, (rows, experts) = self._runtime.pointer, logits.shape
-        choices, weights = _empty((rows, router.top_k), dtype=int64), _empty((rows, router.top_k))
+        choices, weights = self._allocate((rows, router.top_k), dtype=int64), self._allocate((rows, router.top_k))
         return choices, self._runtime.submit(
             library.ROUTE, weights, choices,
             pointer(logits, float32, rows, experts), pointer(router.bias, float32, experts),
@@ -125,7 +125,7 @@ class CpuKernels(Kernels):
 
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
         pointer, (rows, width), count = self._runtime.pointer, residual.shape, weights.shape[1]
-        output = _empty((rows, width))
+        output = self._allocate((rows, width))
         return self._runtime.submit(
             library.MIX, output, None,
             pointer(parts, float32, rows, count * width),
@@ -137,7 +137,7 @@ class CpuKernels(Kernels):
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         pointer, (rows, width) = self._runtime.pointer, x.shape
-        output = _empty((rows, width))
+        output = self._allocate((rows, width))
         return self._runtime.submit(
             library.RMS_NORM, output, None,
             pointer(x, float32, rows, width), pointer(norm.gain, float32, width), output.data_ptr(),
@@ -146,7 +146,7 @@ class CpuKernels(Kernels):
 
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         pointer, rows, pairs = self._runtime.pointer, positions.shape[0], inv_freq.shape[0]
-        output = _empty((rows, 2 * pairs))
+        output = self._allocate((rows, 2 * pairs))
         return self._runtime.submit(
             library.ROTARY, output, None,
             pointer(positions, int64, rows), pointer(inv_freq, float32, pairs), output.data_ptr(),
@@ -158,7 +158,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         pointer, (rows, width), dim = self._runtime.pointer, qkv.shape, cache.shape.head_dim
         query_heads = _query_heads(width - 2 * cache.shape.num_heads * dim, cache)
-        queries = _empty((rows, query_heads * dim))
+        queries = self._allocate((rows, query_heads * dim))
         return self._runtime.submit(
             library.ROPE_AND_CACHE, queries, cache,
             pointer(qkv, float32, rows, width),
@@ -176,7 +176,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         pointer, rows, latent = self._runtime.pointer, rotary.shape[0], cache.shape.value_dim
         heads, turned = queries[0].shape[1] // latent, cache.shape.head_dim - latent
-        output = _empty((rows, heads * cache.shape.head_dim))
+        output = self._allocate((rows, heads * cache.shape.head_dim))
         return self._runtime.submit(
             library.CACHE_LATENT, output, cache,
             pointer(queries[0], float32, rows, heads * latent), pointer(queries[1], float32, rows, heads * turned),
@@ -195,7 +195,7 @@ class CpuKernels(Kernels):
         pointer, (rows, width), tree = self._runtime.pointer, queries.shape, layout.tree
         sequences, table_width = layout.page_table.shape
         tree_width, query_heads = tree.ancestors.shape[1] if tree else 0, _query_heads(width, cache)
-        output = _empty((rows, query_heads * cache.shape.value_dim))
+        output = self._allocate((rows, query_heads * cache.shape.value_dim))
         return self._runtime.submit(
             library.ATTENTION, output, cache,
             pointer(queries, float32, rows, width),
@@ -212,7 +212,7 @@ class CpuKernels(Kernels):
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
         pointer, (rows, vocab_size) = self._runtime.pointer, logits.shape
-        scores = _empty((rows, vocab_size))
+        scores = self._allocate((rows, vocab_size))
         return self._runtime.submit(
             library.FILTER_LOGITS, scores, None,
             pointer(logits, float32, rows, vocab_size),
@@ -236,14 +236,23 @@ class CpuKernels(Kernels):
             rows, vocab_size,
         )  # fmt: skip
 
+    def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
+        pointer, (rows, vocab_size) = self._runtime.pointer, logits.shape
+        shares = self._allocate((rows,))
+        return self._runtime.submit(
+            library.TOP_SHARE, shares, None,
+            pointer(logits, float32, rows, vocab_size),
+            pointer(scales, float32, rows),
+            pointer(seeds, int64, rows),
+            pointer(offsets, int64, rows),
+            shares.data_ptr(),
+            rows, vocab_size,
+        )  # fmt: skip
+
     def read_memory(self, data: Tensor, streams: int, prefetch_distance: int) -> None:
         """Reads a byte tensor on every thread and computes nothing, for measuring memory bandwidth."""
         address = self._runtime.pointer(data, torch.uint8, len(data))
         self._runtime.submit(library.READ_MEMORY, data, None, address, len(data), max(1, streams), prefetch_distance)
-
-
-# Allocating from a template is quick, and ignores whatever default dtype and device the user has set.
-_empty = torch.empty(0, dtype=float32, device="cpu").new_empty
 
 
 def _query_heads(width: int, cache: KvCache) -> int:

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import struct
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -38,8 +39,12 @@ BANK_LINEAR = Command(8, "7P6qd" + "P5q")
 ROUTE = Command(9, "4P7qd")
 MIX = Command(10, "4P3q")
 CACHE_LATENT = Command(11, "8P2qd" + _KV_CACHE)
+TOP_SHARE = Command(12, "5P2q")
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+
+# Allocating from a template is quick, and ignores whatever default dtype and device the user has set.
+_empty = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
 
 _SIGNATURES = {  # the result, then the arguments
     "spec_exec_isa_name": (ctypes.c_char_p, ctypes.c_int),
@@ -74,7 +79,7 @@ class Program:
 
     commands: bytearray = field(default_factory=bytearray)
     held: list[object] = field(default_factory=list)
-    output_bytes: int = 0
+    buffer_bytes: int = 0
 
 
 class Runtime:
@@ -95,7 +100,20 @@ class Runtime:
         weakref.finalize(self, native.spec_exec_destroy, self._handle).atexit = False  # a step may still be running
         self._run = native.spec_exec_run
         self._program = Program()
-        self._max_queued_bytes = 0.0
+        self._spare: defaultdict[object, list[Tensor]] | None = None  # buffers by shape and dtype, while queueing
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        """An output. Within a program it takes the place of one that was dropped, which is still in the cache."""
+        if self._spare is None:
+            return _empty(shape, dtype=dtype)
+        if spare := self._spare[shape, dtype]:
+            buffer = spare.pop()
+        else:
+            buffer = _empty(shape, dtype=dtype)
+            self._program.buffer_bytes += buffer.nbytes
+        output = buffer.detach()
+        weakref.finalize(output, spare.append, buffer)  # commands run in order, so all that read it come first
+        return output
 
     def pointer(self, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
         """The address of a checked tensor, which the program keeps alive; 0 for `None`."""
@@ -106,27 +124,26 @@ class Runtime:
                 f"a kernel needs a contiguous CPU tensor of {dtype} {list(shape)}, "
                 f"but got {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
             )
-        self._program.held.append(tensor)
+        self._program.held.append(tensor.untyped_storage())
         return tensor.data_ptr()
 
     def submit(self, command: Command, output: Tensor, owner: object, *fields: float) -> Tensor:
         """Runs or queues a command that fills `output`. `owner` holds memory whose address `pointer` did not give."""
         program = self._program
         program.commands += command.header + command.pack(*fields)
-        program.held += output, owner
-        program.output_bytes += output.nbytes
-        if program.output_bytes >= self._max_queued_bytes:
+        program.held += output.untyped_storage(), owner
+        if self._spare is None:
             self._program = Program()
             self.run(program)
         return output
 
-    def queue(self, calls: Callable[[], T], max_bytes: float) -> tuple[T, Program]:
-        """Makes the calls, running them whenever their outputs reach `max_bytes`. Returns what is still to be run."""
-        self._max_queued_bytes = max_bytes
+    def queue(self, calls: Callable[[], T]) -> tuple[T, Program]:
+        """Makes the calls, and returns the program that fills their outputs."""
+        self._spare = defaultdict(list)
         try:
             return calls(), self._program
         finally:
-            self._program, self._max_queued_bytes = Program(), 0
+            self._program, self._spare = Program(), None
 
     def run(self, program: Program) -> None:
         if error := self._run(self._handle, bytes(program.commands), len(program.commands)):

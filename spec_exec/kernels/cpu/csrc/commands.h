@@ -140,6 +140,15 @@ struct GumbelArgmax {
   int64_t rows, vocab;
 };
 
+struct TopShare {
+  const float* logits;  // [rows, vocab]
+  const float* scales;  // of the noise
+  const int64_t* seeds;
+  const int64_t* offsets;
+  float* shares;  // [rows]
+  int64_t rows, vocab;
+};
+
 // Reads memory and does nothing else: the yardstick for how fast weights could stream.
 struct ReadMemory {
   const char* data;

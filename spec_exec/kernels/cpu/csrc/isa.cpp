@@ -12,8 +12,8 @@
 namespace spec_exec {
 
 const Isa SPEC_EXEC_ISA = {
-    staged_bytes, stage_row, multiply_panel, rms_norm,      rope_and_cache,
-    cache_latent, attend,    maximum,        find_at_least, read_memory,
+    staged_bytes, stage_row, multiply_panel, rms_norm,      rope_and_cache, cache_latent,
+    attend,       maximum,   sum_exp,        find_at_least, read_memory,
 };
 
 }  // namespace spec_exec

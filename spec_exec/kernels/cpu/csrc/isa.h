@@ -26,6 +26,7 @@ struct Isa {
   void (*cache_latent)(const CacheLatent&, int64_t row, float* scratch);
   void (*attend)(const Attention&, QueryTile, int64_t kv_head, float* scratch, int64_t stride);
   float (*maximum)(const float* values, int64_t count);
+  float (*sum_exp)(const float* values, int64_t count, float top);
   int64_t (*find_at_least)(const float* values, int64_t begin, int64_t end, float threshold);
   void (*read_memory)(const ReadMemory&, int64_t begin, int64_t end);
 };

@@ -77,7 +77,7 @@ class Runtime {
       std::memcpy(header, program, sizeof header);
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory,
-               BankLinear, Route, Mix, CacheLatent>(header[0], program, header[1]);
+               BankLinear, Route, Mix, CacheLatent, TopShare>(header[0], program, header[1]);
       program += header[1];
     }
   }
@@ -269,6 +269,11 @@ class Runtime {
 
   void execute(const GumbelArgmax& call) {
     pool_.run(call.rows, [&](int64_t row, int) { call.tokens[row] = sampling::draw_row(isa_, call, row); });
+  }
+
+  void execute(const TopShare& call) {
+    for_each(call.rows, true, call.vocab,
+             [&](int64_t row, float* scratch) { call.shares[row] = sampling::top_share(isa_, call, row, scratch); });
   }
 
   void execute(const ReadMemory& call) {

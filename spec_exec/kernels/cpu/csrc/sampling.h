@@ -89,4 +89,27 @@ inline int64_t draw_row(const Isa& isa, const GumbelArgmax& call, int64_t row) {
   return winner;
 }
 
+// Noise is computed only for the tokens near the top. The many far below count with its mean effect, which is enough
+// for an estimate, and takes a hundredth of the time. `scratch` holds one row.
+inline float top_share(const Isa& isa, const TopShare& call, int64_t row, float* scratch) {
+  constexpr float kNear = 9;
+  const int64_t vocab = call.vocab;
+  const uint64_t offset = call.offsets[row];
+  const float* logits = call.logits + row * vocab;
+  const float top = isa.maximum(logits, vocab), scale = call.scales[row];
+  if (!std::isfinite(top)) return 0;
+  const float total = isa.sum_exp(logits, vocab, top);
+  if (!(scale > 0)) return 1 / total;
+
+  int64_t count = 0;
+  float far = total;
+  for (int64_t token = 0; (token = isa.find_at_least(logits, token, vocab, top - kNear)) < vocab; ++token) {
+    const auto bits = philox(call.seeds[row], {uint32_t(token / 4), uint32_t(offset), uint32_t(offset >> 32), 0});
+    scratch[count++] = logits[token] - top + scale * gumbel(bits[token % 4]);
+    far -= std::exp(logits[token] - top);
+  }
+  const float best = isa.maximum(scratch, count), lift = std::tgamma(1 - std::min(scale, 0.8f));  // E[e^(scale g)]
+  return 1 / (isa.sum_exp(scratch, count, best) + std::max(far, 0.f) * lift * std::exp(-best));
+}
+
 }  // namespace spec_exec::sampling

@@ -21,6 +21,16 @@ float maximum(const float* values, int64_t count) {
   return reduce_sum(unordered) ? __builtin_nanf("") : reduce_max(best);
 }
 
+// Of e^(value - top), where no value is above `top`.
+float sum_exp(const float* values, int64_t count, float top) {
+  Floats sums{};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums += exp_negative(load<Floats>(values + i) - top);
+  float sum = reduce_sum(sums);
+  for (; i < count; ++i) sum += exp_negative(splat(values[i] - top))[0];
+  return sum;
+}
+
 // The first index in [begin, end) whose value reaches the threshold, else `end`.
 int64_t find_at_least(const float* values, int64_t begin, int64_t end, float threshold) {
   constexpr int kStride = 64;

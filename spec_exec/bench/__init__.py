@@ -1,0 +1,1 @@
+"""The parts of `spec-exec bench`. They are not a public interface."""

@@ -1,0 +1,86 @@
+"""A whole run: the contenders, a race at each concurrency, and the report."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from spec_exec.bench import machine
+from spec_exec.bench.contender import Contender
+from spec_exec.bench.race import Turn, race, warm_up
+from spec_exec.bench.report import Report
+from spec_exec.bench.summary import summarise
+from spec_exec.bench.workload import Workload
+from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.errors import ConfigError
+
+_SECONDS_PER_SAMPLE = 10  # of the bandwidth
+
+
+class Session(ExitStack):
+    """The first contender is the baseline."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.contenders: list[Contender] = []
+        self.vocab_size: int | None = None
+        self._start_up_seconds: float | None = None
+        self._bandwidth: machine.Bandwidth | None = None
+        self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
+
+    def load(self, options: dict[str, Any], *, control: bool = False, fixed_lengths: Sequence[int] = ()) -> None:
+        """Adds plain decoding, and speculation if there is any. Fixed lengths need a second copy of the model."""
+        started = time.perf_counter()
+        from spec_exec.bench.local import Local  # slow, and a run against servers needs none of it
+        from spec_exec.executor import PyExecutor
+
+        executor = self.enter_context(PyExecutor(options | {"stream_interval": 1}))
+        self._start_up_seconds, config = time.perf_counter() - started, executor.args.speculative_config
+        added = [Local(name, executor, 0) for name in ["plain", "plain again"][: 1 + control]]
+        if isinstance(config, DecodingBaseConfig):
+            facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
+            added.append(Local("speculative", executor, **facts, most_drafts=config.max_draft_len))
+            if fixed_lengths:
+                fixed = config.model_copy(update={"adaptive": False, "max_draft_len": max(fixed_lengths)})
+                second = self.enter_context(PyExecutor(options | {"stream_interval": 1, "speculative_config": fixed}))
+                added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
+        self.contenders += added
+        self.vocab_size, streamed = executor.vocab_size, executor.streamed_bytes
+        if streamed and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
+            self._streamed_bytes = {contender.name: streamed for contender in added}
+            self._bandwidth = machine.Bandwidth(executor.args.num_threads or 1)
+            self.callback(self._bandwidth.close)
+
+    def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:
+        facts = {contender.name: contender.facts for contender in self.contenders}
+        if len(facts) < len(self.contenders):
+            raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
+        load = {"name": workload.name, "prompts": len(workload.items), "temperature": workload.temperature}
+        report = Report(machine.describe(), load | {"rounds": rounds}, facts)
+        warm_up(self.contenders, workload)
+        total, sampled_at = len(concurrencies) * rounds * len(workload.items) * len(facts), -float("inf")
+
+        def after_turn(contender: Contender, turn: Turn) -> None:
+            nonlocal sampled_at
+            progress.update(len(turn.items))
+            if self._bandwidth and 1 in concurrencies and time.monotonic() > sampled_at + _SECONDS_PER_SAMPLE:
+                self._bandwidth.sample()
+                sampled_at, report.read_bytes_per_second = time.monotonic(), self._bandwidth.bytes_per_second
+
+        with tqdm(desc="Measuring", total=total, unit="request", leave=False, disable=None) as progress:
+            for concurrency in concurrencies:
+                turns = race(self.contenders, workload, concurrency, rounds, after_turn)
+                baseline = turns[self.contenders[0].name]
+                report.results += [summarise(name, concurrency, own, baseline) for name, own in turns.items()]
+        self._add_footprint(report)
+        return report
+
+    def _add_footprint(self, report: Report) -> None:
+        if self._start_up_seconds is not None:
+            report.start_up_seconds, report.peak_memory_bytes = self._start_up_seconds, machine.peak_memory()
+        for result in report.results:
+            streamed, speed = self._streamed_bytes.get(result.contender), result.decode_tokens_per_second
+            if result.concurrency == 1 and streamed and speed and report.read_bytes_per_second:
+                result.bandwidth_share = streamed * speed / (result.tokens_per_step or 1) / report.read_bytes_per_second
