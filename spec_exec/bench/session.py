@@ -1,8 +1,10 @@
 """A whole run: the contenders, a race at each concurrency, and the report."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -16,6 +18,8 @@ from spec_exec.bench.workload import Workload
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _SECONDS_PER_SAMPLE = 10  # of the bandwidth
 
 
@@ -26,6 +30,7 @@ class Session(ExitStack):
         super().__init__()
         self.contenders: list[Contender] = []
         self.vocab_size: int | None = None
+        self._lacks_chat_template = False
         self._start_up_seconds: float | None = None
         self._bandwidth: machine.Bandwidth | None = None
         self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
@@ -47,6 +52,7 @@ class Session(ExitStack):
                 second = self.enter_context(PyExecutor(options | {"stream_interval": 1, "speculative_config": fixed}))
                 added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
         self.contenders += added
+        self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)
         self.vocab_size, streamed = executor.vocab_size, executor.streamed_bytes
         if streamed and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
             self._streamed_bytes = {contender.name: streamed for contender in added}
@@ -54,6 +60,9 @@ class Session(ExitStack):
             self.callback(self._bandwidth.close)
 
     def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:
+        if self._lacks_chat_template and not workload.template_kwargs and any(item.is_chat for item in workload.items):
+            logger.warning("The model has no chat template, so the prompts are sent as they are.")
+            workload = replace(workload, items=[replace(item, is_chat=False) for item in workload.items])
         facts = {contender.name: contender.facts for contender in self.contenders}
         if len(facts) < len(self.contenders):
             raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")

@@ -25,6 +25,7 @@ def inspect(
     max_draft_len: Annotated[int | None, flag("max-draft-len", "Drafts per step.", "Model")] = None,
     revision: Annotated[str | None, flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
     dtype: Annotated[str | None, flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
+    quantization: Annotated[str | None, flag("quantization", "int8.", "Model")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     probe: Annotated[bool, flag("probe", "Load the weights, and measure acceptance by position.", "Probe")] = False,
     prompt: Annotated[
@@ -50,7 +51,16 @@ def inspect(
         template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
         if raw and template_kwargs:
             raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
-        options = llm_options(config, draft, max_draft_len, auto=True, model=model, revision=revision, dtype=dtype)
+        options = llm_options(
+            config,
+            draft,
+            max_draft_len,
+            auto=True,
+            model=model,
+            revision=revision,
+            dtype=dtype,
+            quantization=quantization,
+        )
         blueprint = _describe(options, report)
         show()
         if probe:

@@ -76,3 +76,11 @@ def test_ties_and_non_finite_rows(cpu):
     filters, zeros = as_filters([(0.0, 0, 1.0, 0.0)] * 4 + [(1.0, 5, 0.5, 0.0)]), torch.zeros(5, dtype=torch.int64)
     for kernels in cpu(torch.float32), REFERENCE:
         assert kernels.gumbel_argmax(kernels.filter_logits(logits, filters), zeros, zeros).tolist() == [9] + [-1] * 4
+
+
+def test_the_top_share_is_near_the_reference(cpu):
+    logits, seeds = random_logits(40), torch.arange(40)
+    logits[0, 5], logits[1] = torch.nan, -torch.inf
+    for scale, tolerance in (0.0, 1e-5), (0.3, 0.01), (0.8, 0.05):
+        arguments = logits, torch.full((40,), scale), seeds, seeds + 9
+        assert_close(cpu(torch.float32).top_share(*arguments), REFERENCE.top_share(*arguments), atol=tolerance, rtol=0)

@@ -1,6 +1,7 @@
 """Whole requests through `LLM`, against the distribution that transformers gives."""
 
 import itertools
+import random
 from collections import Counter
 
 import pytest
@@ -12,7 +13,7 @@ from spec_exec.kernels import philox
 from spec_exec.samplers import noise
 
 from conformance import EVERY_MODE
-from probes import ids, parts
+from probes import ids, parts, price_steps
 from random_drafters import write_block_drafter, write_eagle3, write_mtp_model
 from tiny_models import DEEPSEEK, PROMPTS, oracle, self_drafting, write_model
 
@@ -26,9 +27,12 @@ def pair(tmp_path_factory):
     return [write_model(tmp_path_factory.mktemp("m"), seed=seed, vocab_size=VOCAB, tokenizer=False) for seed in (1, 2)]
 
 
-def p_value(make_llm, target, speculation, temperature=1.0, top_k=VOCAB):
+def p_value(make_llm, target, speculation, temperature=1.0, top_k=VOCAB, price=None):
     llm = make_llm(target, dtype="float32", skip_tokenizer_init=True, speculative_config=speculation, **WIDE)
     params = SamplingParams(max_tokens=LENGTH, temperature=temperature, top_k=top_k, seed=0, n=SAMPLES)
+    if price is not None:
+        price_steps(llm, price)
+        params = params.model_copy(update={"seed": None})
     samples = llm.generate(PROMPT, params).outputs
     drafted = sum(sample.speculative_decoding.total_draft_tokens for sample in samples)
     accepted = sum(sample.speculative_decoding.total_accepted_draft_tokens for sample in samples)
@@ -58,6 +62,18 @@ def test_rejection_sampling_keeps_the_distribution(make_llm, pair, settings):
 def test_the_same_test_fails_without_the_salt(make_llm, pair, monkeypatch):
     monkeypatch.setattr(noise, "draft_offsets", lambda positions, _: noise.target_offsets(positions))
     assert p_value(make_llm, pair[0], with_drafter(pair[1])) < 1e-6
+
+
+def test_the_planner_keeps_the_distribution_of_unseeded_requests(make_llm, pair, monkeypatch):
+    monkeypatch.setattr(noise.secrets, "randbits", random.Random(0).getrandbits)
+    kept = Counter()
+
+    def price(plan):
+        kept.update(work.num_drafts for work in plan.work if work.proposal and len(work.proposal.tokens) == 2)
+        return 1 + sum(work.num_rows for work in plan.work) / 900, 0.001
+
+    assert p_value(make_llm, pair[0], with_drafter(pair[1]) | {"adaptive": True}, price=price) > 1e-3
+    assert sorted(kept.values())[-2] > SAMPLES / 20, kept  # it did choose
 
 
 def test_exact_matching_keeps_the_distribution(make_llm, pair):

@@ -39,6 +39,18 @@ def before_each_step(llm, hook):
     engine.launch = hooked
 
 
+def price_steps(llm, price):
+    """The planner is told that each step took `price(plan)`: the seconds of its verifying, and of its drafting."""
+    planner = parts(llm).scheduler.planner
+    observe = planner.observe
+
+    def priced(plan, *_):
+        verifying, drafting = price(plan)
+        observe(plan, verifying + drafting, drafting)
+
+    planner.observe = priced
+
+
 def record_drafts(llm):
     """Returns a dict that fills with {(request id, anchor position): the drafts verified there}."""
     drafts, state = {}, parts(llm).engine.step.state

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spec_exec.executor.plan import Drafting
 from spec_exec.executor.planner.costs import Prices
 
 Chances = Sequence[tuple[float, float]]
 """How likely a request's next draft is to be right, as (chance, share of drafts)."""
 
-_NEARLY_BEST = 0.9  # of the best gain. Easy tokens come in runs, which only a deep draft can use.
+_PRIOR_DRAFTS = 8  # until there are as many, later drafts are taken to fare like first ones
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,29 @@ class Outlook(NamedTuple):
     seconds_saved: float  # for each request and step
 
 
-def forecast(market: Market, max_depth: int, ingests_anyway: bool) -> Outlook:
+def forecast(market: Market, drafting: Drafting, later_hits: float, later_drafts: float) -> Outlook:
     """Tries every depth, and at each every number of rows, on drafts like the recent ones."""
     prices, count, keys = market.prices, market.num_requests, market.num_keys
     first, shares = np.array(market.chances).T
+    max_depth, later = (
+        drafting.max_draft_len,
+        (later_hits + _PRIOR_DRAFTS * (first @ shares)) / (later_drafts + _PRIOR_DRAFTS),
+    )
     depths = np.arange(1, max_depth + 1)
-    survival = (first * ((first + first @ shares) / 2) ** (depths[:, None] - 1)).ravel()  # [depths * chances]
+    survival = (first * later ** (depths[:, None] - 1)).ravel()  # [depths * chances]
     order = np.argsort(-survival)
     is_drafted = order // len(first) < depths[:, None]
     rows = is_drafted * np.tile(shares * count, max_depth)[order]  # [depths, candidates], best first
     tokens, rows = (rows * survival[order]).cumsum(1), rows.cumsum(1)
     verifying = prices.rows(count + rows) - prices.rows(np.array([count])) + rows * prices.verify.scores * keys / count
 
-    drafting = prices.draft.proposes + prices.draft.requests * count + depths * prices.deeper(count, keys)
-    if not ingests_anyway:
-        drafting += prices.draft.ingests + prices.ingest(count, keys / count)
-    gains = (tokens - market.rate * verifying).max(1) - market.rate * drafting
+    passes = prices.draft.proposes + prices.draft.requests * count + depths * prices.deeper(count, keys)
+    if drafting.may_lag:  # else it ingests anyway
+        passes += prices.draft.ingests + prices.ingest(count, keys / count)
+    gains = (tokens - market.rate * verifying).max(1) - market.rate * passes
     if (best := float(gains.max())) <= 0:
         return Outlook(0, 0.0)
-    return Outlook(int(depths[gains >= _NEARLY_BEST * best][-1]), best / market.rate / count)
+    return Outlook(int(depths[gains.argmax()]), best / market.rate / count)
 
 
 @dataclass(slots=True)

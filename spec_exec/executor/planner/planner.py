@@ -20,8 +20,10 @@ from spec_exec.executor.proposal import Proposal, Source
 from spec_exec.executor.request import Request
 
 TRIAL_STEPS = 16  # that verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
+_FIRST_DEPTH = 2  # until drafting has been timed
 _REFRESH_STEPS = 4
 _RATE_MEMORY = 32  # steps
+_KEPT = 0.97  # of the evidence on later drafts, at each refresh
 _HOPE = ((0.95, 0.25), (0.5, 0.25))  # (chance, weight): what is left to believe once evidence has faded
 _TRUST_PRIOR = 8.0  # hits
 _HORIZON = 256  # tokens that a request is expected to go on for, if it may and is not longer already
@@ -38,6 +40,7 @@ class Planner:
         self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
         self._tokens = self._plain_steps = 2.0  # of recent steps: what they yielded, and what they cost
+        self._later_hits = self._later_drafts = 0.0  # of recent steps: the device's drafts whose parent was right
 
     def survey(self, running: Sequence[Request], num_arriving: int) -> None:
         """Comes first in a step. Requests that are about to start count, as they will share the steps to come."""
@@ -69,10 +72,12 @@ class Planner:
 
     def choose_depth(self, request: Request, most: int) -> int:
         """How far the drafter may go for a request; 0 also excuses it from ingesting, if it can lag."""
-        if not (most and self._costs.knows_drafting) or request.needs_full_drafts:
+        if not most or request.needs_full_drafts:
             return most
+        if not self._costs.knows_drafting:
+            return min(most, _FIRST_DEPTH)
         if self._outlook is None:
-            self._outlook = forecast(self._market, self._drafting.max_draft_len, not self._drafting.may_lag)
+            self._outlook = forecast(self._market, self._drafting, self._later_hits, self._later_drafts)
         if self._trials_left:
             return max(1, min(most, self._outlook.depth))
         pays = self._outlook.depth and self._catching_up_pays(request, self._outlook)
@@ -105,6 +110,7 @@ class Planner:
             self._market = Market(self._prices, 0.0, 0, 0, ())  # for `survey` to renew
             for calibration in self._calibrations.values():
                 calibration.age(_REFRESH_STEPS)
+            self._later_hits, self._later_drafts = _KEPT * self._later_hits, _KEPT * self._later_drafts
         if self._num_steps > _REFRESH_STEPS and self._costs.knows_verifying and plan.is_steady:
             plain, kept = (
                 self._expected.plain_step(len(plan.work), sum(work.start for work in plan.work)),
@@ -120,7 +126,7 @@ class Planner:
 
     def _least_rows(self, request: Request) -> int:
         held = request.running
-        if request.needs_full_drafts or held.are_predicted or not self._costs.knows_verifying:
+        if request.needs_full_drafts or held.are_predicted:
             return held.num_drafts
         return min(held.num_drafts, bool(self._trials_left))
 
@@ -149,7 +155,11 @@ class Planner:
         request = work.request
         calibration = self._calibrations[proposal.source, request.params.is_greedy]
         calibration.note_first(_as_chance(proposal.confidences[0]))
-        for claim, was_right in proposal.outcomes(work.tokens, work.num_judged):
+        outcomes = list(proposal.outcomes(work.tokens, work.num_judged))
+        if proposal.source is Source.DEVICE:
+            self._later_hits += sum(was_right for _, was_right in outcomes[1:])
+            self._later_drafts += len(outcomes[1:])
+        for claim, was_right in outcomes:
             request.draft_hits += was_right - request.draft_hits / _RATE_MEMORY
             request.expected_draft_hits += (
                 calibration.chance(_as_chance(claim)) - request.expected_draft_hits / _RATE_MEMORY
