@@ -5,7 +5,8 @@ PROMPT ?= Write a Python function that merges two sorted lists.
 export PYTHON PROMPT
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
-.PHONY: help demo demo-small test test-integration test-full lint bench bench-round bench-serve check-published clean
+.PHONY: help demo demo-small test test-integration test-full lint clean
+.PHONY: bench bench-adverse bench-host bench-int8 bench-round bench-serve check-published
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -36,8 +37,17 @@ lint: .venv/installed-dev  ## ruff and mypy
 	cd build/view && "$(CURDIR)/$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache \
 		spec_exec ../../benchmarks ../../examples/*/*.py
 
-bench: .venv/installed  ## The benchmark of docs/performance.md: make bench PROMPTS=question.jsonl
-	$(BIN)/python benchmarks/decode.py $(or $(PROMPTS),$(error Name a Spec-Bench file: make bench PROMPTS=FILE))
+bench: .venv/installed  ## Plain against speculative decoding; PROMPTS=question.jsonl replaces the built-in prompts
+	$(BIN)/spec-exec bench $(MODELS)-1.7B-Instruct --draft $(MODELS)-135M-Instruct $(if $(PROMPTS),--dataset $(PROMPTS)) --num-prompts 12
+
+bench-adverse: .venv/installed  ## Where speculation cannot pay, and beside a busy process
+	$(BIN)/python benchmarks/adverse.py $(PROMPTS)
+
+bench-host: .venv/installed  ## Python's time per step, as the queue and the context grow
+	$(BIN)/python benchmarks/host_time.py
+
+bench-int8: .venv/installed  ## How far an int8 target is from the 16-bit one
+	$(BIN)/python benchmarks/int8_quality.py $(PROMPTS)
 
 bench-round: .venv/installed  ## The cost of a DSpark round at Qwen3-4B's size (needs 20 GB of memory)
 	$(BIN)/python benchmarks/round_cost.py

@@ -102,7 +102,7 @@ class TreeDrafter(Drafter[Tensor]):
         place_by_number = kept.new_zeros(count, scores.shape[1] + 1).scatter(1, kept + 1, places)
         lengths = (batch.draft_lens * width).clamp(max=self.max_nodes)
         parents, scores = parents[requests, kept], F.pad(scores, (1, 0))  # by number
-        confidences = (scores[requests, kept + 1] - scores[requests, parents]).exp()
+        confidences = (scores[requests, kept + 1] - scores[requests, parents]).exp().nan_to_num(0.0)
         return Drafts(
             tokens[requests, kept], lengths, parents=place_by_number[requests, parents], confidences=confidences
         )

@@ -21,16 +21,11 @@ def offline(monkeypatch):
 
 @pytest.fixture
 def make_llm():
-    """Builds `LLM`s, on the trained target by default, and shuts them down afterwards.
-
-    Unless a config says otherwise, every draft is verified, so that what a test sees does not depend on timings.
-    """
+    """Builds `LLM`s, on the trained target by default, and shuts them down afterwards."""
     made = []
 
     def make(model=tiny_models.TARGET, **options):
-        if isinstance(speculation := options.get("speculative_config"), dict):
-            options["speculative_config"] = {"adaptive": False} | speculation
-        made.append(LLM(model, **options))
+        made.append(LLM(model, **tiny_models.unplanned(options)))
         return made[-1]
 
     yield make

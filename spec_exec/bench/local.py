@@ -35,14 +35,10 @@ class Local(Contender):
                 if not loop.is_closed():
                     loop.call_soon_threadsafe(done.set)
 
-        params = SamplingParams(
-            max_tokens=item.max_tokens,
-            ignore_eos=item.ignore_eos,
-            temperature=workload.temperature,
-            seed=item.seed,
-            max_draft_len=self._max_draft_len,
-        )
+        fields = {"max_tokens": item.max_tokens, "ignore_eos": item.ignore_eos, "seed": item.seed}
+        cap = {} if self._max_draft_len is None else {"max_draft_len": self._max_draft_len}
         try:
+            params = SamplingParams(**{"temperature": workload.temperature, **fields, **workload.extra_fields, **cap})
             request = ExecutorRequest(self._encode(item, workload, params), params, streaming=True, cache_salt=salt)
             self._executor.enqueue_request(request, listen)
         except SpecExecError as error:

@@ -34,7 +34,7 @@ class Remote(Contender):
         self._client: httpx.AsyncClient | None = None
         served = self._served_model(is_needed=model is None)
         self._model = model or served
-        self.facts = {"url": self._root, "model": self._model, "version": self._version(), "extra_body": extra_body}
+        self.facts = {"url": self._root, "model": self._model, "version": self._version(), "with": extra_body}
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
         if self._client is None:
@@ -81,6 +81,7 @@ class Remote(Contender):
             "stream": True,
             "stream_options": {"include_usage": True},
             **{key: value for key, value in optional.items() if value},
+            **workload.extra_fields,
             **self._extra_body,
         }
 

@@ -67,7 +67,7 @@ class Session(ExitStack):
         if len(facts) < len(self.contenders):
             raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
         load = {"name": workload.name, "prompts": len(workload.items), "temperature": workload.temperature}
-        report = Report(machine.describe(), load | {"rounds": rounds}, facts)
+        report = Report(machine.describe(), load | {"rounds": rounds, "extra_fields": workload.extra_fields}, facts)
         warm_up(self.contenders, workload)
         total, sampled_at = len(concurrencies) * rounds * len(workload.items) * len(facts), -float("inf")
 

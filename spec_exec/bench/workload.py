@@ -29,6 +29,7 @@ class Workload:
     items: list[Item]
     primer: Item | None = None  # runs before the others, untimed, to put their shared prefix into the cache
     temperature: float = 0.0
+    extra_fields: dict[str, Any] = field(default_factory=dict)  # of every request
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument
@@ -42,7 +42,6 @@ def bench(
     url: Annotated[list[str] | None, flag("url", "A server, as URL or NAME=URL; repeatable.", "Servers")] = None,
     served_model_name: Annotated[Text, flag("served-model-name", "By default, the first it lists.", "Servers")] = None,
     api_key: Annotated[Text, flag("api-key", "Sent as a bearer token.", "Servers")] = None,
-    extra_body: Annotated[Text, flag("extra-body", "JSON to add to every request.", "Servers")] = None,
     plain_body: Annotated[
         Text, flag("plain-body", "JSON that turns drafting off, for a plain run too.", "Servers")
     ] = None,
@@ -56,6 +55,7 @@ def bench(
     concurrency: Annotated[str, flag("concurrency", "Clients, or a list to sweep: 1,4,16.", "Load")] = "1",
     rounds: Annotated[int, flag("rounds", "Passes over the prompts.", "Load")] = 1,
     temperature: Annotated[float, flag("temperature", "Each prompt has a seed of its own.", "Load")] = 0.0,
+    extra_body: Annotated[Text, flag("extra-body", "JSON with more fields for every request.", "Load")] = None,
     raw: Annotated[bool, flag("raw", "Do not apply the chat template.", "Load")] = False,
     chat_template_kwargs: Annotated[Text, flag("chat-template-kwargs", "As JSON.", "Load")] = None,
     json: Annotated[Path | None, flag("json", "Write the report to this file.", "Output", "--report_json")] = None,
@@ -67,9 +67,7 @@ def bench(
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
     local = {"draft": draft, "max_draft_len": max_draft_len, "config": config, "dtype": dtype, "fixed": fixed}
     _needs("a MODEL", model, **local, quantization=quantization, num_threads=num_threads, control=control)
-    _needs(
-        "--url", url, served_model_name=served_model_name, api_key=api_key, extra_body=extra_body, plain_body=plain_body
-    )
+    _needs("--url", url, served_model_name=served_model_name, api_key=api_key, plain_body=plain_body)
     _needs("--input-len", input_len, prefix_hit=prefix_hit)
     _needs("text prompts, not --input-len", input_len is None, dataset=dataset, raw=raw)
     _needs("the chat template", not (raw or input_len), chat_template_kwargs=chat_template_kwargs)
@@ -88,15 +86,17 @@ def bench(
         config, draft, max_draft_len, model=model, dtype=dtype, quantization=quantization, num_threads=num_threads
     )
     _needs("a drafter", options.get("speculative_config"), fixed=fixed)
-    template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
+    settings: dict[str, Any] = {
+        "temperature": temperature,
+        "extra_fields": json_object("--extra-body", extra_body),
+        "template_kwargs": json_object("--chat-template-kwargs", chat_template_kwargs),
+    }
 
     count = num_prompts or (None if dataset else max(_DEFAULT_PROMPTS, *levels))
     load = None if input_len else workload.from_file(dataset, count, output_len, raw=raw)
     if max(levels) > (available := count or len(load.items if load else ())):
         raise ConfigError(f"{max(levels)} clients need as many prompts, but there are {available}. Give more.")
-    servers = [
-        each for given in url or () for each in _servers(given, served_model_name, api_key, extra_body, plain_body)
-    ]
+    servers = [each for given in url or () for each in _servers(given, served_model_name, api_key, plain_body)]
 
     from spec_exec.bench.session import Session  # slow, so only once the command line has passed
 
@@ -109,7 +109,7 @@ def bench(
             load = workload.synthetic(
                 available, input_len or 0, output_len or workload.DEFAULT_MAX_TOKENS, prefix_hit, vocab_size
             )
-        report = session.run(replace(load, temperature=temperature, template_kwargs=template_kwargs), levels, rounds)
+        report = session.run(replace(load, **settings), levels, rounds)
     report.show()
     if json is not None:
         json.write_text(report.to_json())
@@ -121,17 +121,17 @@ def bench(
         raise typer.Exit(1)
 
 
-def _servers(given: str, model: Text, api_key: Text, extra_body: Text, plain_body: Text) -> list["Contender"]:
+def _servers(given: str, model: Text, api_key: Text, plain_body: Text) -> list["Contender"]:
     """A server that is run in two ways gets salts, or the second would find the first's prompts in its cache."""
     from spec_exec.bench.remote import Remote
 
     if not (match := re.fullmatch(r"(?:([^=]+)=)?(https?://([^/]+).*)", given)):
         raise ConfigError(f"--url should be like http://localhost:8000, or NAME=that, but is {given}")
-    name, body = match[1] or match[3].rpartition("@")[2], json_object("--extra-body", extra_body)
-    bodies = {f"{name} plain": body | json_object("--plain-body", plain_body)} if plain_body else {}
+    name = match[1] or match[3].rpartition("@")[2]
+    bodies = {f"{name} plain": json_object("--plain-body", plain_body)} if plain_body else {}
     return [
         Remote(label, match[2], model=model, api_key=api_key, extra_body=own or None, sends_salt=bool(plain_body))
-        for label, own in (bodies | {name: body}).items()
+        for label, own in (bodies | {name: {}}).items()
     ]
 
 

@@ -68,7 +68,7 @@ class Engine:
         if (drafts := drafted.drafts) is None:
             return
         width = drafts.tokens.shape[1]
-        plan.depth = min(width, max(work.draft_len for work in batch))
+        plan.depth = min(width, max((work.draft_len for work in batch), default=0))
         confidences = (
             repeat([_UNSTATED_CONFIDENCE] * width) if drafts.confidences is None else drafts.confidences.tolist()
         )

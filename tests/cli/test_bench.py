@@ -28,7 +28,9 @@ def run(cli, tmp_path, monkeypatch):
 
 
 def test_a_sweep_in_this_process(run, tmp_path):
-    (tmp_path / "options.json").write_text(json.dumps({"speculative_config": self_drafting(3)}))
+    (tmp_path / "options.json").write_text(
+        json.dumps({"speculative_config": self_drafting(3, adaptive=True)}, default=str)
+    )
     load = "--input-len", 100, "--output-len", 13, "--prefix-hit", 0.7, "--num-prompts", 4, "--concurrency", "1,4"
     code, out, results = run(
         TARGET, "--config", tmp_path / "options.json", "--fixed", 2, "--control", *load, "--plot", tmp_path / "a.svg"
@@ -52,7 +54,7 @@ def test_it_notices_other_tokens(run, random_model, tmp_path, monkeypatch):
 
 def test_a_server_gives_the_figures_of_the_same_model_in_this_process(run, random_model, tmp_path):
     model = with_chat_template(copy_model(random_model, tmp_path / "chat"))
-    with serving(model, speculative_config=self_drafting(3, model, adaptive=False)) as server:
+    with serving(model, speculative_config=self_drafting(3, model)) as server:
         arguments = "--url", f"ours={server.url}/v1", "--plain-body", '{"max_draft_len": 0}', "--output-len", 9
         code, _, results = run(model, *arguments, "--num-prompts", 3, "--temperature", 0.8)
     local, plain, drafted = (results[name, 1] for name in ("plain", "ours plain", "ours"))
@@ -104,7 +106,7 @@ def test_a_server_that_is_not_there(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "nothing to measure"),
+        (["--rounds", "2"], "nothing to measure"),
         (["m", "--concurrency", "0"], "takes positive numbers"),
         (["m", "--concurrency", "20"], "there are only 16"),
         (["m", "--prefix-hit", "0.5"], "only with --input-len"),

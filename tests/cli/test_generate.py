@@ -36,7 +36,7 @@ def test_compare(run, drafter, sampling):
 def test_compare_notices_a_broken_promise(run, random_model, monkeypatch):
     monkeypatch.setattr(acceptance, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
     config = random_model.parent / "sa.yaml"
-    config.write_text("speculative_config: {decoding_type: SA}")
+    config.write_text("speculative_config: {decoding_type: SA, adaptive: false}")
     code, _, err = run(random_model, "--config", config, "--prompt", "the tea", "--compare")
     assert code == 1
     assert "no chat template" in err
@@ -45,7 +45,7 @@ def test_compare_notices_a_broken_promise(run, random_model, monkeypatch):
 
 def test_flags_outrank_the_file(run, tmp_path, monkeypatch):
     config = tmp_path / "options.yaml"
-    config.write_text(f"speculative_config:\n  speculative_model_dir: {TARGET}\n  max_draft_len: 6\n")
+    config.write_text(f"speculative_config:\n  speculative_model_dir: {TARGET}\n  max_draft_len: 6\n  adaptive: false")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"\ufeff{RECORD}".encode())))
     code, out, err = run(TARGET, "--config", config, "--max_draft_len", 2, "--max-tokens", 7, "--prompt", "-")
     assert (code, out) == (0, "this is about rosa and the bell\n")

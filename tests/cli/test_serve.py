@@ -237,14 +237,7 @@ def test_all_tuning_keys_share_one_notice(start):
             "orchestrator_type",
             "encode_only",
         ),
-        *(
-            f"speculative_config.{key}"
-            for key in ("acceptance_rate_window_size", "acceptance_rate_threshold", "load_format")
-        ),
-        *(
-            f"speculative_config.{key}"
-            for key in ("acceptance_window", "acceptance_length_threshold", "rejection_sample_method")
-        ),
+        *(f"speculative_config.{key}" for key in ("load_format", "rejection_sample_method")),
     ],
 )
 def test_a_key_that_would_change_results_is_refused_unless_null(start, path):

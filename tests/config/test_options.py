@@ -165,7 +165,8 @@ def test_the_config_objects_of_tensorrt_llm_are_accepted(make_llm):
     assert not llm.args.kv_cache_config.enable_block_reuse
     assert llm.args.scheduler_config.capacity_scheduler_policy == "STATIC_BATCH"
     output = llm.generate(PROMPTS[0], Params(max_tokens=9)).outputs[0]
-    assert output.speculative_decoding.acceptance_histogram == (0, 0, 0, 2)
+    assert (llm.args.speculative_config.max_draft_len, output.length) == (3, 9)
+    assert output.speculative_decoding.acceptance_rate == 1
     with pytest.raises(ConfigError, match="something_new"):
         make_llm(speculative_config=DraftTarget(speculative_model_dir=str(TARGET), something_new=True))
 

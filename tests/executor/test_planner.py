@@ -13,6 +13,7 @@ MACHINES = {
     "six free rows": Machine(),
     "fourteen free rows": Machine(free_rows=14, row=0.07),
     "dear rows": Machine(free_rows=3, row=0.3, draft_pass=0.1),
+    "accelerator": Machine(free_rows=128, row=0.006),
     "dear drafter": Machine(draft_pass=0.4),
 }
 

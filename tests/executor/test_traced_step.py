@@ -95,7 +95,12 @@ def test_one_trace_serves_every_step_of_its_bucket(make_traceable, mode, rejecti
     check_trace(lambda: make_traceable(mode, rejection), PROMPTS)
 
 
-@pytest.mark.parametrize("mode", EVERY_MODE)
+VARIANTS = "dspark-fill-in", "dflash", "eagle3", "mtp-tree"  # whose code the other modes cover
+
+
+@pytest.mark.parametrize(
+    "mode", [pytest.param(mode, marks=[pytest.mark.slow] * (mode in VARIANTS)) for mode in EVERY_MODE]
+)
 def test_every_neural_mode_can_be_traced(make_llm, mode):
     target, speculation = EVERY_MODE[mode]
     further = {

@@ -17,7 +17,7 @@ def drafts_by_anchor(llm, params=PARAMS):
     drafts, parents = record_drafts(llm), record_state(llm, "parents")
     outputs = llm.generate(PROMPTS[:4], params)
     index = {output.request_id: number for number, output in enumerate(outputs)}
-    found = {(index[key[0]], key[1]): list(zip(drafts[key], parents[key][1:], strict=False)) for key in drafts}
+    found = {(index[key[0]], key[1]): list(zip(drafts[key], parents[key], strict=False)) for key in drafts}
     return found, outputs
 
 
@@ -36,7 +36,8 @@ def test_drafts_depend_on_the_text_alone(make_llm, mode):
         for request in scheduler.running:
             held, anchor = request.running, len(request.tokens) - 1
             tokens = state.tokens[held.slot, anchor + 1 :][: held.num_drafts].tolist()
-            expected[request.id - 1, anchor] = list(zip(tokens, state.parents[held.slot, 1:].tolist(), strict=False))
+            parents = state.parents[held.slot, 1:].tolist() if scheduler.drafting.is_tree else range(len(tokens))
+            expected[request.id - 1, anchor] = list(zip(tokens, parents, strict=False))
             held.num_drafts = 0
         return schedule()
 

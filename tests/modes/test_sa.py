@@ -89,7 +89,8 @@ def test_the_oldest_finished_request_leaves_a_full_pool_first():
 
 
 @pytest.mark.parametrize(
-    ("config", "limit"), [(SADecodingConfig(), None), (NGramDecodingConfig(is_public_pool=False), 2)]
+    ("config", "limit"),
+    [(SADecodingConfig(adaptive=False), None), (NGramDecodingConfig(is_public_pool=False, adaptive=False), 2)],
 )
 def test_the_drafts_that_are_verified(make_llm, config, limit):
     llm = make_llm(speculative_config=config)
@@ -102,7 +103,7 @@ def test_the_drafts_that_are_verified(make_llm, config, limit):
 
 
 def test_the_pool_is_shared_only_under_one_cache_salt(make_llm):
-    llm = make_llm(speculative_config=SADecodingConfig(enable_global_pool=True))
+    llm = make_llm(speculative_config=SADecodingConfig(enable_global_pool=True, adaptive=False))
     first, other_salt, unsalted, same_salt = (
         llm.generate(PROMPTS[0], SamplingParams(max_tokens=41), cache_salt=salt).outputs[0].speculative_decoding
         for salt in ("a", "b", None, "a")

@@ -81,9 +81,11 @@ def test_the_tree_is_the_best_of_a_plain_search(make_llm):
                 children += [(score + float(value), [*path, int(token)]) for value, token in zip(*best, strict=True)]
             seen, frontier = seen + children, sorted(children, key=lambda node: -node[0])[:branching]
         paths = [[]]
-        for token, parent in zip(drafts[key], parents[key][1:], strict=False):
+        for token, parent in zip(drafts[key], parents[key], strict=False):
             paths.append([*paths[parent], token])
-        assert paths[1:] == [path for _, path in sorted(seen, key=lambda node: -node[0])[:budget]]
+        scores = {tuple(path): score for score, path in seen}  # compared, as tied paths may come in either order
+        best_scores = sorted(scores.values(), reverse=True)[:budget]
+        assert [scores[path] for path in dict.fromkeys(map(tuple, paths[1:]))] == pytest.approx(best_scores, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["eagle3-speculators", "mtp-deepseek-v3-k3"])

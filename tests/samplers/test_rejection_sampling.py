@@ -69,11 +69,11 @@ def test_the_planner_keeps_the_distribution_of_unseeded_requests(make_llm, pair,
     kept = Counter()
 
     def price(plan):
-        kept.update(work.num_drafts for work in plan.work if work.proposal and len(work.proposal.tokens) == 2)
-        return 1 + sum(work.num_rows for work in plan.work) / 900, 0.001
+        kept.update(work.num_drafts == len(work.proposal.tokens) for work in plan.work if work.proposal)
+        return 1 + sum(work.num_rows for work in plan.work) / 3000, 0.001
 
     assert p_value(make_llm, pair[0], with_drafter(pair[1]) | {"adaptive": True}, price=price) > 1e-3
-    assert sorted(kept.values())[-2] > SAMPLES / 20, kept  # it did choose
+    assert min(kept[True], kept[False]) > SAMPLES / 20, kept  # it did choose
 
 
 def test_exact_matching_keeps_the_distribution(make_llm, pair):

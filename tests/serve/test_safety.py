@@ -228,7 +228,9 @@ def mixed_request(rng):
 @pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.slow)])
 def test_soak(make_server, chat_model, count):
     cache = {"max_tokens": 1024, "tokens_per_block": 8}
-    server = make_server(speculative_config=self_drafting(3, chat_model), kv_cache_config=cache, max_batch_size=32)
+    server = make_server(
+        speculative_config=self_drafting(3, chat_model, adaptive=True), kv_cache_config=cache, max_batch_size=32
+    )
     rng, texts, memory = random.Random(0), {}, []
     requests = [(*mixed_request(rng), rng.random()) for _ in range(count)]
 

@@ -15,6 +15,8 @@ from spec_exec.config.server import ServerArgs
 from spec_exec.serve.server import DrainingServer, bind
 from spec_exec.serve.service import Service
 
+from tiny_models import unplanned
+
 
 class Clients:
     def __init__(self, address, api_key="none"):
@@ -56,7 +58,7 @@ def wait_until(condition, seconds=60):
 def serving(model, server=(), **options):
     """Yields clients that also have the `service`, and an `_executor` as an `LLM` has."""
     args = ServerArgs(port=0, **dict(server))
-    with bind(args) as listener, PyExecutor({"model": model} | options) as executor:
+    with bind(args) as listener, PyExecutor({"model": model} | unplanned(options)) as executor:
         listener.listen()
         clients = Clients("{}:{}".format(*listener.getsockname()))
         clients.service, clients._executor = Service(executor, args), executor

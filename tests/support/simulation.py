@@ -27,7 +27,7 @@ class Machine:
     noise: float = 0.1
 
     def verify(self, rows):
-        return 1 + 0.01 * rows + self.row * max(0, rows - self.free_rows)
+        return 1 + self.row * (rows / 12 + max(0, rows - self.free_rows))
 
     def draft(self, passes, rows):
         return self.draft_pass * (passes + self.row * rows)

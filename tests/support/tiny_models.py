@@ -85,4 +85,11 @@ def oracle(folder):
 def self_drafting(max_draft_len=4, target=TARGET, **options):
     """The target as its own drafter, so that every draft is accepted."""
     given = {"speculative_model": target, "max_draft_len": max_draft_len, "draft_quantization": "none"}
-    return {"decoding_type": "Draft_Target"} | given | options
+    return {"decoding_type": "Draft_Target", "adaptive": False} | given | options
+
+
+def unplanned(options):
+    """Unless a config says otherwise, every draft is verified, so that what a test sees does not depend on timings."""
+    if isinstance(speculation := options.get("speculative_config"), dict):
+        return options | {"speculative_config": {"adaptive": False} | speculation}
+    return options

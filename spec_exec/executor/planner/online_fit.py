@@ -15,7 +15,7 @@ _EXPLORATION = 0.5  # standard deviations of a sample
 
 
 class OnlineFit:
-    """Seconds as `features @ coefficients`, none of which is negative.
+    """Seconds as `features @ coefficients`, none of which is negative. The first feature is the constant 1.
 
     The prior gives only their proportions; the first observation sets the scale. A machine that slows down does so
     for all shapes, so a lasting surprise scales all coefficients instead of being blamed on the shape at hand.
@@ -36,6 +36,7 @@ class OnlineFit:
             self._reference, scale = features, seconds / (features @ self._prior)
             self.mean = self._prior * scale
             self._covariance = self._prior_covariance * scale**2 + np.outer(self.mean, self.mean)
+            self._covariance[0, 0] += (seconds / 2) ** 2  # however large that step was, its size may not matter
             return  # it pays for warming up, so the scale stays in doubt
         mean, scale = self.mean, (self._reference @ self.mean) / (self._reference @ self._prior)
         covariance = (1 - _FORGETTING) * self._covariance + (_FORGETTING * scale**2) * self._prior_covariance

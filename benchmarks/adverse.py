@@ -1,0 +1,68 @@
+"""What speculation costs where it cannot pay, and what is left of it beside a busy process."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from spec_exec.bench.contender import Contender, Reply
+from spec_exec.bench.session import Session
+from spec_exec.bench.workload import Item, Workload, from_file
+
+
+class BesideBusyProcess(Contender):
+    def __init__(self, inner: Contender) -> None:
+        self.name, self.facts, self._inner = f"{inner.name}, beside a busy process", inner.facts, inner
+
+    async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return await self._inner.ask(item, workload, salt)
+            finally:
+                busy.kill()
+
+
+def random_drafter(args: argparse.Namespace, load: Workload) -> None:
+    with tempfile.TemporaryDirectory() as folder, Session() as session:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.draft)).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(args.draft).save_pretrained(folder)
+        session.load({"model": args.model, "speculative_config": {"speculative_model": folder}}, control=True)
+        session.run(load, [1], 1).show()
+
+
+def no_repeats(args: argparse.Namespace, load: Workload) -> None:
+    """No pair of tokens may occur twice, so SA finds matches all the time, and every draft is wrong."""
+    with Session() as session:
+        session.load({"model": args.model, "speculative_config": {"decoding_type": "SA"}}, control=True)
+        session.run(replace(load, extra_fields={"no_repeat_ngram_size": 2}), [1], 1).show()
+
+
+def busy_process(args: argparse.Namespace, load: Workload) -> None:
+    with Session() as session:
+        session.load({"model": args.model, "speculative_config": {"speculative_model": args.draft}})
+        session.contenders = [alone := session.contenders[-1], BesideBusyProcess(alone)]
+        session.run(load, [1], 1).show()
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (random_drafter, no_repeats, busy_process)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts", type=Path, nargs="?", help="as for spec-exec bench --dataset")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--num-prompts", type=int, default=12)
+    parser.add_argument("--case", choices=cases, action="append")
+    args = parser.parse_args()
+    for name in args.case or cases:
+        print(f"\n== {name}", flush=True)
+        cases[name](args, from_file(args.prompts, args.num_prompts, None, raw=False))
+
+
+if __name__ == "__main__":
+    main()
