@@ -128,7 +128,7 @@ def _servers(given: str, model: Text, api_key: Text, plain_body: Text) -> list["
     if not (match := re.fullmatch(r"(?:([^=]+)=)?(https?://([^/]+).*)", given)):
         raise ConfigError(f"--url should be like http://localhost:8000, or NAME=that, but is {given}")
     name = match[1] or match[3].rpartition("@")[2]
-    bodies = {f"{name} plain": json_object("--plain-body", plain_body)} if plain_body else {}
+    bodies: dict[str, dict[str, Any]] = {f"{name} plain": json_object("--plain-body", plain_body)} if plain_body else {}
     return [
         Remote(label, match[2], model=model, api_key=api_key, extra_body=own or None, sends_salt=bool(plain_body))
         for label, own in (bodies | {name: {}}).items()

@@ -27,11 +27,12 @@ struct Pass {
   int64_t steps;
   const char* prefetch;
   int64_t prefetch_stride;  // bytes per step
+  int64_t second_prefetch;  // bytes after the first
 
   ALWAYS_INLINE void prefetch_for(int64_t step) const {
     const char* line = prefetch + step * prefetch_stride;
     __builtin_prefetch(line, 0, 2);
-    __builtin_prefetch(line + prefetch_stride / 2, 0, 2);
+    __builtin_prefetch(line + second_prefetch, 0, 2);
   }
 };
 
@@ -195,17 +196,17 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
   const int steps = padded_inputs(call) / Product::kStepInputs, rows = call.rows;
   const int tiles = ceil_div(rows, Product::kMaxRows), tile_rows = ceil_div(rows, tiles);
   const int tile_columns = tile_vectors<Product>(tile_rows) * kLanes;
-  // Where memory is the limit, a short lead streams best; where arithmetic is, a long one hides the loads.
-  const int prefetch_distance = tiles == 1 && tile_columns == kPanel && rows <= 4 ? 2048 : kBlockBytes;
   Pass pass;
   pass.inputs = staged;
   pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
+  // Where memory is the limit, it streams best if every other line is left to the processor's own prefetcher.
+  pass.second_prefetch = pass.prefetch_stride == kStepBytes && rows <= 4 ? 0 : pass.prefetch_stride / 2;
   for (int step = 0; step < steps; step += kBlockSteps) {
     const int64_t first_step = panel * steps + step;
     pass.steps = min<int64_t>(kBlockSteps, steps - step);
     pass.weights = call.weight + first_step * kStepBytes;
     pass.scales = call.scales ? call.scales + first_step / Int8Dot::kGroupSteps * kPanel : nullptr;
-    pass.prefetch = pass.weights + prefetch_distance;
+    pass.prefetch = pass.weights + kBlockBytes;
     for (int row = 0; row < rows; row += tile_rows) {
       const int count = min(tile_rows, rows - row);
       with_constant<Product::kMaxRows>(count, [&](auto constant) {
