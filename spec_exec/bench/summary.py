@@ -40,6 +40,7 @@ class Summary:
     tokens_per_second: float | None
     decode_tokens_per_second: float | None
     prefill_tokens_per_second: float | None
+    tokens_per_second_by_turn: list[float | None]
     speed_up: Ratio | None
     decode_speed_up: Ratio | None
     ttft_ms: dict[str, float]
@@ -85,6 +86,7 @@ def summarise(name: str, concurrency: int, turns: Sequence[Turn], baseline: Sequ
         tokens_per_second=_throughput(turns),
         decode_tokens_per_second=_decode_speed(turns),
         prefill_tokens_per_second=_over(prompt_tokens - sum(cached), sum(waits)) if concurrency == 1 else None,
+        tokens_per_second_by_turn=[_throughput([turn]) for turn in turns],
         speed_up=_ratio(_throughput, turns, baseline),
         decode_speed_up=_ratio(_decode_speed, turns, baseline),
         ttft_ms=_percentiles(waits),

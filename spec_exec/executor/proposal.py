@@ -32,11 +32,11 @@ class Proposal:
             by_node.append(by_node[parent] * chance(confidence))
         return by_node[1:]
 
-    def outcomes(self, yielded: Sequence[int], count: int) -> Iterator[tuple[float, bool]]:
-        """(confidence, was it right) for those of the first `count` drafts whose place a step's tokens reached."""
+    def outcomes(self, yielded: Sequence[int], count: int) -> Iterator[tuple[int, float, bool]]:
+        """(depth from 0, confidence, was it right) for those of the first `count` drafts that `yielded` can judge."""
         depths = {0: 0}  # of the nodes that were right
         for node, (parent, token) in enumerate(zip(self.parents[:count], self.tokens, strict=False), 1):
             if (depth := depths.get(parent, len(yielded))) < len(yielded):
                 if token == yielded[depth]:
                     depths[node] = depth + 1
-                yield self.confidences[node - 1], node in depths
+                yield depth, self.confidences[node - 1], node in depths

@@ -157,9 +157,9 @@ class Planner:
         calibration.note_first(_as_chance(proposal.confidences[0]))
         outcomes = list(proposal.outcomes(work.tokens, work.num_judged))
         if proposal.source is Source.DEVICE:
-            self._later_hits += sum(was_right for _, was_right in outcomes[1:])
-            self._later_drafts += len(outcomes[1:])
-        for claim, was_right in outcomes:
+            self._later_hits += sum(was_right for depth, _, was_right in outcomes if depth)
+            self._later_drafts += len({depth for depth, _, _ in outcomes if depth})  # siblings count as one
+        for _, claim, was_right in outcomes:
             request.draft_hits += was_right - request.draft_hits / _RATE_MEMORY
             request.expected_draft_hits += (
                 calibration.chance(_as_chance(claim)) - request.expected_draft_hits / _RATE_MEMORY
