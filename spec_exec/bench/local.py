@@ -18,6 +18,8 @@ class Local(Contender):
     def __init__(self, name: str, executor: PyExecutor, max_draft_len: int | None = None, **facts: Any) -> None:
         self.name, self._executor, self._max_draft_len = name, executor, max_draft_len
         args = executor.args
+        # Under rejection sampling a seed would turn the planner off, and the tokens differ in any case.
+        self._sends_seed = not getattr(args.speculative_config, "use_rejection_sampling", False)
         self.facts = {"model": args.model, "kernels": executor.kernels_name, "threads": args.num_threads}
         self.facts |= {"dtype": args.dtype, "quantization": args.quantization, **facts}
 
@@ -35,7 +37,11 @@ class Local(Contender):
                 if not loop.is_closed():
                     loop.call_soon_threadsafe(done.set)
 
-        fields = {"max_tokens": item.max_tokens, "ignore_eos": item.ignore_eos, "seed": item.seed}
+        fields = {
+            "max_tokens": item.max_tokens,
+            "ignore_eos": item.ignore_eos,
+            "seed": item.seed if self._sends_seed else None,
+        }
         cap = {} if self._max_draft_len is None else {"max_draft_len": self._max_draft_len}
         try:
             params = SamplingParams(**{"temperature": workload.temperature, **fields, **workload.extra_fields, **cap})

@@ -1,6 +1,7 @@
 """Any server that speaks the OpenAI API."""
 
 import json
+import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -29,12 +30,13 @@ class Remote(Contender):
         sends_salt: bool = False,
     ) -> None:
         self.name, self._root = name, url.rstrip("/").removesuffix("/v1")
+        self._shown = re.sub(r"//[^/]*@", "//", self._root)  # without a password
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._extra_body, self._sends_salt = extra_body or {}, sends_salt
         self._client: httpx.AsyncClient | None = None
         served = self._served_model(is_needed=model is None)
         self._model = model or served
-        self.facts = {"url": self._root, "model": self._model, "version": self._version(), "with": extra_body}
+        self.facts = {"url": self._shown, "model": self._model, "version": self._version(), "with": extra_body}
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
         if self._client is None:
@@ -86,9 +88,9 @@ class Remote(Contender):
         }
 
     def _served_model(self, is_needed: bool) -> str | None:
-        url = f"{self._root}/v1/models"
+        url = f"{self._shown}/v1/models"
         try:
-            response = httpx.get(url, headers=self._headers, timeout=10)
+            response = httpx.get(f"{self._root}/v1/models", headers=self._headers, timeout=10)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ConfigError(f"Cannot reach {url}: {error}. Start the server, or correct --url.") from None
         if response.status_code in (401, 403):

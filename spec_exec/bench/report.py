@@ -22,8 +22,9 @@ class Report:
     workload: dict[str, Any]
     contenders: dict[str, dict[str, Any]]
     results: list[Summary] = field(default_factory=list)
-    start_up_seconds: float | None = None  # these three are for a model in this process
+    start_up_seconds: float | None = None  # these four are for a model in this process
     peak_memory_bytes: int | None = None
+    model_copies: int | None = None
     read_bytes_per_second: float | None = None
 
     def to_json(self) -> str:
@@ -43,10 +44,14 @@ class Report:
         for name, facts in self.contenders.items():
             yield f"{name}: {', '.join(f'{key} {value}' for key, value in facts.items() if value is not None)}"
         if self.start_up_seconds is not None and self.peak_memory_bytes is not None:
-            yield f"Start-up {self.start_up_seconds:.1f} s, peak memory {format_bytes(self.peak_memory_bytes)}"
+            copies = f" for {self.model_copies} copies of the model" if self.model_copies != 1 else ""
+            yield f"Start-up {self.start_up_seconds:.1f} s, peak memory {format_bytes(self.peak_memory_bytes)}{copies}"
         bandwidth = f", reads {format_bytes(self.read_bytes_per_second)}/s" if self.read_bytes_per_second else ""
         versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
         yield f"This machine: {machine['processor']}, {machine['cores']} cores{bandwidth}; {versions}"
+        if not self.workload["shares_prefix"]:
+            for name in dict.fromkeys(result.contender for result in self.results if result.cached_tokens):
+                yield f"{name} found prompts in its prefix cache. For a fair race, turn that off."
         for result in self.results:
             for error, count in result.errors.items():
                 yield f"{result.contender} failed {count} request(s) at concurrency {result.concurrency}: {error}"

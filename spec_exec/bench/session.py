@@ -30,26 +30,31 @@ class Session(ExitStack):
         super().__init__()
         self.contenders: list[Contender] = []
         self.vocab_size: int | None = None
-        self._lacks_chat_template = False
+        self._lacks_chat_template, self._num_copies = False, 0
         self._start_up_seconds: float | None = None
         self._bandwidth: machine.Bandwidth | None = None
         self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
 
     def load(self, options: dict[str, Any], *, control: bool = False, fixed_lengths: Sequence[int] = ()) -> None:
-        """Adds plain decoding, and speculation if there is any. Fixed lengths need a second copy of the model."""
+        """Adds plain decoding, and speculation if there is any. All share one copy of the model where they can."""
         started = time.perf_counter()
         from spec_exec.bench.local import Local  # slow, and a run against servers needs none of it
         from spec_exec.executor import PyExecutor
 
-        executor = self.enter_context(PyExecutor(options | {"stream_interval": 1}))
+        def start(**changes: Any) -> PyExecutor:
+            self._num_copies += 1
+            return self.enter_context(PyExecutor(options | changes | {"stream_interval": 1}))
+
+        executor = start()
         self._start_up_seconds, config = time.perf_counter() - started, executor.args.speculative_config
-        added = [Local(name, executor, 0) for name in ["plain", "plain again"][: 1 + control]]
+        plain = start(speculative_config=None) if executor.drafter_always_runs else executor
+        added = [Local(name, plain, 0) for name in ["plain", "plain again"][: 1 + control]]
         if isinstance(config, DecodingBaseConfig):
             facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
             added.append(Local("speculative", executor, **facts, most_drafts=config.max_draft_len))
             if fixed_lengths:
                 fixed = config.model_copy(update={"adaptive": False, "max_draft_len": max(fixed_lengths)})
-                second = self.enter_context(PyExecutor(options | {"stream_interval": 1, "speculative_config": fixed}))
+                second = start(speculative_config=fixed)
                 added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
         self.contenders += added
         self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)
@@ -67,7 +72,8 @@ class Session(ExitStack):
         if len(facts) < len(self.contenders):
             raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
         load = {"name": workload.name, "prompts": len(workload.items), "temperature": workload.temperature}
-        report = Report(machine.describe(), load | {"rounds": rounds, "extra_fields": workload.extra_fields}, facts)
+        settings = {"rounds": rounds, "extra_fields": workload.extra_fields, "shares_prefix": bool(workload.primer)}
+        report = Report(machine.describe(), load | settings, facts)
         warm_up(self.contenders, workload)
         total, sampled_at = len(concurrencies) * rounds * len(workload.items) * len(facts), -float("inf")
 
@@ -89,6 +95,7 @@ class Session(ExitStack):
     def _add_footprint(self, report: Report) -> None:
         if self._start_up_seconds is not None:
             report.start_up_seconds, report.peak_memory_bytes = self._start_up_seconds, machine.peak_memory()
+            report.model_copies = self._num_copies
         for result in report.results:
             streamed, speed = self._streamed_bytes.get(result.contender), result.decode_tokens_per_second
             if result.concurrency == 1 and streamed and speed and report.read_bytes_per_second:

@@ -42,6 +42,7 @@ def bench(
     url: Annotated[list[str] | None, flag("url", "A server, as URL or NAME=URL; repeatable.", "Servers")] = None,
     served_model_name: Annotated[Text, flag("served-model-name", "By default, the first it lists.", "Servers")] = None,
     api_key: Annotated[Text, flag("api-key", "Sent as a bearer token.", "Servers")] = None,
+    server_body: Annotated[Text, flag("server-body", "JSON with more fields for servers only.", "Servers")] = None,
     plain_body: Annotated[
         Text, flag("plain-body", "JSON that turns drafting off, for a plain run too.", "Servers")
     ] = None,
@@ -67,7 +68,14 @@ def bench(
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
     local = {"draft": draft, "max_draft_len": max_draft_len, "config": config, "dtype": dtype, "fixed": fixed}
     _needs("a MODEL", model, **local, quantization=quantization, num_threads=num_threads, control=control)
-    _needs("--url", url, served_model_name=served_model_name, api_key=api_key, plain_body=plain_body)
+    _needs(
+        "--url",
+        url,
+        served_model_name=served_model_name,
+        api_key=api_key,
+        server_body=server_body,
+        plain_body=plain_body,
+    )
     _needs("--input-len", input_len, prefix_hit=prefix_hit)
     _needs("text prompts, not --input-len", input_len is None, dataset=dataset, raw=raw)
     _needs("the chat template", not (raw or input_len), chat_template_kwargs=chat_template_kwargs)
@@ -96,7 +104,9 @@ def bench(
     load = None if input_len else workload.from_file(dataset, count, output_len, raw=raw)
     if max(levels) > (available := count or len(load.items if load else ())):
         raise ConfigError(f"{max(levels)} clients need as many prompts, but there are {available}. Give more.")
-    servers = [each for given in url or () for each in _servers(given, served_model_name, api_key, plain_body)]
+    servers = [
+        each for given in url or () for each in _servers(given, served_model_name, api_key, server_body, plain_body)
+    ]
 
     from spec_exec.bench.session import Session  # slow, so only once the command line has passed
 
@@ -121,17 +131,17 @@ def bench(
         raise typer.Exit(1)
 
 
-def _servers(given: str, model: Text, api_key: Text, plain_body: Text) -> list["Contender"]:
+def _servers(given: str, model: Text, api_key: Text, server_body: Text, plain_body: Text) -> list["Contender"]:
     """A server that is run in two ways gets salts, or the second would find the first's prompts in its cache."""
     from spec_exec.bench.remote import Remote
 
     if not (match := re.fullmatch(r"(?:([^=]+)=)?(https?://([^/]+).*)", given)):
         raise ConfigError(f"--url should be like http://localhost:8000, or NAME=that, but is {given}")
-    name = match[1] or match[3].rpartition("@")[2]
-    bodies: dict[str, dict[str, Any]] = {f"{name} plain": json_object("--plain-body", plain_body)} if plain_body else {}
+    name, body = match[1] or match[3].rpartition("@")[2], json_object("--server-body", server_body)
+    bodies = {f"{name} plain": body | json_object("--plain-body", plain_body)} if plain_body else {}
     return [
         Remote(label, match[2], model=model, api_key=api_key, extra_body=own or None, sends_salt=bool(plain_body))
-        for label, own in (bodies | {name: {}}).items()
+        for label, own in (bodies | {name: body}).items()
     ]
 
 

@@ -31,6 +31,7 @@ class PyExecutor:
         self.tokenizer = parts.intake.tokenizer
         self.kernels_name = parts.kernels.name
         self.vocab_size, self.streamed_bytes = parts.intake.vocab_size, parts.streamed_bytes
+        self.drafter_always_runs = not parts.scheduler.drafting.may_lag  # even for a request that wants no drafts
         self.sampling_defaults = parts.intake.defaults
 
         self._parts: loader.Parts | None = parts  # dropped when the loop ends, which frees weights and caches

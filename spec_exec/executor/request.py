@@ -70,8 +70,8 @@ class Request:
 
     @property
     def needs_full_drafts(self) -> bool:
-        """Timings must not change a seeded request's tokens."""
-        return self.drafts_shape_output and self.params.seed is not None
+        """Timings must not change the tokens of a seeded or greedy request."""
+        return self.drafts_shape_output and (self.params.seed is not None or self.params.is_greedy)
 
     @property
     def running(self) -> Residence:

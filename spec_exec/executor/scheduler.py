@@ -123,9 +123,13 @@ class Scheduler:
         """Comes before prompts get their rows, so that they can have those that drafts give up."""
         prompts = (request for request in self.running if request.running.is_prefilling)
         prompt_rows = sum(len(request.tokens) - request.running.num_cached for request in prompts)
-        if (first := self._next_to_admit()) is not None and self.pool.num_free > self.pool.pages_for(len(first.tokens)):
-            prompt_rows += len(first.tokens)
-        planner.survey(self.running, min(self.num_waiting, len(self._free_slots)) if prompt_rows else 0)
+        num_arriving = 0
+        if (arrival := self._next_to_admit()) is not None:
+            first, prefix = arrival
+            prompt_rows += len(first.tokens) - len(prefix) * self.pool.page_size
+            room = max(1, self.pool.num_free // self._pages_to_admit(first))
+            num_arriving = min(self.num_waiting, len(self._free_slots), room)
+        planner.survey(self.running, num_arriving)
         for request, count in zip(decoding, planner.choose_rows(decoding, min(prompt_rows, self._budget)), strict=True):
             request.running.cut_drafts(count, "unlikely_drafts")
 
@@ -142,7 +146,8 @@ class Scheduler:
         plan.work.append(Work(request, held, held.num_cached, rows, num_logits=int(rows == left), is_context=True))
         return rows
 
-    def _next_to_admit(self) -> Request | None:
+    def _next_to_admit(self) -> tuple[Request, list[int]] | None:
+        """The first waiting request and its cached pages, if it fits. Later ones never overtake it: none can starve."""
         while self._queue and self._queue[0][1] not in self._waiting:
             heapq.heappop(self._queue)
         if not self._queue or not self._free_slots:
@@ -150,18 +155,19 @@ class Scheduler:
         is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
         if is_static and not all(request.running.is_prefilling for request in self.running):
             return None
-        return self._waiting[self._queue[0][1]]
+        pool, request = self.pool, self._waiting[self._queue[0][1]]
+        prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
+        if request.needs_full_drafts and self.drafting.on_device:  # catching up would cost it steps without drafts
+            del prefix[pool.num_with_draft_kv(prefix) :]
+        fits = self._pages_to_admit(request) - len(prefix) <= pool.num_free - pool.num_idle(prefix)
+        return (request, prefix) if fits else None
 
     def _admit(self, budget: int) -> Request | None:
-        """Starts the first waiting request if it fits. Later ones never overtake it, so it cannot starve."""
-        if (request := self._next_to_admit()) is None:
+        if (arrival := self._next_to_admit()) is None:
             return None
-        pool = self.pool
-        prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
+        pool, (request, prefix) = self.pool, arrival
         num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
         if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
-            return None
-        if self._pages_to_admit(request) - len(prefix) > pool.num_free - pool.num_idle(prefix):
             return None
 
         pool.hold_prefix(request, prefix)

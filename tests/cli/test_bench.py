@@ -9,7 +9,7 @@ from spec_exec.bench.machine import Bandwidth
 from spec_exec.samplers import acceptance
 
 from serving import serving
-from tiny_models import TARGET, copy_model, self_drafting, with_chat_template
+from tiny_models import DATA, TARGET, copy_model, self_drafting, with_chat_template
 
 
 @pytest.fixture
@@ -43,6 +43,12 @@ def test_a_sweep_in_this_process(run, tmp_path):
     assert (results["fixed 2", 1]["tokens_per_step"], results["plain", 1]["tokens_per_step"]) == (3, 1)
     assert all(words in out for words in ("Concurrency 4", "TTFT", "4 of 4", "peak memory", "torch 2."))
     assert "fixed 2" in (tmp_path / "a.svg").read_text()
+
+
+def test_plain_decoding_does_not_pay_for_a_drafter_that_never_rests(run):
+    _, out, results = run(TARGET, "--draft", DATA / "eagle3-original", "--input-len", 9, "--output-len", 9)
+    assert results["plain", 1]["draftless_steps"] == {}
+    assert "for 2 copies of the model" in out
 
 
 def test_it_notices_other_tokens(run, random_model, tmp_path, monkeypatch):
@@ -91,10 +97,11 @@ def test_failures_and_short_answers_are_reported(run):
     with ThreadingHTTPServer(("127.0.0.1", 0), Unreliable) as server:
         server.replies = iter([short, short, (503, "busy"), (200, 'data: {"choices": []}\n\n'), (200, "data: {\n\n")])
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        code, out, results = run("--url", f"x=http://127.0.0.1:{server.server_port}", "--num-prompts", 4)
+        code, out, results = run("--url", f"x=http://me:secret@127.0.0.1:{server.server_port}", "--num-prompts", 4)
         server.shutdown()
     assert (code, results["x", 1]["failed"], results["x", 1]["truncated"]) == (1, 3, 1)
     assert "HTTP 503: busy" in out
+    assert "secret" not in out
 
 
 def test_a_server_that_is_not_there(cli):

@@ -69,6 +69,24 @@ def test_a_seeded_request_verifies_its_whole_draft_under_rejection_sampling(make
     assert stats_of([unseeded])[0].draftless_steps["does_not_pay"] > 10
 
 
+def test_a_cached_prefix_that_the_drafter_skipped_changes_no_seeded_token(make_llm, drafter):
+    speculation = {"speculative_model": drafter, "max_draft_len": 3, "use_rejection_sampling": True} | PLANNED
+    options = {"speculative_config": speculation, "max_num_tokens": 8, "kv_cache_config": {"tokens_per_block": 4}}
+    prompt, params = PROMPTS[0] * 3, SamplingParams(max_tokens=20, temperature=2, seed=1, ignore_eos=True)
+    (llm := make_llm(**options)).generate(prompt, SamplingParams(max_tokens=1, max_draft_len=0))
+    outputs = [each.generate(prompt, params) for each in (llm, make_llm(**options))]
+    assert (ids(outputs[:1]), stats_of(outputs[:1])) == (ids(outputs[1:]), stats_of(outputs[1:]))
+
+
+def test_timings_change_no_greedy_token_under_relaxed_acceptance(make_llm):
+    target, speculation = EVERY_MODE["mtp"]
+    relaxed = {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 5, "relaxed_delta": 1}
+    speculation = speculation | relaxed | {"begin_thinking_phase_token": PROMPTS[0][0], "end_thinking_phase_token": 255}
+    price_steps(llm := make_llm(target, speculative_config=speculation | PLANNED), dear)
+    outputs = [each.generate(PROMPTS[0], LONG) for each in (llm, make_llm(target, speculative_config=speculation))]
+    assert ids(outputs[:1]) == ids(outputs[1:]) != ids([make_llm(target).generate(PROMPTS[0], LONG)])
+
+
 def test_a_broken_drafter_is_reported_before_it_is_given_up_on(make_llm, random_model, tmp_path, caplog):
     llm = make_llm(random_model, speculative_config={"speculative_model": write_eagle3(tmp_path, 300)} | PLANNED)
     price_steps(llm, dear)
@@ -100,6 +118,13 @@ def test_the_cut_off_ends_drafting_for_good(make_llm, plain, caplog, keys, is_cu
     assert ids(outputs) == ids(plain.generate(PROMPTS[:2], LONG))
     assert (stats_of(outputs)[1].draftless_steps.get("cut_off", 0) > 70) == is_cut_off
     assert caplog.text.count("Drafting has stopped for good") == is_cut_off
+
+
+def test_the_planners_own_short_drafts_do_not_cut_a_perfect_drafter_off(make_llm, caplog):
+    llm = make_llm(speculative_config=self_drafting(6, acceptance_window=5, acceptance_length_threshold=3, **PLANNED))
+    price_steps(llm, dear)
+    assert stats_of([llm.generate(PROMPTS[0], LONG)])[0].acceptance_histogram[1] > 5
+    assert "Drafting has stopped" not in caplog.text
 
 
 def test_half_a_cut_off_is_noticed_and_two_thresholds_are_refused(make_llm, caplog):

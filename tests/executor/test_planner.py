@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
-from simulation import Machine, Simulation, boastful, honest
 
+from spec_exec import SamplingParams
 from spec_exec.executor.planner.calibration import Calibration
 from spec_exec.executor.planner.online_fit import OnlineFit
 from spec_exec.executor.planner.outlook import Market
-from spec_exec.executor.planner.selection import Candidate, select
+from spec_exec.executor.proposal import Proposal, Source
+from spec_exec.executor.request import Residence
+
+from simulation import Machine, Simulation, boastful, honest
 
 MACHINES = {
     "six free rows": Machine(),
@@ -52,6 +55,19 @@ def test_it_follows_a_machine_whose_rows_get_dearer():
     assert sim.run(1, 8) > 0.95 * max(Simulation(dearer, fixed=length).run(1, 8) for length in (1, 2))
 
 
+def test_it_tries_a_drafter_again_that_once_was_slow():
+    sim = Simulation(Machine(draft_pass=2))
+    sim.run(1, 2)
+    sim.machine = Machine()
+    sim.run(1, 30)
+    assert sim.run(1, 4) > 1.9
+
+
+def test_requests_that_cannot_start_do_not_count_as_load():
+    sim = Simulation(MACHINES["dear rows"], num_pages=5, policy="GUARANTEED_NO_EVICT")  # room for one
+    assert sim.run(30, 30) > 0.95 * Simulation(MACHINES["dear rows"]).run(1, 30)
+
+
 def test_a_row_goes_to_the_likeliest_draft_of_any_request():
     sim = Simulation(Machine())
     sim.run(3, 18)
@@ -73,12 +89,21 @@ class PapersPrices:
         return {1: 1 / 0.5 - 1, 2: 1 / 0.45 - 1 / 0.5}[num_before]
 
 
-@pytest.mark.parametrize(("is_blind", "share_of_a"), [(True, 0.7), (False, 0.85)])
-def test_the_counter_example_of_the_dspark_paper(is_blind, share_of_a):
-    """The target yields A with 0.7, the drafter with 0.5, and its second confidence gives its first draft away."""
-    market, emitted = Market(PapersPrices(), rate=1, num_requests=1, num_keys=0, chances=()), 0
+@pytest.mark.parametrize(("rejection", "share_of_a"), [(True, 0.7), (False, 0.85)])
+def test_the_counter_example_of_the_dspark_paper(rejection, share_of_a):
+    """The target yields A with 0.7, the drafter with 0.5, and its second confidence gives its first draft away.
+
+    The search that exact matching allows would bias rejection sampling.
+    """
+    sim, emitted = Simulation(Machine()), 0
+    sim.run(1, 1)  # past the drafter's trial
+    sim.planner._market, sim.planner._chance = Market(PapersPrices(), 1, 1, 0, ()), lambda *claim: claim[-1]
+    request = sim.decodes[0].request
+    request.drafts_shape_output, request.params = rejection, SamplingParams(temperature=1)
     for second_confidence, a_if_verified in (0.9, 1), (0, 1 - 0.3 / 0.5):  # after A, after B
-        rows = select(market, [Candidate(0, 0, [0.8, 0.8 * second_confidence])], 1, is_blind)
+        proposal = Proposal(Source.DEVICE, [0, 0], [0.8, second_confidence], [0, 1])
+        request.residence = Residence(0, [], 0, 0, num_drafts=2, proposal=proposal)
+        (rows,) = sim.planner.choose_rows([request], 0)
         emitted += 0.5 * (a_if_verified if rows else 0.7)
     assert emitted == pytest.approx(share_of_a)
 

@@ -46,12 +46,15 @@ def boastful(rng):
 class Simulation:
     """Without `fixed`, the planner chooses. `drafter` and `machine` may be replaced along the way."""
 
-    def __init__(self, machine, drafter=honest, *, fixed=None, stops_early=True, seed=0):
+    def __init__(
+        self, machine, drafter=honest, *, fixed=None, stops_early=True, num_pages=4000, policy="MAX_UTILIZATION", seed=0
+    ):
         depth = 11 if fixed is None else fixed
         drafting = Drafting(depth, lambda _: depth, on_device=depth > 0, width=depth, stops_early=stops_early)
         self.planner = Planner(drafting) if fixed is None else None
-        pool = PagePool(4000, page_size=32, reuse=False)
-        self.scheduler = Scheduler(LlmArgs(model="m"), pool, drafting, id, self.planner)
+        pool = PagePool(num_pages, page_size=32, reuse=False)
+        args = LlmArgs(model="m", scheduler_config={"capacity_scheduler_policy": policy})
+        self.scheduler = Scheduler(args, pool, drafting, id, self.planner)
         self.machine, self.drafter, self.plans = machine, drafter, []
         self._ids, self._rng, self._seed = itertools.count(), random.Random(seed), seed
 

@@ -38,6 +38,7 @@ class DraftTerms(NamedTuple):
 
 _VERIFY_PRIOR = VerifyTerms(step=1, requests=0.01, logits=0.01, keys=5e-5, scores=1e-5)
 _ROW_PRIOR = 0.06
+_DOUBT = 1 / 512  # relative variance, per step
 _DRAFT_PRIOR = DraftTerms(0.5, 0.1, 2e-5, proposes=0.5, requests=0.1, depth=0.5, drafts=0.1, draft_scores=3e-5)
 
 
@@ -92,6 +93,10 @@ class Costs:
 
     def sample(self, rng: np.random.Generator) -> Prices:
         return Prices(self._verify.sample(rng), self._draft.sample(rng) if self.knows_drafting else self._draft.mean)
+
+    def doubt_drafting(self) -> None:
+        """For a step without any. A price that was measured at a bad moment would otherwise stand for good."""
+        self._draft.doubt_scale(_DOUBT)
 
     def observe(self, plan: Plan, verify_seconds: float, draft_seconds: float) -> None:
         """A step with a prompt in it would set a scale that is far off, so it never comes first."""

@@ -51,6 +51,9 @@ class OnlineFit:
         self._covariance = covariance - spread[:, None] * spread
         self.mean = self._without_negatives(mean + surprise * spread)
 
+    def doubt_scale(self, relative_variance: float) -> None:
+        self._covariance = self._covariance + relative_variance * np.outer(self.mean, self.mean)
+
     def sample(self, rng: np.random.Generator) -> Vector:
         """Plausible coefficients. Acting on them tries the shapes that are in doubt (Thompson, 1933)."""
         variances, axes = np.linalg.eigh(self._covariance)

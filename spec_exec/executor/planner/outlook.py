@@ -69,7 +69,7 @@ class Chain:
     chance: Callable[[float], float]  # from a confidence
 
 
-class Lookout:
+class EarlyStop:
     """Is told the confidences of each drafting pass, and says whether another is worth its time."""
 
     def __init__(self, market: Market, chains: Sequence[Chain]) -> None:

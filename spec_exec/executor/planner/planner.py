@@ -14,7 +14,7 @@ import numpy as np
 from spec_exec.executor.plan import Drafting, Plan, Work
 from spec_exec.executor.planner.calibration import Calibration
 from spec_exec.executor.planner.costs import Costs
-from spec_exec.executor.planner.outlook import Chain, Lookout, Market, Outlook, forecast
+from spec_exec.executor.planner.outlook import Chain, EarlyStop, Market, Outlook, forecast
 from spec_exec.executor.planner.selection import Candidate, select
 from spec_exec.executor.proposal import Proposal, Source
 from spec_exec.executor.request import Request
@@ -35,7 +35,7 @@ class Planner:
         self._drafting, self._costs, self._rng = drafting, Costs(), np.random.default_rng(0)
         self._calibrations = defaultdict[tuple[Source, bool], Calibration](Calibration)  # by whether it is greedy, too
         self._prices = self._expected = self._costs.expected()
-        self._market = Market(self._prices, 0.0, 0, 0, ())
+        self._market, self._is_market_stale = Market(self._prices, 0.0, 0, 0, ()), True
         self._outlook: Outlook | None = None
         self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
@@ -45,7 +45,7 @@ class Planner:
     def survey(self, running: Sequence[Request], num_arriving: int) -> None:
         """Comes first in a step. Requests that are about to start count, as they will share the steps to come."""
         count = max(1, len(running) + num_arriving)
-        if count == self._market.num_requests and self._num_steps % _REFRESH_STEPS:
+        if count == self._market.num_requests and not self._is_market_stale:
             return
         keys = count * sum(len(request.tokens) for request in running) // max(1, len(running))
         chances = [*_HOPE]
@@ -54,7 +54,7 @@ class Planner:
         total = sum(weight for _, weight in chances)
         rate = self._speed_up * count / self._prices.plain_step(count, keys)
         self._market = Market(self._prices, rate, count, keys, [(chance, weight / total) for chance, weight in chances])
-        self._outlook = None
+        self._outlook, self._is_market_stale = None, False
 
     def choose_rows(self, decoding: Sequence[Request], prompt_rows: int) -> list[int]:
         """How many of its drafts each request verifies."""
@@ -97,17 +97,21 @@ class Planner:
         for work in batch:
             work.draft_len = work.max_draft_len if work.draft_len else 0
             chains.append(Chain(work.draft_len, self._need(work), partial(self._chance, work.request, Source.DEVICE)))
-        plan.go_on = Lookout(self._market, chains)
+        plan.go_on = EarlyStop(self._market, chains)
 
     def observe(self, plan: Plan, seconds: float, draft_seconds: float) -> None:
         self._costs.observe(plan, seconds - draft_seconds, draft_seconds)
+        if not any(work.request.max_draft_len for work in plan.work):
+            return  # it says nothing about speculation, and so must not wear down what is known of that
+        if not plan.depth:
+            self._costs.doubt_drafting()
         for work in plan.work:
             if work.proposal is not None and work.tokens:
                 self._learn(work, work.proposal)
         self._num_steps += 1
         if self._num_steps % _REFRESH_STEPS == 0 or self._num_steps < TRIAL_STEPS:
             self._prices, self._expected = self._costs.sample(self._rng), self._costs.expected()
-            self._market = Market(self._prices, 0.0, 0, 0, ())  # for `survey` to renew
+            self._is_market_stale = True
             for calibration in self._calibrations.values():
                 calibration.age(_REFRESH_STEPS)
             self._later_hits, self._later_drafts = _KEPT * self._later_hits, _KEPT * self._later_drafts
