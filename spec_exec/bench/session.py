@@ -15,6 +15,7 @@ from spec_exec.bench.race import Turn, race, warm_up
 from spec_exec.bench.report import Report
 from spec_exec.bench.summary import summarise
 from spec_exec.bench.workload import Workload
+from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
@@ -35,11 +36,17 @@ class Session(ExitStack):
         self._bandwidth: machine.Bandwidth | None = None
         self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
 
-    def load(self, options: dict[str, Any], *, control: bool = False, fixed_lengths: Sequence[int] = ()) -> None:
+    def load(
+        self, options: dict[str, Any], *, control: bool = False, fixed_lengths: Sequence[int] = (), reuse: bool = False
+    ) -> None:
         """Adds plain decoding, and speculation if there is any. All share one copy of the model where they can."""
         started = time.perf_counter()
         from spec_exec.bench.local import Local  # slow, and a run against servers needs none of it
         from spec_exec.executor import PyExecutor
+
+        if not reuse:  # the cache would only fill up with pages that nobody asks for
+            cache = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
+            options = options | {"kv_cache_config": {"enable_block_reuse": False} | cache}
 
         def start(**changes: Any) -> PyExecutor:
             self._num_copies += 1

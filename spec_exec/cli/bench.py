@@ -112,7 +112,7 @@ def bench(
 
     with Session() as session:
         if model is not None:
-            session.load(options, control=control, fixed_lengths=lengths)
+            session.load(options, control=control, fixed_lengths=lengths, reuse=prefix_hit > 0)
         session.contenders += servers
         if load is None:
             vocab_size = min(session.vocab_size or _SAFE_VOCAB_SIZE, _SAFE_VOCAB_SIZE)
