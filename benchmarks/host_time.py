@@ -1,6 +1,7 @@
 """Python's time per decoding step, as the waiting queue and the context grow tenfold.
 
-The model is tiny and random, and the time inside the C++ kernels is taken off.
+The time inside the C++ kernels is taken off. The model is one random layer, whose 50 MB of weights push Python out of
+the processor's caches at every step, as a real model's do. With a smaller one, only the long context would do so.
 """
 
 import random
@@ -19,7 +20,7 @@ from spec_exec import LLM, SamplingParams
 from spec_exec.executor.loop import Loop
 from spec_exec.kernels.cpu.library import Program, Runtime
 
-BATCH, STEPS, TURNS, VOCAB = 4, 30, 9, 512
+BATCH, STEPS, TURNS, VOCAB = 4, 20, 9, 512
 
 
 class Load(NamedTuple):
@@ -81,7 +82,7 @@ def main() -> None:
         patch.object(Loop, "step", clock.around_step(Loop.step)),
     ):
         torch.manual_seed(0)
-        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+        sizes = {"hidden_size": 64, "intermediate_size": 65536, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = AutoConfig.for_model("llama", vocab_size=VOCAB, max_position_embeddings=16384, **sizes)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         modes: dict[str, Any] = {
