@@ -2,15 +2,24 @@ import os
 from importlib.metadata import EntryPoint, EntryPoints
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import huggingface_hub
 import pytest
 
-from spec_exec import LLM
+from spec_exec import LLM, host
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.modes import registry
 
 import tiny_models
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread_by_default():
+    """Tests run side by side, and their threads would spin on each other's cores. Those of threading ask for more."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(host, "usable_cores", lambda: 1)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from spec_exec.bench.summary import summarise
 from spec_exec.bench.workload import Workload
 from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.errors import ConfigError
+from spec_exec.errors import ConfigError, SpecExecError
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,10 @@ class Session(ExitStack):
             added.append(Local("speculative", executor, **facts, most_drafts=config.max_draft_len))
             if fixed_lengths:
                 fixed = config.model_copy(update={"adaptive": False, "max_draft_len": max(fixed_lengths)})
-                second = start(speculative_config=fixed)
+                try:
+                    second = start(speculative_config=fixed)
+                except SpecExecError as error:
+                    raise ConfigError(f"--fixed cannot run {max(fixed_lengths)} drafts. Lower it. {error}") from None
                 added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
         self.contenders += added
         self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)

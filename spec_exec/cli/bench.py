@@ -103,7 +103,9 @@ def bench(
     count = num_prompts or (None if dataset else max(_DEFAULT_PROMPTS, *levels))
     load = None if input_len else workload.from_file(dataset, count, output_len, raw=raw)
     if max(levels) > (available := count or len(load.items if load else ())):
-        raise ConfigError(f"{max(levels)} clients need as many prompts, but there are {available}. Give more.")
+        raise ConfigError(
+            f"{max(levels)} clients need as many prompts, not {available}. Give more, or lower --concurrency."
+        )
     servers = [
         each for given in url or () for each in _servers(given, served_model_name, api_key, server_body, plain_body)
     ]

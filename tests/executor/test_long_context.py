@@ -15,6 +15,7 @@ NEW, WINDOW = 24, 64
 NARROW = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older releases know no other name
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("positions", "window"), [(131_072, WINDOW), (8192, None), pytest.param(131_072, None, marks=pytest.mark.slow)]
