@@ -21,7 +21,7 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize("stops_early", [True, False])
+@pytest.mark.parametrize("stops_early", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("clients", "requests"), [(1, 12), (4, 24), (16, 96)])
 @pytest.mark.parametrize("machine", MACHINES)
 def test_it_keeps_up_with_the_best_fixed_length(machine, clients, requests, stops_early):

@@ -95,7 +95,14 @@ def test_one_trace_serves_every_step_of_its_bucket(make_traceable, mode, rejecti
     check_trace(lambda: make_traceable(mode, rejection), PROMPTS)
 
 
-VARIANTS = "dspark-fill-in", "dflash", "eagle3", "mtp-tree"  # whose code the other modes cover
+VARIANTS = (
+    "dspark-fill-in",
+    "dflash",
+    "eagle3",
+    "eagle3-static",
+    "mtp-vanilla",
+    "mtp-tree",
+)  # whose code the other modes cover
 
 
 @pytest.mark.parametrize(
