@@ -3,6 +3,7 @@
 import bisect
 import heapq
 from collections.abc import Callable
+from typing import NamedTuple
 
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, LlmArgs
 from spec_exec.executor.messages import DraftlessReason
@@ -10,6 +11,11 @@ from spec_exec.executor.page_pool import PagePool
 from spec_exec.executor.plan import Drafting, Plan, Work
 from spec_exec.executor.planner import Planner
 from spec_exec.executor.request import Request, Residence
+
+
+class _Arrival(NamedTuple):
+    request: Request
+    prefix: list[int]  # its pages in the prefix cache
 
 
 class Scheduler:
@@ -62,16 +68,18 @@ class Scheduler:
         self._grow_or_preempt(plan)
         decoding = [request for request in self.running if not request.running.is_prefilling]
         self._limit_drafts(decoding)
+        arrival = self._next_to_admit()
         if self.planner is not None:
-            self._thin_drafts(self.planner, decoding)
+            self._thin_drafts(self.planner, decoding, arrival)
         budget = self._budget - sum(1 + request.running.num_drafts for request in decoding)
 
         for request in self.running:
             if request.running.is_prefilling and budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
-        while budget > 0 and not plan.num_preempted and (admitted := self._admit(budget)):
+        while budget > 0 and not plan.num_preempted and arrival and self._admit(arrival, budget):
             plan.num_admitted += 1
-            budget -= self._add_chunk(plan, admitted, budget)
+            budget -= self._add_chunk(plan, arrival.request, budget)
+            arrival = self._next_to_admit()
 
         if plan.num_admitted:
             self._limit_drafts(decoding)
@@ -119,12 +127,12 @@ class Scheduler:
             residence.cut_drafts(min(share, allowed) if is_cut else share, "token_budget")
             room -= residence.num_drafts
 
-    def _thin_drafts(self, planner: Planner, decoding: list[Request]) -> None:
+    def _thin_drafts(self, planner: Planner, decoding: list[Request], arrival: _Arrival | None) -> None:
         """Comes before prompts get their rows, so that they can have those that drafts give up."""
         prompts = (request for request in self.running if request.running.is_prefilling)
         prompt_rows = sum(len(request.tokens) - request.running.num_cached for request in prompts)
         num_arriving = 0
-        if (arrival := self._next_to_admit()) is not None:
+        if arrival is not None:
             first, prefix = arrival
             prompt_rows += len(first.tokens) - len(prefix) * self.pool.page_size
             room = max(1, self.pool.num_free // self._pages_to_admit(first))
@@ -146,8 +154,8 @@ class Scheduler:
         plan.work.append(Work(request, held, held.num_cached, rows, num_logits=int(rows == left), is_context=True))
         return rows
 
-    def _next_to_admit(self) -> tuple[Request, list[int]] | None:
-        """The first waiting request and its cached pages, if it fits. Later ones never overtake it: none can starve."""
+    def _next_to_admit(self) -> _Arrival | None:
+        """The first waiting request, if it fits. Later ones never overtake it: none can starve."""
         while self._queue and self._queue[0][1] not in self._waiting:
             heapq.heappop(self._queue)
         if not self._queue or not self._free_slots:
@@ -160,15 +168,13 @@ class Scheduler:
         if request.needs_full_drafts and self.drafting.on_device:  # catching up would cost it steps without drafts
             del prefix[pool.num_with_draft_kv(prefix) :]
         fits = self._pages_to_admit(request) - len(prefix) <= pool.num_free - pool.num_idle(prefix)
-        return (request, prefix) if fits else None
+        return _Arrival(request, prefix) if fits else None
 
-    def _admit(self, budget: int) -> Request | None:
-        if (arrival := self._next_to_admit()) is None:
-            return None
+    def _admit(self, arrival: _Arrival, budget: int) -> bool:
         pool, (request, prefix) = self.pool, arrival
         num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
         if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
-            return None
+            return False
 
         pool.hold_prefix(request, prefix)
         pages = prefix + pool.allocate(self._pages_for_step(request, 0) - len(prefix))
@@ -179,7 +185,7 @@ class Scheduler:
         heapq.heappop(self._queue)
         del self._waiting[request.id]
         bisect.insort(self.running, request, key=self._rank)
-        return request
+        return True
 
     def _pages_to_admit(self, request: Request) -> int:
         """The request's own pages, and those that must stay free for the running ones."""

@@ -1,9 +1,12 @@
 """Turns what a source of drafts claims into how often it is right."""
 
+from collections.abc import Sequence
+
 _BINS = 12
 _MEMORY = 256  # steps, for outcomes
 _RECENT = 64  # steps, for which claims are being made
 _PRIOR_TRIALS = 6
+_PRIOR_DRAFTS = 8  # until there are as many, later drafts are taken to fare like first ones
 
 
 class Calibration:
@@ -44,6 +47,25 @@ class Calibration:
             kept = (1 - 1 / memory) ** steps
             sums[:] = [value * kept for value in sums]
         self._honesty = (sum(self._hits) + 1) / (sum(self._claims) + 1)
+
+
+class LaterDrafts:
+    """How often a draft whose parent was right is right too, whatever it claims."""
+
+    def __init__(self) -> None:
+        self._hits = self._drafts = 0.0
+
+    def chance(self, first_chance: float) -> float:
+        return (self._hits + _PRIOR_DRAFTS * first_chance) / (self._drafts + _PRIOR_DRAFTS)
+
+    def observe(self, outcomes: Sequence[tuple[int, float, bool]]) -> None:
+        """Takes `Proposal.outcomes`. Siblings count as one draft."""
+        self._hits += sum(was_right for depth, _, was_right in outcomes if depth)
+        self._drafts += len({depth for depth, _, _ in outcomes if depth})
+
+    def age(self, steps: int) -> None:
+        kept = (1 - 2 / _MEMORY) ** steps
+        self._hits, self._drafts = kept * self._hits, kept * self._drafts
 
 
 def _bin(claim: float) -> int:

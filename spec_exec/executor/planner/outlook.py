@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from spec_exec.executor.plan import Drafting
+from spec_exec.executor.planner.calibration import LaterDrafts
 from spec_exec.executor.planner.costs import Prices
 
 Chances = Sequence[tuple[float, float]]
 """How likely a request's next draft is to be right, as (chance, share of drafts)."""
-
-_PRIOR_DRAFTS = 8  # until there are as many, later drafts are taken to fare like first ones
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,11 @@ class Outlook(NamedTuple):
     seconds_saved: float  # for each request and step
 
 
-def forecast(market: Market, drafting: Drafting, later_hits: float, later_drafts: float) -> Outlook:
+def forecast(market: Market, drafting: Drafting, later_drafts: LaterDrafts) -> Outlook:
     """Tries every depth, and at each every number of rows, on drafts like the recent ones."""
     prices, count, keys = market.prices, market.num_requests, market.num_keys
     first, shares = np.array(market.chances).T
-    max_depth, later = (
-        drafting.max_draft_len,
-        (later_hits + _PRIOR_DRAFTS * (first @ shares)) / (later_drafts + _PRIOR_DRAFTS),
-    )
+    max_depth, later = drafting.max_draft_len, later_drafts.chance(first @ shares)
     depths = np.arange(1, max_depth + 1)
     survival = (first * later ** (depths[:, None] - 1)).ravel()  # [depths * chances]
     order = np.argsort(-survival)

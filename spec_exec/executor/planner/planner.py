@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from spec_exec.executor.plan import Drafting, Plan, Work
-from spec_exec.executor.planner.calibration import Calibration
+from spec_exec.executor.planner.calibration import Calibration, LaterDrafts
 from spec_exec.executor.planner.costs import Costs
 from spec_exec.executor.planner.outlook import Chain, EarlyStop, Market, Outlook, forecast
 from spec_exec.executor.planner.selection import Candidate, select
@@ -23,7 +23,6 @@ TRIAL_STEPS = 16  # that verify the drafter's first draft whatever it costs, so 
 _FIRST_DEPTH = 2  # until drafting has been timed
 _REFRESH_STEPS = 4
 _RATE_MEMORY = 32  # steps
-_KEPT = 0.97  # of the evidence on later drafts, at each refresh
 _HOPE = ((0.95, 0.25), (0.5, 0.25))  # (chance, weight): what is left to believe once evidence has faded
 _TRUST_PRIOR = 8.0  # hits
 _HORIZON = 256  # tokens that a request is expected to go on for, if it may and is not longer already
@@ -40,7 +39,7 @@ class Planner:
         self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
         self._tokens = self._plain_steps = 2.0  # of recent steps: what they yielded, and what they cost
-        self._later_hits = self._later_drafts = 0.0  # of recent steps: the device's drafts whose parent was right
+        self._later_drafts = LaterDrafts()  # of the device
 
     def survey(self, running: Sequence[Request], num_arriving: int) -> None:
         """Comes first in a step. Requests that are about to start count, as they will share the steps to come."""
@@ -77,7 +76,7 @@ class Planner:
         if not self._costs.knows_drafting:
             return min(most, _FIRST_DEPTH)
         if self._outlook is None:
-            self._outlook = forecast(self._market, self._drafting, self._later_hits, self._later_drafts)
+            self._outlook = forecast(self._market, self._drafting, self._later_drafts)
         if self._trials_left:
             return max(1, min(most, self._outlook.depth))
         pays = self._outlook.depth and self._catching_up_pays(request, self._outlook)
@@ -114,7 +113,7 @@ class Planner:
             self._is_market_stale = True
             for calibration in self._calibrations.values():
                 calibration.age(_REFRESH_STEPS)
-            self._later_hits, self._later_drafts = _KEPT * self._later_hits, _KEPT * self._later_drafts
+            self._later_drafts.age(_REFRESH_STEPS)
         if self._num_steps > _REFRESH_STEPS and self._costs.knows_verifying and plan.is_steady:
             plain, kept = (
                 self._expected.plain_step(len(plan.work), sum(work.start for work in plan.work)),
@@ -161,8 +160,7 @@ class Planner:
         calibration.note_first(_as_chance(proposal.confidences[0]))
         outcomes = list(proposal.outcomes(work.tokens, work.num_judged))
         if proposal.source is Source.DEVICE:
-            self._later_hits += sum(was_right for depth, _, was_right in outcomes if depth)
-            self._later_drafts += len({depth for depth, _, _ in outcomes if depth})  # siblings count as one
+            self._later_drafts.observe(outcomes)
         for _, claim, was_right in outcomes:
             request.draft_hits += was_right - request.draft_hits / _RATE_MEMORY
             request.expected_draft_hits += (
