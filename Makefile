@@ -2,11 +2,12 @@ BIN := .venv/bin
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard spec_exec/kernels/cpu/csrc/*)
 MODELS := HuggingFaceTB/SmolLM2
 PROMPT ?= Write a Python function that merges two sorted lists.
-export PYTHON PROMPT
+REPORT ?= build/gpu-check.json
+export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
 .PHONY: help demo demo-small test test-integration test-full lint clean
-.PHONY: bench bench-adverse bench-host bench-int8 bench-round bench-serve check-published
+.PHONY: bench bench-adverse bench-host bench-int8 bench-round bench-serve check-published gpu-check
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -57,6 +58,9 @@ bench-serve: .venv/installed-dev  ## What HTTP costs, and what a prediction gain
 
 check-published: .venv/installed  ## Qwen3-4B's DSpark drafter beside the paper's accept length (downloads 11 GB)
 	$(BIN)/python benchmarks/published.py $(if $(PROMPTS),--prompts $(PROMPTS))
+
+gpu-check:  ## The GPU's tests and benchmark, offline, in the Python at hand; REHEARSE=1 runs a toy on the CPU
+	scripts/gpu-check.sh "$(REPORT)" $(if $(REHEARSE),--rehearse) $(if $(TESTS),-k "$(TESTS)")
 
 clean:  ## Remove the environment and all that was built
 	rm -rf .venv build dist *.egg-info spec_exec/kernels/cpu/*.so

@@ -62,7 +62,7 @@ setup(
     package_dir={"spec_exec": "spec_exec", "spec_exec.samplers": "samplers", "spec_exec.modes": "modes"},
     package_data={"spec_exec": ["py.typed"], "spec_exec.bench": ["prompts.txt"]},
     include_package_data=False,
-    ext_modules=[kernels],
+    ext_modules=[] if os.environ.get("SPEC_EXEC_SKIP_EXTENSION") else [kernels],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -90,8 +90,9 @@ def main() -> None:
             "Draft_Target, 4 drafts": {"speculative_model": folder, "max_draft_len": 4, "adaptive": False},
             "SA, planned": {"decoding_type": "SA"},
         }
+        options: dict[str, Any] = {"device": "cpu", "skip_tokenizer_init": True, "max_batch_size": BATCH}
         for name, speculation in modes.items():
-            with LLM(folder, skip_tokenizer_init=True, max_batch_size=BATCH, speculative_config=speculation) as llm:
+            with LLM(folder, speculative_config=speculation, **options) as llm:
                 turns = [[host_seconds(llm, clock, load) for load in (BASE, *LOADS)] for _ in range(TURNS)]
             print(f"{name}: {1000 * statistics.median(turn[0] for turn in turns):.2f} ms at {BASE}")
             for index, load in enumerate(LOADS, 1):

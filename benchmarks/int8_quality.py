@@ -33,7 +33,7 @@ def main() -> None:
     args = parser.parse_args()
 
     agreements, divergences = [], []
-    with LLM(args.model) as exact, LLM(args.model, quantization="int8") as quantised:
+    with LLM(args.model, device="cpu") as exact, LLM(args.model, device="cpu", quantization="int8") as quantised:
         for item in from_file(args.prompts, args.num_prompts, None, raw=False).items:
             chat = exact.chat_prompt([{"role": "user", "content": item.prompt}])
             prompt = exact.generate(chat, SamplingParams(max_tokens=1), use_tqdm=False).prompt_token_ids

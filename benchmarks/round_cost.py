@@ -3,11 +3,10 @@
     python benchmarks/round_cost.py
 
 A round verifies 8 rows and drafts again. Random drafts are never accepted, so this is a cost and not a speed-up.
-It writes 11 GB to a temporary folder, and holds the target twice, so that the two kinds of step can take turns.
+It holds the target twice, so that the two kinds of step can take turns.
 """
 
 import argparse
-import json
 import logging
 import statistics
 import tempfile
@@ -15,72 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from random_weights import QWEN3_4B, write_pair
 
 from spec_exec import LLM, SamplingParams
-
-HIDDEN, MLP, VOCAB, HEADS, KV_HEADS, HEAD_DIM, MARKOV_RANK = 2560, 9728, 151936, 32, 8, 128, 256
-TARGET = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "dtype": "bfloat16",
-    "hidden_size": HIDDEN,
-    "intermediate_size": MLP,
-    "vocab_size": VOCAB,
-    "num_hidden_layers": 36,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "head_dim": HEAD_DIM,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-}
-DRAFTER = TARGET | {
-    "architectures": ["Qwen3DSparkModel"],
-    "num_hidden_layers": 5,
-    "tie_word_embeddings": False,
-    "block_size": 7,
-    "mask_token_id": 151669,
-    "target_layer_ids": [1, 9, 17, 25, 33],
-    "markov_rank": MARKOV_RANK,
-}
-LAYER = {
-    "self_attn.q_proj": (HEADS * HEAD_DIM, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HEADS * HEAD_DIM),
-    "mlp.down_proj": (HIDDEN, MLP),
-    **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (KV_HEADS * HEAD_DIM, HIDDEN)),
-    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (MLP, HIDDEN)),
-    **dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (HEAD_DIM,)),
-    **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (HIDDEN,)),
-}
-TARGET_ENDS = {"embed_tokens": (VOCAB, HIDDEN), "norm": (HIDDEN,)}
-DRAFTER_ENDS = TARGET_ENDS | {
-    "lm_head": (VOCAB, HIDDEN),
-    "fc": (HIDDEN, 5 * HIDDEN),
-    "hidden_norm": (HIDDEN,),
-    "confidence_head.proj": (1, HIDDEN + MARKOV_RANK),
-    **dict.fromkeys(("markov_head.markov_w1", "markov_head.markov_w2"), (VOCAB, MARKOV_RANK)),
-}
-
-
-def write_checkpoint(folder: Path, config: dict[str, Any], ends: dict[str, tuple[int, ...]]) -> Path:
-    layers = [
-        {f"layers.{index}.{name}": shape for name, shape in LAYER.items()}
-        for index in range(config["num_hidden_layers"])
-    ]
-    folder.mkdir()
-    shard_by_tensor = {}
-    for number, shapes in enumerate([ends, *layers]):
-        tensors = {f"{name}.weight": random_tensor(shape) for name, shape in shapes.items()}
-        save_file(tensors, folder / f"{number}.safetensors")
-        shard_by_tensor.update(dict.fromkeys(tensors, f"{number}.safetensors"))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_by_tensor}))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def random_tensor(shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=torch.bfloat16)
-    return tensor.uniform_(-0.03, 0.03) if len(shape) > 1 else tensor.fill_(1)
 
 
 def time_steps(llm: LLM, prompt: list[int], rows: int) -> list[float]:
@@ -99,17 +35,17 @@ def main() -> None:
     torch.manual_seed(0)
 
     options: dict[str, Any] = {
+        "device": "cpu",
         "skip_tokenizer_init": True,
         "enable_iter_perf_stats": True,
         "max_seq_len": args.context + 32,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        target = write_checkpoint(Path(scratch, "target"), TARGET, TARGET_ENDS)
-        drafter = write_checkpoint(Path(scratch, "drafter"), DRAFTER, DRAFTER_ENDS)
+        target, drafter = write_pair(Path(scratch), QWEN3_4B)
         speculative = LLM(target, speculative_config={"speculative_model": drafter, "adaptive": False}, **options)
         plain = LLM(target, **options)
 
-    prompt, steps, rounds = torch.randint(VOCAB, (args.context,)).tolist(), [], []
+    prompt, steps, rounds = torch.randint(QWEN3_4B.vocab, (args.context,)).tolist(), [], []
     for _ in range(args.turns):
         steps.append(statistics.mean(time_steps(plain, prompt, rows=1)))
         rounds.append(statistics.mean(time_steps(speculative, prompt, rows=8)))

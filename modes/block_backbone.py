@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.block_spec import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout
-from spec_exec.models.attention import QkvProjection
+from spec_exec.models.attention import QkvProjection, Rope
 from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
 from spec_exec.modes.interface import DraftBatch
@@ -26,6 +26,7 @@ class BlockBackbone:
             window and window + mask.window_from_anchor for window, mask in zip(spec.windows, block.masks, strict=True)
         )
         self.kernels, self.block, self.spec = load.kernels, block, replace(spec, windows=tuple(windows))
+        self.rope = Rope(load.kernels, spec)
         self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size)
         self.context_norm, self.norm = load.norm("hidden_norm", size), load.norm("norm", size)
         self.layers = [DecoderLayer(load, self.spec, index) for index in range(spec.num_layers)]
@@ -36,7 +37,7 @@ class BlockBackbone:
 
     def cache_context(self, batch: DraftBatch) -> None:
         context, layout = self.kernels.linear(torch.cat(batch.taps, dim=1), self.fc), batch.rows.layout
-        rotary = self._rotary(layout)
+        rotary = self.rope(layout)
         for project, cache in zip(self.context_projections, batch.caches, strict=True):
             project(context, self.context_norm, rotary, cache, layout)
 
@@ -53,10 +54,7 @@ class BlockBackbone:
             )
 
         layouts = {mask: masked(mask) for mask in set(self.block.masks)}
-        x, rotary = embedded.flatten(0, 1), self._rotary(rows.layout)
+        x, rotary = embedded.flatten(0, 1), self.rope(rows.layout)
         for layer, mask, cache in zip(self.layers, self.block.masks, batch.caches, strict=True):
             x = layer(x, rotary, cache, layouts[mask])
         return self.kernels.rms_norm(x, self.norm).view_as(embedded)
-
-    def _rotary(self, layout: AttentionLayout) -> Tensor:
-        return self.kernels.rotary(layout.positions, self.spec.rope_inv_freq, self.spec.rope_scale)

@@ -12,7 +12,7 @@ from spec_exec.checkpoints.routing import DrafterKind
 from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.attention import Attention
+from spec_exec.models.attention import Attention, Rope
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import kv_layers
 from spec_exec.models.layers import DecoderLayer, Mlp
@@ -103,7 +103,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
     def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
         spec, size, tap_size, count = eagle.layers, eagle.layers.hidden_size, eagle.target_hidden_size, len(eagle.taps)
-        self.kernels, self.eagle, self.target = load.kernels, eagle, target
+        self.kernels, self.eagle, self.target, self.rope = load.kernels, eagle, target, Rope(load.kernels, spec)
         self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
         self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
         self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
@@ -127,11 +127,8 @@ class Eagle3Drafter(AutoregressiveDrafter):
         return self.vocabulary.widen(self.kernels.linear(hidden, self.vocabulary.head, norm))
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        kernels, spec, layout = self.kernels, self.eagle.layers, rows.layout
-        rotary, normed = (
-            kernels.rotary(layout.positions, spec.rope_inv_freq, spec.rope_scale),
-            kernels.rms_norm(hidden, self.feature_norm),
-        )
+        kernels, layout = self.kernels, rows.layout
+        rotary, normed = self.rope(layout), kernels.rms_norm(hidden, self.feature_norm)
         joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), self.token_norm), normed], dim=1)
         residual = normed if self.eagle.norm_before_residual else hidden
         x = self.mlp(self.attention(joined, None, residual, rotary, batch.caches[0], layout), self.mlp_norm)

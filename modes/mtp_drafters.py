@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.kernels import KvCache, TreeMask
+from spec_exec.models.attention import Rope
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
@@ -23,7 +24,7 @@ class MtpModule:
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int, target: Target) -> None:
         name, size = f"layers.{spec.num_layers + index}", spec.hidden_size
-        self.kernels, self.spec = load.kernels, spec
+        self.kernels, self.rope = load.kernels, Rope(load.kernels, spec)
         self.token_norm, self.state_norm, self.norm = (
             load.norm(f"{name}.{part}", size) for part in ("enorm", "hnorm", "shared_head.norm")
         )
@@ -38,10 +39,8 @@ class MtpModule:
         joined = torch.cat(
             [kernels.rms_norm(embedded, self.token_norm), kernels.rms_norm(states, self.state_norm)], dim=1
         )
-        rotary = kernels.rotary(rows.layout.positions, self.spec.rope_inv_freq, self.spec.rope_scale)
-        return kernels.rms_norm(
-            self.layer(kernels.linear(joined, self.projection), rotary, cache, rows.layout), self.norm
-        )
+        x = self.layer(kernels.linear(joined, self.projection), self.rope(rows.layout), cache, rows.layout)
+        return kernels.rms_norm(x, self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.kernels.linear(states, self.vocabulary.head)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
-from spec_exec.kernels import Filters, Kernels, Ragged, philox
+from spec_exec.kernels import Filters, Kernels, Ragged
 from spec_exec.models.tree import Tree
 from spec_exec.samplers import acceptance, noise
 from spec_exec.samplers.relaxed import RelaxedAcceptance
@@ -141,13 +141,14 @@ class SpecSampler:
 
     def setup_slot(self, slot: int, request: SampledRequest) -> None:
         params = request.params
-        self._temperature[slot] = 0.0 if params.is_greedy else params.temperature or 1.0
-        self._top_k[slot] = min(params.top_k or 0, self._vocab_size)
-        self._top_p[slot] = params.top_p or 1.0
-        self._min_p[slot] = params.min_p or 0.0
-        self._seeds[slot] = request.seed
+        # Assigning a number would copy it from the host, and so wait for the step in flight.
+        self._temperature[slot].fill_(0.0 if params.is_greedy else params.temperature or 1.0)
+        self._top_k[slot].fill_(min(params.top_k or 0, self._vocab_size))
+        self._top_p[slot].fill_(params.top_p or 1.0)
+        self._min_p[slot].fill_(params.min_p or 0.0)
+        self._seeds[slot].fill_(request.seed)
         if self._relaxed is not None:
-            self._is_thinking[slot] = self._relaxed.is_thinking_after(request.tokens)
+            self._is_thinking[slot].fill_(self._relaxed.is_thinking_after(request.tokens))
 
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
         """Judges the drafts against `logits`, which is `[rows, vocab]`."""
@@ -155,9 +156,9 @@ class SpecSampler:
         tokens = rows.by_sequence(self._draw(logits, verification), drafts.shape[1] + 1)
         width = max(self.accepted_width, verification.max_predicted + 1)
         if tree is None:
-            path, matches = None, acceptance.count_matches(drafts, tokens[:, :-1], rows.lengths - 1)
+            path, matches = None, self._kernels.count_matches(drafts, tokens, rows.lengths - 1)
         else:
-            path, matches = acceptance.walk_tree(tree, drafts, tokens, rows.lengths - 1)
+            path, matches = self._kernels.walk_tree(tree.parents, drafts, tokens, rows.lengths - 1)
             tokens, path = tokens.gather(1, path), path[:, :width]
         counts = (matches + 1) * (rows.lengths > 0)
         if self._relaxed is not None:
@@ -201,7 +202,7 @@ class SpecSampler:
         """
         candidates = min(self._vocab_size, max(_MIN_CANDIDATES, count))
         plain, tokens = self._as_wide_as_target(logits).log_softmax(-1).topk(candidates)
-        gumbel = philox.gumbel_at(self._seeds[slots], noise.target_offsets(positions), tokens)
+        gumbel = self._kernels.gumbel_at(self._seeds[slots], noise.target_offsets(positions), tokens)
         gumbel = gumbel.where(self._filter(plain, slots).isfinite(), gumbel.clamp(max=0))  # it lifts no filtered token
         noisy = plain + self._temperature[slots, None] * gumbel
         scores, best = (noisy + (plain.logsumexp(-1) - noisy.logsumexp(-1))[:, None]).topk(count)
@@ -213,6 +214,11 @@ class SpecSampler:
             self._has_draft_probs[slots] = torch.full_like(slots, probs is not None, dtype=torch.bool)
             if probs is not None:
                 self._draft_probs[slots, : probs.shape[1]] = probs
+
+    def forget_draft_probs(self, slot: int) -> None:
+        """The slot's drafts have been replaced by some from the host."""
+        if self._draft_probs is not None:
+            self._has_draft_probs[slot].fill_(False)
 
     def _draw(self, logits: Tensor, verification: Verification) -> Tensor:
         """Each row's token. A tree's drafts were picked by rank, not drawn, so only exact matching applies to them."""

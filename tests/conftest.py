@@ -3,6 +3,8 @@ from importlib.metadata import EntryPoint, EntryPoints
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
+if os.environ.get("SPEC_EXEC_TEST_DEVICE") != "cuda":  # as `make gpu-check` sets it
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 import huggingface_hub
 import pytest

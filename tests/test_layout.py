@@ -50,7 +50,7 @@ assert "torch" not in sys.modules
 assert not importlib.util.find_spec("samplers") and not importlib.util.find_spec("modes")
 llm = spec_exec.LLM({str(TARGET)!r})
 llm.generate_async([1], spec_exec.SamplingParams(max_tokens=None, ignore_eos=True))  # still running at exit
-assert not {{"fastapi", "uvicorn", "prometheus_client", "mpi4py", "tensorrt_llm"}} & sys.modules.keys()
+assert not {{"fastapi", "uvicorn", "prometheus_client", "mpi4py", "tensorrt_llm", "triton"}} & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -32,6 +32,7 @@ def bench(
     config: Annotated[Path | None, flag("config", "A YAML file.", "In this process", "--extra_llm_api_options")] = None,
     dtype: Annotated[Text, flag("dtype", "auto, bfloat16, float16 or float32.", "In this process")] = None,
     quantization: Annotated[Text, flag("quantization", "int8.", "In this process")] = None,
+    device: Annotated[Text, flag("device", "auto, cpu or cuda.", "In this process")] = None,
     num_threads: Annotated[Number, flag("num-threads", "By default, one per core.", "In this process")] = None,
     fixed: Annotated[
         Text, flag("fixed", "Also these draft lengths without the planner: 2,5.", "In this process")
@@ -66,8 +67,22 @@ def bench(
     levels, lengths = _numbers("--concurrency", concurrency), _numbers("--fixed", fixed) if fixed else []
     if model is None and not url:
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
-    local = {"draft": draft, "max_draft_len": max_draft_len, "config": config, "dtype": dtype, "fixed": fixed}
-    _needs("a MODEL", model, **local, quantization=quantization, num_threads=num_threads, control=control)
+    of_model: dict[str, Any] = {
+        "dtype": dtype,
+        "quantization": quantization,
+        "device": device,
+        "num_threads": num_threads,
+    }
+    _needs(
+        "a MODEL",
+        model,
+        **of_model,
+        draft=draft,
+        max_draft_len=max_draft_len,
+        config=config,
+        fixed=fixed,
+        control=control,
+    )
     _needs(
         "--url",
         url,
@@ -90,9 +105,7 @@ def bench(
     if not 0 <= prefix_hit <= 1:
         raise ConfigError(f"--prefix-hit is a share, from 0 to 1, but is {prefix_hit:g}. For 90%, write 0.9.")
     _check_outputs(json, plot)
-    options = llm_options(
-        config, draft, max_draft_len, model=model, dtype=dtype, quantization=quantization, num_threads=num_threads
-    )
+    options = llm_options(config, draft, max_draft_len, model=model, **of_model)
     _needs("a drafter", options.get("speculative_config"), fixed=fixed)
     settings: dict[str, Any] = {
         "temperature": temperature,

@@ -36,6 +36,7 @@ def generate(
     revision: Annotated[str | None, flag("revision", "A branch, tag or commit.", "Model", "--hf_revision")] = None,
     dtype: Annotated[str | None, flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
     quantization: Annotated[str | None, flag("quantization", "int8: faster, and a little lossy.", "Model")] = None,
+    device: Annotated[str | None, flag("device", "auto, cpu or cuda.", "Model")] = None,
     num_threads: Annotated[int | None, flag("num-threads", "By default, one per core.", "Model")] = None,
 ) -> None:
     """Stream one answer. On a terminal, accepted drafts are green."""
@@ -47,6 +48,7 @@ def generate(
         revision=revision,
         dtype=dtype,
         quantization=quantization,
+        device=device,
         num_threads=num_threads,
     )
     params = SamplingParams(

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from spec_exec.cli.options import flag, json_object, llm_options
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
-from spec_exec.host import available_memory, format_bytes
+from spec_exec.host import format_bytes
 
 if TYPE_CHECKING:
     from spec_exec.executor.blueprint import Blueprint
@@ -85,6 +85,7 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     from spec_exec.checkpoints.tokenizer import has_tokenizer
     from spec_exec.executor.arguments import parse_args
     from spec_exec.executor.blueprint import Blueprint
+    from spec_exec.executor.devices import available_memory
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
@@ -113,7 +114,8 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
         accepted_width=limits.accepted_width,
     )
     try:
-        pool_bytes = blueprint.capacity().num_pages * blueprint.page_bytes
+        (capacity := blueprint.capacity()).announce()
+        pool_bytes = capacity.num_pages * blueprint.page_bytes
     except InsufficientMemoryError:  # it may well be meant for another machine
         pool_bytes = None
     report["memory"] = {
@@ -121,7 +123,7 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
         "draft_bytes": needs.weight_bytes,
         "kv_bytes_per_token": blueprint.page_bytes // page_size,
         "kv_pool_bytes": pool_bytes,
-        "available_bytes": available_memory(),
+        "available_bytes": available_memory(args.device),
     }
     return blueprint
 

@@ -75,6 +75,7 @@ def serve(
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _model("quantization", "int8: faster, and a little lossy.")] = None,
+    device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
     num_threads: Annotated[Number, _model("num_threads", "By default, one per core.")] = None,
     max_batch_size: Annotated[Number, _model("max_batch_size", "Requests that run at once.")] = None,
     max_num_tokens: Annotated[Number, _model("max_num_tokens", "Rows in one step, drafts included.")] = None,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from spec_exec.config.options import Location, Options, Unsupported, as_mapping
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -56,11 +56,18 @@ class KvCacheConfig(Options):
 
 
 class CudaGraphConfig(Options):
-    """Accepted so that TensorRT-LLM scripts run; the CPU has no graphs."""
+    """The batch sizes at which a decoding step is a graph."""
 
     batch_sizes: list[PositiveInt] | None = None
-    max_batch_size: int = 0
-    enable_padding: bool = False
+    max_batch_size: NonNegativeInt = 0  # 0 for no limit
+    enable_padding: bool = True  # a batch may use the graph of the next larger size
+
+    @field_validator("max_batch_size")
+    @classmethod
+    def _covers_the_list(cls, value: int, info: ValidationInfo) -> int:
+        if value and value != (largest := max(info.data.get("batch_sizes") or [value])):
+            raise ValueError(f"should be left out, or be the largest of batch_sizes ({largest})")
+        return value
 
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -80,9 +87,11 @@ class LlmArgs(Options):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: Literal["int8"] | None = None
 
-    device: Literal["auto", "cpu"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    backend_kernels: Literal["auto", "cpu", "reference"] = "auto"
+    backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
+    cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
+    disable_overlap_scheduler: bool | None = None  # by default, on a CPU only
 
     max_batch_size: Annotated[int, Field(ge=1, le=1 << 16)] = 64
     max_num_tokens: PositiveInt | None = None
@@ -109,7 +118,7 @@ class LlmArgs(Options):
     aliases: ClassVar[Mapping[str, str]] = {"hf_revision": "revision"}
     tuning_keys: ClassVar[frozenset[str]] = frozenset(
         {
-            *("cuda_graph_config", "disable_overlap_scheduler", "num_postprocess_workers", "gpus_per_node"),
+            *("num_postprocess_workers", "gpus_per_node"),
             *("moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_config", "allreduce_strategy"),
             *("enable_attention_dp", "enable_lm_head_tp_in_adp", "attention_dp_config", "attn_backend"),
             *("enable_autotuner", "enable_min_latency", "torch_compile_config", "nvfp4_gemm_config"),

@@ -8,6 +8,7 @@ from contextlib import suppress
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.executor.devices import settle_device
 from spec_exec.modes.registry import check_config
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,8 @@ def parse_args(given: object) -> LlmArgs:
         raise ConfigError(problems) from None
 
     os.environ.update({name: str(value) for name, value in (args.env_overrides or {}).items()})
-    if "max_batch_size" in args.model_fields_set and args.max_batch_size > args.token_budget:
+    has_batch_size, args = "max_batch_size" in args.model_fields_set, settle_device(args)
+    if has_batch_size and args.max_batch_size > args.token_budget:
         logger.warning(
             "max_batch_size is %d, but each request needs one of the %d max_num_tokens, so only that many run at once.",
             *(args.max_batch_size, args.token_budget),

@@ -13,7 +13,8 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
+from spec_exec.executor import devices
 from spec_exec.executor.capacity import Capacity, plan_capacity
 from spec_exec.kernels import Kernels, create_kernels
 from spec_exec.models.causal_lm import kv_layers, weight_bytes
@@ -23,6 +24,7 @@ from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)
 
+_WORKING_BYTES = 256 << 20  # activations, and the tensor that is being loaded
 _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 
 
@@ -41,10 +43,11 @@ class Blueprint:
         spec, tokenizer = read_decoder_spec(checkpoint), _tokenizer(args, checkpoint)
         dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
-        kernels = create_kernels(args.backend_kernels, dtype, num_threads)
+        kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
         if args.quantization and not kernels.supports_int8:
             raise ConfigError(
-                f"quantization: the {kernels.name} kernels have no int8. Remove it, or use the C++ kernels."
+                f"quantization: the {kernels.name} kernels have no int8. "
+                "Remove it, or use the C++ kernels, on device cpu."
             )
         settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
         args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
@@ -77,13 +80,22 @@ class Blueprint:
     @property
     def page_bytes(self) -> int:
         layers = kv_layers(self.spec) + self.needs.kv_layers
-        per_token = sum(shape.bytes_per_token(self.kernels.dtype) for shape in layers)
+        per_token = sum(map(self.kernels.kv_bytes_per_token, layers))
         return per_token * self.args.kv_cache_config.tokens_per_block + self.needs.page_state * torch.float32.itemsize
 
     def capacity(self) -> Capacity:
         """Depends on the memory that is free right now."""
-        weights = self.target_bytes + self.needs.weight_bytes
-        return plan_capacity(self.args, self.spec.max_positions, weights, self.page_bytes, self.needs.overhang)
+        weights, available = self.target_bytes + self.needs.weight_bytes, devices.available_memory(self.args.device)
+        if (spare := available - weights - _WORKING_BYTES) < self.page_bytes:
+            raise InsufficientMemoryError(
+                f"The weights need {host.format_bytes(weights)}, and only {host.format_bytes(available)} of "
+                f"{'GPU ' * (self.args.device == 'cuda')}memory is available, which leaves no room for a KV cache. "
+                "Free some memory, or use a smaller model."
+            )
+        return self.capacity_within(spare)
+
+    def capacity_within(self, spare_bytes: int) -> Capacity:
+        return plan_capacity(self.args, self.spec.max_positions, spare_bytes, self.page_bytes, self.needs.overhang)
 
     def sampler_args(self, max_seq_len: int) -> SpecSampler.Args:
         """Sized by what the mode really drafts: `eagle_choices` runs as a chain, and so is as deep as it has nodes."""

@@ -36,7 +36,7 @@ class _Rows:
 class HostRows:
     def __init__(self, batch: Sequence[Work], state: SlotState, is_tree: bool, target: Target) -> None:
         self._target, self._rows = target, dict[int, _Rows]()  # by place in the batch
-        first_row = first_logit = 0
+        first_row = first_logit = 0  # exact, as no request with a `row_range` comes before one that needs the host
         for index, work in enumerate(batch):
             request, slot, count = work.request, work.residence.slot, work.num_drafts
             if request.lacks_prompt_logprobs or (work.num_logits and request.needs_logits):
@@ -63,7 +63,8 @@ class HostRows:
                 rows.raw_logits = logits[rows.logits].clone()
             if request.editor is not None and rows.work.num_logits:
                 request.editor.catch_up(request.tokens)
-                self._edit(rows, request.editor, logits[rows.logits])
+                self._edit(rows, request.editor, edited := logits[rows.logits].cpu())
+                logits[rows.logits] = edited
 
     def settle(self, paths: Tensor | None) -> None:
         """Runs once the requests have their tokens. `paths` gives the nodes that yielded them, if not a chain's."""
@@ -97,7 +98,7 @@ class HostRows:
 
     def _score_prompt(self, work: Work, hidden: Tensor) -> None:
         """After preemption a chunk may repeat rows that are scored already."""
-        request, start = work.request, work.residence.num_cached
+        request, start = work.request, work.start
         scored, top_k = request.completion.prompt_logprobs, request.params.prompt_logprobs or 0
         assert scored is not None
         while tokens := request.tokens[len(scored) : min(request.prompt_len, start + len(hidden) + 1)][:_PROMPT_ROWS]:

@@ -4,7 +4,8 @@ import copy
 import logging
 import numbers
 import operator
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text, shorten
@@ -18,8 +19,11 @@ from spec_exec.executor.reasoning import text_preamble, thought_preamble
 from spec_exec.executor.request import Request
 from spec_exec.samplers import SpecSampler
 from spec_exec.samplers.editor import EditTables, LogitEditor
-from spec_exec.samplers.grammar import GrammarCompiler, Preamble
+from spec_exec.samplers.grammar import Preamble
 from spec_exec.samplers.noise import sample_seed
+
+if TYPE_CHECKING:
+    from spec_exec.samplers.grammar_compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +63,12 @@ class Intake:
     ) -> None:
         self.args, self.tokenizer, self.vocab_size, self.defaults = args, tokenizer, vocab_size, defaults
         self._sampler, self._eos_ids = sampler, frozenset(token for token in eos_ids if 0 <= token < vocab_size)
-        self._grammars = GrammarCompiler(tokenizer, vocab_size, self._eos_ids)
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from spec_exec.samplers.grammar_compiler import GrammarCompiler  # nothing else needs llguidance
+
+        return GrammarCompiler(self.tokenizer, self.vocab_size, self._eos_ids)
 
     def prepare(self, given: SamplingParams) -> Prepared:
         params = SamplingParams.coerce(given).snapshot()

@@ -3,21 +3,32 @@
 import logging
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import request_error
 from spec_exec.executor import stats
 from spec_exec.executor.acceptance_watch import AcceptanceWatch
 from spec_exec.executor.cutoff import Cutoff
+from spec_exec.executor.engine import Launched
 from spec_exec.executor.loader import Parts
-from spec_exec.executor.messages import ExecutorStatus
+from spec_exec.executor.messages import ExecutorStatus, UncapturedReason
 from spec_exec.executor.plan import Plan, Work
 from spec_exec.executor.proposal import Proposal, Source
 from spec_exec.executor.request import Request
 
 logger = logging.getLogger(__name__)
+
+
+class _Flight(NamedTuple):
+    """A step between its launch and its settling."""
+
+    number: int
+    plan: Plan
+    started: float
+    launched: Launched | Exception
 
 
 class Loop:
@@ -27,7 +38,9 @@ class Loop:
         self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
         self._watch, config = AcceptanceWatch(), parts.args.speculative_config
         self._cutoff = Cutoff(config) if isinstance(config, DecodingBaseConfig) else None
-        self._num_steps, self._draft_overhead = 0, 0.0
+        self._num_steps, self._draft_overhead, self._landed_at = 0, 0.0, 0.0
+        self._in_flight: _Flight | None = None
+        self._launches = Counter[UncapturedReason | None]()
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
@@ -40,36 +53,80 @@ class Loop:
             self._respond(request)
 
     def step(self) -> None:
-        started = time.perf_counter()
-        plan = self._scheduler.schedule()
-        if not plan.work:
+        """With overlap, the device gets its next step before the host reads the last one."""
+        started, earlier, self._in_flight = time.perf_counter(), self._in_flight, None
+        plan = self._scheduler.schedule(earlier.plan if earlier else None)
+        if not plan.work and earlier is None:
             raise RuntimeError("requests are waiting, but none could be scheduled")
+        flight = self._launch(plan, started) if plan.work else None
+        if earlier is not None:
+            self._land(earlier)
+        if flight is not None and self._may_stay_in_flight(flight):
+            self._in_flight = flight
+        elif flight is not None:
+            self._land(flight)
+
+    def status(self) -> ExecutorStatus:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return ExecutorStatus(
+            num_running=len(scheduler.running),
+            num_waiting=scheduler.num_waiting,
+            kv_cache_utilization=1 - pool.num_free / pool.num_pages,
+            kv_cache_hit_rate=pool.hit_rate,
+            draft_overhead=self._draft_overhead,
+            captured_steps=self._launches[None],
+            uncaptured_steps={reason: count for reason, count in self._launches.items() if reason},
+        )
+
+    def _launch(self, plan: Plan, started: float) -> _Flight:
         self._num_steps += 1
         for work in plan.work:
             self._note_scheduled(work)
+        try:
+            launched = self._engine.launch(plan)
+        except Exception as error:  # it is raised again in its turn, once the step before has landed
+            return _Flight(self._num_steps, plan, started, error)
+        self._launches[plan.uncaptured] += 1
+        return _Flight(self._num_steps, plan, started, launched)
+
+    def _may_stay_in_flight(self, flight: _Flight) -> bool:
+        """Not if the host has a part in some request's next step, for which it must know the tokens."""
+        if self._args.disable_overlap_scheduler or isinstance(flight.launched, Exception):
+            return False
+        return not any(
+            request.needs_logits
+            or request.lacks_prompt_logprobs
+            or request.prediction is not None
+            or (self._host_drafter is not None and request.max_draft_len)
+            for request in (work.request for work in flight.plan.work)
+        )
+
+    def _land(self, flight: _Flight) -> None:
+        plan, started = flight.plan, max(flight.started, self._landed_at)
+        if not any(work.is_current for work in plan.work):
+            return
         before = stats.Totals.of(plan)
         try:
-            for work in self._engine.settle(self._engine.launch(plan)):
-                if work.request.completion.error is None:
-                    self._scheduler.pool.publish(work.request)
-                    self._draft_on_host(work.request)
-                    self._watch.observe(work)
-            self._learn_from(plan, time.perf_counter() - started)
+            self._settle(flight, started)
         except Exception as error:
             # Slots and pages are rewritten when they are next used, so the other requests can go on.
+            failed = [work.request for work in plan.work if work.is_current]
             logger.debug("A step failed", exc_info=True)
-            logger.error("A step failed, and with it %d request(s): %r", len(plan.work), error)
-            for work in plan.work:
-                work.request.completion.error = request_error(f"Request {work.request.id} failed in a step", error)
+            logger.error("A step failed, and with it %d request(s): %r", len(failed), error)
+            for request in failed:
+                request.completion.error = request_error(f"Request {request.id} failed in a step", error)
 
+        delivered, plan.work = stats.Totals.of(plan) - before, [work for work in plan.work if work.is_current]
         for work in plan.work:
+            work.request.completion.metrics.last_iter = flight.number
             if work.request.completion.is_finished:
                 self._retire(work.request)
-        seconds, draft_seconds = time.perf_counter() - started, self._engine.step.drafting.seconds
-        self._draft_overhead = draft_seconds / seconds
+        self._landed_at = time.perf_counter()
+        seconds = max(self._landed_at - started, plan.times.busy)
+        self._draft_overhead = plan.times.drafting / seconds
         # Statistics go out first, so that whoever sees a request finish finds its last step among them.
         if self._args.enable_iter_perf_stats or self._args.print_iter_log:
-            record = stats.step_record(self._num_steps, seconds, draft_seconds, plan, before, self._scheduler)
+            record = stats.step_record(flight.number, seconds, plan, delivered, self._scheduler)
             self._report(record | (stats.request_records(plan) if self._args.enable_iter_req_stats else {}))
         for work in plan.work:
             completion = work.request.completion
@@ -77,10 +134,20 @@ class Loop:
             if completion.is_finished or (work.request.streaming and is_due):
                 self._respond(work.request)
 
-    def status(self) -> ExecutorStatus:
-        scheduler, pool = self._scheduler, self._scheduler.pool
-        usage = 1 - pool.num_free / pool.num_pages
-        return ExecutorStatus(len(scheduler.running), scheduler.num_waiting, usage, pool.hit_rate, self._draft_overhead)
+    def _settle(self, flight: _Flight, started: float) -> None:
+        if isinstance(flight.launched, Exception):
+            raise flight.launched
+        self._engine.settle(flight.launched)
+        for work in flight.plan.work:
+            if work.is_current and work.request.completion.error is None:
+                if work.draftless:
+                    work.request.completion.draftless_steps[work.draftless] += 1
+                self._scheduler.pool.publish(work.request)
+                self._draft_on_host(work.request)
+                self._watch.observe(work)
+        # With overlap, the host's time is spread over two steps, and hidden behind the device's.
+        overlaps = not self._args.disable_overlap_scheduler
+        self._learn_from(flight.plan, flight.plan.times.busy if overlaps else time.perf_counter() - started)
 
     def _draft_on_host(self, request: Request) -> None:
         """The request's prediction comes first, then the mode's host drafter. Either replaces the device's drafts."""
@@ -103,7 +170,7 @@ class Loop:
         if self._cutoff is not None and not scheduler.is_cut_off:
             scheduler.is_cut_off = self._cutoff.is_reached(plan)
         if scheduler.planner is not None:
-            scheduler.planner.observe(plan, seconds, self._engine.step.drafting.seconds)
+            scheduler.planner.observe(plan, seconds, plan.times.drafting)
 
     def _note_scheduled(self, work: Work) -> None:
         request, metrics, pool = work.request, work.request.completion.metrics, self._scheduler.pool
@@ -111,9 +178,6 @@ class Loop:
             metrics.first_iter, metrics.first_scheduled_time = self._num_steps, time.monotonic()
             metrics.num_reused_blocks = work.residence.num_cached // pool.page_size
             metrics.num_missed_blocks = pool.pages_for(request.prompt_len) - metrics.num_reused_blocks
-        metrics.last_iter = self._num_steps
-        if work.draftless:
-            request.completion.draftless_steps[work.draftless] += 1
         metrics.num_new_allocated_blocks = max(0, len(work.residence.pages) - metrics.num_reused_blocks)
 
     def _retire(self, request: Request) -> None:

@@ -19,6 +19,14 @@ DraftlessReason = Literal[
     "turned_off",
     "last_token",
 ]
+UncapturedReason = Literal[
+    "no_graphs",  # on a CPU, or with `cuda_graph_config: null`
+    "prefill",
+    "host_logits",  # a request has logit edits, a grammar or logprobs
+    "prediction",
+    "catching_up",  # the drafter reads text that it had skipped
+    "batch_size",  # that `cuda_graph_config` leaves out
+]
 DEFAULT_PRIORITY = 0.5
 
 
@@ -93,6 +101,8 @@ class ExecutorStatus:
     kv_cache_utilization: float = 0.0
     kv_cache_hit_rate: float = 0.0
     draft_overhead: float = 0.0  # the share of that step that went on drafting
+    captured_steps: int = 0  # these two are totals
+    uncaptured_steps: Mapping[UncapturedReason, int] = field(default_factory=dict)
     stopped_because: str | None = None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+UNSTATED_CONFIDENCE = 0.7  # for a drafter that gives none; calibration finds the true share
+
 
 class Source(enum.Enum):
     DEVICE = enum.auto()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.executor.completion import Completion
@@ -14,6 +15,15 @@ from spec_exec.samplers.editor import LogitEditor
 logger = logging.getLogger(__name__)
 
 Listener = Callable[[ExecutorResponse], None]
+
+
+class Unsettled(NamedTuple):
+    """Bounds on what a step in flight does for a request."""
+
+    least_cached: int  # positions that it adds to the target's cache
+    most_tokens: int  # 0 in the middle of a prompt, and else it yields at least one
+    draft_lag: int  # at most, afterwards
+    draft_len: int
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +42,27 @@ class Residence:
     num_drafts: int = 0  # ready for the next step; once it is scheduled, those that it verifies
     proposal: Proposal | None = None  # those drafts, and any that were cut
     why_no_drafts: DraftlessReason = "no_match"
+    unsettled: Unsettled | None = None  # for the scheduler: the fields above do not show that step yet
+    num_spare_drafts: int = 0  # past `num_drafts`: the planner pays for no row for them, but the device may find one
+
+    @property
+    def next_start(self) -> int:
+        """At least."""
+        return self.num_cached + (self.unsettled.least_cached if self.unsettled else 0)
+
+    @property
+    def most_new_tokens(self) -> int:
+        """That the host has yet to hear of."""
+        return self.unsettled.most_tokens if self.unsettled else 0
+
+    @property
+    def has_prompt_left(self) -> bool:
+        return self.is_prefilling and not self.most_new_tokens
+
+    @property
+    def draft_lag(self) -> int:
+        """By how many positions the drafter's cache is behind the target's; below 0 if it has seen the anchor."""
+        return self.unsettled.draft_lag if self.unsettled else self.num_cached - self.num_draft_cached
 
     @property
     def host_drafts(self) -> list[int] | None:
@@ -44,6 +75,7 @@ class Residence:
     def cut_drafts(self, count: int, reason: DraftlessReason) -> None:
         if count < self.num_drafts:
             self.num_drafts, self.why_no_drafts = count, reason
+        self.num_spare_drafts = min(self.num_spare_drafts, count - self.num_drafts)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -78,6 +110,11 @@ class Request:
         if self.residence is None:
             raise RuntimeError(f"request {self.id} is not running")
         return self.residence
+
+    @property
+    def least_tokens(self) -> int:
+        """Its length at the start of the next step, at least."""
+        return len(self.tokens) + (self.running.most_new_tokens > 0)
 
     @property
     def num_predicted(self) -> int:

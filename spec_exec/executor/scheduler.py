@@ -63,10 +63,16 @@ class Scheduler:
             self._free_slots.append(held.slot)
             self._on_release(held.slot)
 
-    def schedule(self) -> Plan:
+    def schedule(self, in_flight: Plan | None = None) -> Plan:
+        """The plan holds whatever the outcome of the step `in_flight`. It is empty if all must wait for that step."""
         plan = Plan()
+        self._foresee(in_flight)
         self._grow_or_preempt(plan)
-        decoding = [request for request in self.running if not request.running.is_prefilling]
+        decoding = [
+            request
+            for request in self.running
+            if not request.running.has_prompt_left and request.least_tokens < request.max_len
+        ]
         self._limit_drafts(decoding)
         arrival = self._next_to_admit()
         if self.planner is not None:
@@ -74,7 +80,7 @@ class Scheduler:
         budget = self._budget - sum(1 + request.running.num_drafts for request in decoding)
 
         for request in self.running:
-            if request.running.is_prefilling and budget > 0:
+            if request.running.has_prompt_left and budget > 0:
                 budget -= self._add_chunk(plan, request, budget)
         while budget > 0 and not plan.num_preempted and arrival and self._admit(arrival, budget):
             plan.num_admitted += 1
@@ -84,10 +90,7 @@ class Scheduler:
         if plan.num_admitted:
             self._limit_drafts(decoding)
         for request in decoding:
-            held, rows = request.running, 1 + request.running.num_drafts
-            reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
-            plan.work.append(Work(request, held, held.num_cached, rows, rows, False, held.proposal, reason))
-            held.why_no_drafts = "no_match"
+            self._add_decode(plan, request)
         if self.drafting.on_device:
             self._plan_drafting(plan)
         return plan
@@ -95,10 +98,20 @@ class Scheduler:
     def _rank(self, request: Request) -> tuple[float, int]:
         return -request.priority if self._by_priority else 0, request.id
 
-    def _pages_for_step(self, request: Request, num_drafts: int) -> int:
+    def _foresee(self, in_flight: Plan | None) -> None:
+        for request in self.running:
+            request.running.unsettled, request.running.num_spare_drafts = None, 0
+        for work in in_flight.work if in_flight else ():
+            if work.is_current:
+                held = work.residence
+                held.unsettled = work.foresee()
+                depth = min(work.draft_len, work.request.useful_drafts(work.request.least_tokens))
+                held.num_drafts = depth and (self.drafting.tree_nodes or depth)
+
+    def _pages_for_step(self, request: Request, num_further: int) -> int:
         """Enough for the case that every draft is accepted, and the drafter goes on from there."""
         drafts_again = request.max_draft_len > 0 or not self.drafting.may_lag
-        length = len(request.tokens) + num_drafts + self.drafting.width * drafts_again
+        length = len(request.tokens) + num_further + self.drafting.width * drafts_again
         return min(self.pool.pages_for(length), self._most_pages(request))
 
     def _most_pages(self, request: Request) -> int:
@@ -107,7 +120,7 @@ class Scheduler:
     def _grow_or_preempt(self, plan: Plan) -> None:
         for request in list(self.running):
             while (held := request.residence) is not None:
-                missing = self._pages_for_step(request, held.num_drafts) - len(held.pages)
+                missing = self._pages_for_step(request, held.most_new_tokens + held.num_drafts) - len(held.pages)
                 if missing <= self.pool.num_free:
                     held.pages += self.pool.allocate(missing)
                     break
@@ -129,8 +142,8 @@ class Scheduler:
 
     def _thin_drafts(self, planner: Planner, decoding: list[Request], arrival: _Arrival | None) -> None:
         """Comes before prompts get their rows, so that they can have those that drafts give up."""
-        prompts = (request for request in self.running if request.running.is_prefilling)
-        prompt_rows = sum(len(request.tokens) - request.running.num_cached for request in prompts)
+        prompts = (request for request in self.running if request.running.has_prompt_left)
+        prompt_rows = sum(len(request.tokens) - request.running.next_start for request in prompts)
         num_arriving = 0
         if arrival is not None:
             first, prefix = arrival
@@ -139,19 +152,30 @@ class Scheduler:
             num_arriving = min(self.num_waiting, len(self._free_slots), room)
         planner.survey(self.running, num_arriving)
         for request, count in zip(decoding, planner.choose_rows(decoding, min(prompt_rows, self._budget)), strict=True):
-            request.running.cut_drafts(count, "unlikely_drafts")
+            held, num_spare = request.running, request.running.num_drafts - count
+            held.cut_drafts(count, "unlikely_drafts")
+            held.num_spare_drafts = num_spare
 
     def _why_draftless(self, request: Request) -> DraftlessReason:
-        if not request.useful_drafts(len(request.tokens)):
+        if not request.useful_drafts(request.least_tokens):
             return "last_token" if request.max_draft_len else "turned_off"
         if not self.allowed_draft_len:
             return "cut_off" if self.is_cut_off else "schedule"
         return request.running.why_no_drafts
 
+    def _add_decode(self, plan: Plan, request: Request) -> None:
+        held, rows = request.running, 1 + request.running.num_drafts
+        reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
+        plan.work.append(work := Work(request, held, held.next_start, rows, rows, False, held.proposal, reason))
+        if held.unsettled is not None:
+            least = 1 + self.planner.least_drafts(request) if self.planner else rows
+            work.row_range = range(least, rows + held.num_spare_drafts + 1)
+        held.why_no_drafts = "no_match"
+
     def _add_chunk(self, plan: Plan, request: Request, budget: int) -> int:
         held = request.running
-        rows = min(left := len(request.tokens) - held.num_cached, budget)
-        plan.work.append(Work(request, held, held.num_cached, rows, num_logits=int(rows == left), is_context=True))
+        rows = min(left := len(request.tokens) - held.next_start, budget)
+        plan.work.append(Work(request, held, held.next_start, rows, num_logits=int(rows == left), is_context=True))
         return rows
 
     def _next_to_admit(self) -> _Arrival | None:
@@ -161,7 +185,7 @@ class Scheduler:
         if not self._queue or not self._free_slots:
             return None
         is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
-        if is_static and not all(request.running.is_prefilling for request in self.running):
+        if is_static and not all(request.running.has_prompt_left for request in self.running):
             return None
         pool, request = self.pool, self._waiting[self._queue[0][1]]
         prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
@@ -200,17 +224,17 @@ class Scheduler:
         spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else
         for work in plan.work:
             request, held = work.request, work.residence
-            draft_len = work.max_draft_len = min(allowed, request.useful_drafts(len(request.tokens) + 1))
+            draft_len = work.max_draft_len = min(allowed, request.useful_drafts(request.least_tokens + 1))
             if self.planner is not None:
                 draft_len = self.planner.choose_depth(request, draft_len)
             is_current = work.num_logits > 0
             if not self.drafting.may_lag:
-                keeps_one_path = self.drafting.is_tree and not (work.is_context or held.host_drafts)
+                keeps_one_path = self.drafting.tree_nodes and not (work.is_context or held.host_drafts)
                 work.num_ingest_rows = (
                     min(work.num_rows, request.max_draft_len + 1) if keeps_one_path else work.num_rows
                 )
             elif draft_len > 0:
-                unseen = max(1, held.num_cached + work.num_rows + is_current - held.num_draft_cached)
+                unseen = max(1, held.draft_lag + work.num_rows + is_current)
                 work.num_ingest_rows = min(unseen, work.num_rows + 1 + spare_rows)
                 spare_rows -= max(0, work.num_ingest_rows - work.num_rows - 1)
                 is_current &= work.num_ingest_rows == unseen

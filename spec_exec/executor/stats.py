@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 import psutil
+import torch
 
 from spec_exec.executor.plan import Plan, Work
 from spec_exec.executor.scheduler import Scheduler
@@ -28,16 +29,16 @@ class Totals:
             accepted=sum(completion.num_accepted for completion in completions),
         )
 
+    def __sub__(self, other: "Totals") -> "Totals":
+        return Totals(self.tokens - other.tokens, self.drafted - other.drafted, self.accepted - other.accepted)
 
-def step_record(
-    index: int, seconds: float, draft_seconds: float, plan: Plan, before: Totals, scheduler: Scheduler
-) -> dict[str, Any]:
-    after, pool = Totals.of(plan), scheduler.pool
+
+def step_record(index: int, seconds: float, plan: Plan, delivered: Totals, scheduler: Scheduler) -> dict[str, Any]:
+    pool, draft_seconds, accepted = scheduler.pool, plan.times.drafting, delivered.accepted
     context = [work for work in plan.work if work.is_context]
     num_generating = len(plan.work) - len(context)
     num_with_drafts = sum(work.num_drafts > 0 for work in plan.work)
     num_completed = sum(work.request.completion.is_finished for work in plan.work)
-    accepted = after.accepted - before.accepted
     return {
         "timestamp": datetime.now().astimezone().isoformat(),
         "iter": index,
@@ -48,7 +49,13 @@ def step_record(
         "numCompletedRequests": num_completed,
         "maxNumActiveRequests": scheduler.num_slots,
         "cpuMemUsage": psutil.Process().memory_info().rss,
-        "gpuMemUsage": 0,
+        "gpuMemUsage": torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0,
+        "deviceStats": {
+            "captured": plan.uncaptured is None,
+            "uncapturedReason": plan.uncaptured,
+            "busyMS": plan.times.busy * 1000,
+            "idleMS": plan.times.idle * 1000,
+        },
         "inflightBatchingStats": {
             "numScheduledRequests": len(plan.work),
             "numScheduledTokens": sum(work.num_rows for work in plan.work),
@@ -57,10 +64,10 @@ def step_record(
             "numPausedRequests": plan.num_preempted,
             "numCtxTokens": sum(work.num_rows for work in context),
             "microBatchId": 0,
-            "avgNumDecodedTokensPerIter": (after.tokens - before.tokens) / (num_generating or 1),
+            "avgNumDecodedTokensPerIter": delivered.tokens / (num_generating or 1),
         },
         "specDecodingStats": {
-            "numDraftTokens": after.drafted - before.drafted,
+            "numDraftTokens": delivered.drafted,
             "numAcceptedTokens": accepted,
             "numRequestsWithDraftTokens": num_with_drafts,
             "acceptanceLength": 1 + accepted / num_with_drafts if num_with_drafts else 0.0,

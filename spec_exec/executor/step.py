@@ -4,39 +4,21 @@ Its shapes depend on the `Bucket` alone. It reads nothing back and takes no bran
 holds for every later step of the same bucket, and a GPU can replay it as one graph.
 """
 
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spec_exec.kernels import KvCache, Ragged
+from spec_exec.executor.bucket import Bucket, StepInputs
+from spec_exec.executor.ledger import DraftLedger
+from spec_exec.kernels import Kernels, KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Target
 from spec_exec.models.tree import Tree
 from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
-
-
-class Bucket(NamedTuple):
-    """Sizes that the host fixes before launch. Each may be above what the inputs use; the rest is padding."""
-
-    num_rows: int
-    num_logits: int
-    num_pages: int  # of the longest request
-    num_ingest_rows: int
-    draft_len: int
-    max_predicted: int = 0  # the most drafts that a request has from its prediction
-
-
-class StepInputs(NamedTuple):
-    slots: Tensor  # [requests]
-    num_rows: Tensor  # [requests]
-    draft_slots: Tensor  # [drafting requests]; the same as `slots` for a drafter with taps
-    num_ingest_rows: Tensor  # [drafting requests]
-    draft_lens: Tensor  # [drafting requests]
 
 
 class Drafted(NamedTuple):
@@ -51,19 +33,17 @@ class StepOutputs(NamedTuple):
     counts: Tensor  # [requests]
     paths: Tensor | None  # like `tokens`: the nodes of a tree that yielded them
     drafted: Drafted | None
+    num_rows: Tensor  # [requests]
+    clock: Tensor  # the device's, at the start, before drafting, and at the end
 
 
 HostPass = Callable[[Tensor, Tensor], None]
 """Reads all rows' hidden states, and edits the logits in place. A step that is given one cannot be a graph."""
 
 
-@dataclass
-class Stopwatch:
-    seconds: float = 0.0
-
-
 @dataclass(frozen=True)
 class Step:
+    kernels: Kernels
     state: SlotState
     sampler: SpecSampler
     target: Target
@@ -72,13 +52,14 @@ class Step:
     drafter: Drafter[Any] | None
     draft_caches: Sequence[KvCache]
     page_state: Tensor
-    drafting: Stopwatch = field(default_factory=Stopwatch)  # of the last step
+    ledger: DraftLedger | None  # with the overlap scheduler
 
     def __call__(
-        self, bucket: Bucket, inputs: StepInputs, host: HostPass | None = None, go_on: GoOn | None = None
+        self, bucket: Bucket, inputs: StepInputs[Tensor], host: HostPass | None = None, go_on: GoOn | None = None
     ) -> StepOutputs:
-        state, slots = self.state, inputs.slots
-        sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(inputs.num_rows, bucket.num_rows)
+        state, slots, started = self.state, inputs.slots, self.kernels.clock()
+        num_rows = self.ledger.take_rows(inputs, bucket.num_rows) if self.ledger else inputs.num_rows
+        sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(num_rows, bucket.num_rows)
         start, anchors = state.num_cached[slots], state.num_tokens[slots] - 1
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
@@ -98,15 +79,15 @@ class Step:
             self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
 
-        started, drafted = time.perf_counter(), None
+        committed, drafted = self.kernels.clock(), None
         if self.drafter is not None and bucket.num_ingest_rows:
-            unseen, taps = Ragged.of(inputs.num_ingest_rows, bucket.num_ingest_rows), forward.taps
-            if taps and sampled.path is not None:
-                along_path = _rows_along(sampled.path, rows, anchors - start, unseen)
-                taps = tuple(tap[along_path] for tap in taps)
-            drafted = self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, start, taps, go_on))
-        self.drafting.seconds = time.perf_counter() - started
-        return StepOutputs(sampled.tokens, sampled.counts, sampled.path, drafted)
+            first, unseen = self._unseen_rows(bucket, inputs, start)
+            if taps := forward.taps:
+                kept = _rows_along(sampled.path, rows, anchors - start, unseen)
+                taps = tuple(tap[kept] for tap in taps)
+            drafted = self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, first, taps, go_on))
+        clock = torch.stack([started, committed, self.kernels.clock()])
+        return StepOutputs(sampled.tokens, sampled.counts, sampled.path, drafted, num_rows, clock)
 
     def _logits(self, bucket: Bucket, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
         """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
@@ -132,27 +113,34 @@ class Step:
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
         self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
+    def _unseen_rows(self, bucket: Bucket, inputs: StepInputs[Tensor], first_row: Tensor) -> tuple[Tensor, Ragged]:
+        """Where they start, too. With taps, they are the target's own less the rejected; without, up to the anchor."""
+        state, slots = self.state, inputs.draft_slots
+        if self.needs.taps:
+            start, end = first_row, state.num_cached[slots]
+        else:
+            start, end = state.num_draft_cached[slots], state.num_tokens[slots]
+        return start, Ragged.of(torch.minimum(end - start, inputs.num_ingest_rows), bucket.num_ingest_rows)
+
     def _draft_batch(
         self,
         bucket: Bucket,
-        inputs: StepInputs,
+        inputs: StepInputs[Tensor],
         rows: Ragged,
-        first_row: Tensor,
+        start: Tensor,
         taps: tuple[Tensor, ...],
         go_on: GoOn | None,
     ) -> DraftBatch:
         state, slots = self.state, inputs.draft_slots
         sequences, num_tokens = Sequences.select(state, slots, bucket.num_pages), state.num_tokens[slots]
-        # With taps, the rows are the target's own, less the rejected. Without, they run up to the anchor.
-        start, end = (first_row, state.num_cached[slots]) if taps else (state.num_draft_cached[slots], num_tokens)
-        end = torch.minimum(end, start + rows.lengths)
+        end = start + rows.lengths
         return DraftBatch(
             sequences=sequences,
             rows=sequences.stored_rows(rows, start, end),
             taps=taps,
             start=start,
             end=end,
-            last_rows=rows.last_rows(end - start),
+            last_rows=rows.last_rows(rows.lengths),
             anchors=num_tokens - 1,
             draft_len=bucket.draft_len,
             draft_lens=torch.minimum(inputs.draft_lens, state.max_len[slots] - num_tokens - 1).clamp(min=0),
@@ -172,13 +160,17 @@ class Step:
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
         self.sampler.record_draft_probs(slots, drafts.probs)
+        if self.ledger is not None:
+            self.ledger.record(slots, drafts)
         if drafts.parents is not None:
             state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
         state.num_draft_cached[slots] = end = batch.end if drafts.num_cached is None else batch.end + drafts.num_cached
-        return Drafted(end, drafts)
+        return Drafted(end, drafts._replace(probs=None, num_cached=None))  # the host has no use for those
 
 
-def _rows_along(path: Tensor, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:
+def _rows_along(path: Tensor | None, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:
     """For each `kept` row, which of the target's `rows` it was: the same up to the anchor, then a node of the path."""
+    if path is None:
+        return rows.row(kept.sequence, kept.offset)
     depths = (kept.offset - skipped[kept.sequence]).clamp(0, path.shape[1] - 1)
     return rows.row(kept.sequence, kept.offset - depths + path[kept.sequence, depths])

@@ -1,8 +1,10 @@
 """What a back end computes. `reference.py` states each operation in plain torch.
 
-Rows are tokens. Activations are float32 `[rows, features]` and indices are int64.
+Rows are tokens. Activations are float32 `[rows, features]` and indices are int64. Only queries, the result of
+attention and that of a gated product may be narrower, since nothing but another kernel reads them.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.kernels import philox, walks
 from spec_exec.kernels.memory import lazy_zeros
 
 
@@ -69,9 +72,6 @@ class KvShape:
     def value_dim(self) -> int:
         return self.latent_dim or self.head_dim
 
-    def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return self.num_heads * (self.head_dim + self.value_dim) * dtype.itemsize
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KvCache:
@@ -94,7 +94,7 @@ class TreeMask:
 
 @dataclass(frozen=True, slots=True)
 class AttentionLayout:
-    """Where each row writes its key and value, and which keys it sees. A sequence's rows are adjacent.
+    """Where each row writes its key and value, and which keys it sees. Rows are in order of their sequence.
 
     `key_end` gives the kind of mask: one past the row's own index is causal, and the end of its block is
     bidirectional. A padding row has `write_slots` -1 and `key_end` 0; it writes nothing and yields zeros.
@@ -140,7 +140,16 @@ class Kernels(ABC):
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Storage for state that lasts across steps."""
-        return lazy_zeros(shape, dtype)
+        if self.device.type == "cpu":
+            return lazy_zeros(shape, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def clock(self) -> Tensor:
+        """Nanoseconds, read when the device gets this far. A captured graph reads it anew at each replay."""
+        return torch.full((), time.perf_counter_ns(), device=self.device)
+
+    def kv_bytes_per_token(self, shape: KvShape) -> int:
+        return shape.num_heads * (shape.head_dim + shape.value_dim) * self.dtype.itemsize
 
     @abstractmethod
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -232,3 +241,22 @@ class Kernels(ABC):
 
         At the row's temperature, it says how clearly a draw was won. It is 0 if the logits have no finite maximum.
         """
+
+    def gumbel_at(self, seeds: Tensor, offsets: Tensor, tokens: Tensor) -> Tensor:
+        """That noise itself, for `[rows, count]` tokens."""
+        return philox.gumbel_at(seeds, offsets, tokens)
+
+    def uniform(self, seeds: Tensor, offsets: Tensor) -> Tensor:
+        """As `philox.uniform`."""
+        return philox.uniform(seeds, offsets)
+
+    def count_matches(self, drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> Tensor:
+        """`[requests]`: how many leading `drafts` equal `tokens`, which is `[requests, drafts + 1]`."""
+        return walks.count_matches(drafts, tokens, num_drafts)
+
+    def walk_tree(self, parents: Tensor, drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> tuple[Tensor, Tensor]:
+        """The longest path on which each draft is the token that its parent yields; `parents` is like `tokens`.
+
+        Returns the path's nodes by depth, in that shape too, and its number of drafts.
+        """
+        return walks.walk_tree(parents, drafts, tokens, num_drafts)

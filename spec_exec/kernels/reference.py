@@ -23,15 +23,14 @@ from spec_exec.kernels.interface import (
     Router,
     WeightBank,
 )
-from spec_exec.kernels.memory import lazy_zeros
 
 
 class ReferenceKernels(Kernels):
     name = "reference"
     supports_int8 = False
 
-    def __init__(self, dtype: torch.dtype, num_threads: int) -> None:
-        self.device = torch.device("cpu")
+    def __init__(self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> None:
+        self.device = device or torch.device("cpu")
         self.dtype = dtype
         self.torch_threads = num_threads
 
@@ -43,20 +42,22 @@ class ReferenceKernels(Kernels):
     ) -> LinearWeight:
         if int8:
             raise ValueError("the reference kernels have no int8 weights")
-        data, bias = weight.to(self.dtype, copy=True), None if bias is None else bias.to(torch.float32, copy=True)
+        data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
 
     def pack_bank(
         self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
     ) -> WeightBank:
-        each = [self.pack(read(index), gated=gated, int8=int8) for index in range(count)]
-        return WeightBank(
-            torch.stack([one.data for one in each]), None, each[0].in_features, each[0].out_features, gated
-        )
+        first = self.pack(read(0), gated=gated, int8=int8)
+        data = first.data.new_empty(count, *first.data.shape)
+        for index, matrix in enumerate(data):
+            matrix.copy_(read(index) if index else first.data)
+        return WeightBank(data, None, first.in_features, first.out_features, gated)
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         size = (num_pages * page_size + 1, shape.num_heads)  # padding rows write to the last slot
-        keys, values = (lazy_zeros((*size, dim), self.dtype) for dim in (shape.head_dim, shape.value_dim))
+        keys, values = (self.zeros((*size, dim), self.dtype) for dim in (shape.head_dim, shape.value_dim))
         return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
-from spec_exec.kernels import AttentionLayout, KvCache, KvShape, Norm
+from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, Norm
 from spec_exec.models.loading import WeightLoader
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
@@ -22,6 +22,16 @@ def _rope_order(spec: DecoderSpec) -> Tensor:
     """The kernels turn halves, not adjacent pairs. Permuting queries and keys alike changes no score."""
     features = torch.arange(spec.head_dim)
     return features.view(-1, 2).T.flatten() if spec.rope_interleaved else features
+
+
+class Rope:
+    """Makes the cosines and sines that all layers of a pass share."""
+
+    def __init__(self, kernels: Kernels, spec: DecoderSpec) -> None:
+        self.kernels, self.inv_freq, self.scale = kernels, spec.rope_inv_freq.to(kernels.device), spec.rope_scale
+
+    def __call__(self, layout: AttentionLayout) -> Tensor:
+        return self.kernels.rotary(layout.positions, self.inv_freq, self.scale)
 
 
 class QkvProjection:

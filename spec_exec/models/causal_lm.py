@@ -11,7 +11,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, LinearWeight
-from spec_exec.models.attention import kv_shape
+from spec_exec.models.attention import Rope, kv_shape
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
@@ -42,7 +42,7 @@ class CausalLM(Target):
             layers = [DecoderLayer(load, spec, index) for index in bar]
         load.weights.skip(*(f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)))
         load.weights.check_all_read()
-        self._run_layers = kernels.fuse(partial(_run_layers, kernels, spec, layers))
+        self._run_layers = kernels.fuse(partial(_run_layers, Rope(kernels, spec), layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
         hidden, *tapped = self._run_layers(self.embed(batch.tokens), batch.layout, tuple(caches), tuple(taps))
@@ -79,8 +79,7 @@ class CausalLM(Target):
 
 
 def _run_layers(
-    kernels: Kernels,
-    spec: DecoderSpec,
+    rope: Rope,
     layers: Sequence[DecoderLayer],
     x: Tensor,
     layout: AttentionLayout,
@@ -88,7 +87,7 @@ def _run_layers(
     taps: Sequence[int],
 ) -> tuple[Tensor, ...]:
     """The last layer's output, then the taps."""
-    rotary, tapped = kernels.rotary(layout.positions, spec.rope_inv_freq, spec.rope_scale), {0: x}
+    rotary, tapped = rope(layout), {0: x}
     for depth, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
         x = layer(x, rotary, cache, layout)
         if depth in taps:

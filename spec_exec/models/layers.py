@@ -39,7 +39,7 @@ class MixtureOfExperts:
         self.router = experts.router
         if self.router.sigmoid:
             bias = load.weights.read_vector(f"{name}.gate.e_score_correction_bias", count)
-            self.router = replace(self.router, bias=bias)
+            self.router = replace(self.router, bias=bias.to(load.kernels.device))
         self.gate_up = pack(count, lambda index: read(index, ("gate", "up"), size, hidden), gated=True, int8=load.int8)
         self.down = pack(count, lambda index: read(index, ("down",), hidden, size), int8=load.int8)
         self.shared = Mlp(load, f"{name}.shared_experts", spec, experts.shared_size) if experts.shared_size else None

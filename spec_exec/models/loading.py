@@ -25,7 +25,7 @@ class WeightLoader:
 
     def norm(self, name: str, size: int, order: Tensor | None = None) -> Norm:
         gain = self.weights.read_vector(f"{name}.weight", size)
-        return Norm(gain if order is None else gain[order], self.norm_eps)
+        return Norm((gain if order is None else gain[order]).to(self.kernels.device), self.norm_eps)
 
     def linear(
         self,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from spec_exec.kernels import AttentionLayout, TreeMask
+from spec_exec.kernels.walks import ancestors_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,11 +17,7 @@ class Tree:
 
     @classmethod
     def of(cls, parents: Tensor) -> Self:
-        requests, nodes = parents.shape
-        ancestors, jumps = torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(requests, -1, -1), parents
-        for _ in range((nodes - 1).bit_length()):  # each round doubles the generations that are known
-            ancestors = ancestors | ancestors.gather(1, jumps[..., None].expand(-1, -1, nodes))
-            jumps = jumps.gather(1, jumps)
+        ancestors = ancestors_of(parents)
         return cls(parents, ancestors, ancestors.sum(-1) - 1)
 
     def arrange(self, layout: AttentionLayout, anchors: Tensor) -> AttentionLayout:

@@ -26,6 +26,7 @@ _LABELLED_COUNTERS = {
     "trtllm_spec_decode_drafted_tokens": ("Steps that drafted this deep", "token_position"),
     "trtllm_spec_decode_accepted_tokens": ("Steps that accepted a draft this deep", "token_position"),
     "trtllm_spec_decode_draftless_steps": ("Steps that decoded without a draft", "reason"),
+    "trtllm_executor_steps": ("Steps: `captured`, or why they were not a CUDA graph", "launch"),
     "vllm:spec_decode_num_accepted_tokens_per_pos": ("Steps that accepted a draft this deep", "position"),
 }
 _HISTOGRAMS = {
@@ -50,6 +51,7 @@ class Metrics:
         args, self._executor, self._labels = executor.args, executor, (model_name, "pytorch")
         self._records: deque[dict[str, Any]] = deque(maxlen=args.perf_metrics_max_requests * args.return_perf_metrics)
         self._tokens = self._steps = self._spec_steps = self._accepted = 0
+        self._launches: dict[str, int] = {}  # as of the last scrape
         self._registry = registry = CollectorRegistry()
         self._counters = {
             name: Counter(name, text, _LABELS, registry=registry).labels(*self._labels)
@@ -122,6 +124,9 @@ class Metrics:
         }
         for name, value in values.items():
             self._gauges[name].set(value)
+        for launch, total in ("captured", status.captured_steps), *status.uncaptured_steps.items():
+            self._count("trtllm_executor_steps", launch, total - self._launches.get(launch, 0))
+            self._launches[launch] = total
         return generate_latest(self._registry)
 
     def take_records(self) -> list[dict[str, Any]]:

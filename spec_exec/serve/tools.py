@@ -6,7 +6,7 @@ from typing import Any
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
-from spec_exec.samplers.grammar import lark_json, lark_literal, lark_tagged
+from spec_exec.samplers.grammar_compiler import lark_json, lark_literal, lark_tagged
 from spec_exec.serve.parsers import CALL_END, CALL_START, HermesParser, Llama3Parser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Function, NamedTool
 

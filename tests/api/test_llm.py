@@ -26,7 +26,7 @@ def test_a_tensorrt_llm_script_runs_with_its_import_changed(caplog):
     outputs = llm.generate(prompts, SamplingParams(temperature=0.8, top_p=0.95))
     assert [output.prompt for output in outputs] == prompts
     assert all(0 < output.outputs[0].length <= 32 for output in outputs)
-    assert "cuda_graph_config, disable_overlap_scheduler" in caplog.text
+    assert "cuda_graph_config has no effect on a CPU" in caplog.text
 
 
 def test_both_import_paths_give_the_same_names():

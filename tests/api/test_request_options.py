@@ -11,8 +11,9 @@ import torch
 from transformers import NoBadWordsLogitsProcessor, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spec_exec import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
+from spec_exec.executor.host_rows import HostRows
 
-from probes import assert_all_pages_free, before_each_step, ids, parts
+from probes import assert_all_pages_free, before_each_step, ids
 from tiny_models import PROMPTS, TARGET, copy_model, oracle, self_drafting
 
 PROMPT = "the tea and the café"
@@ -314,12 +315,9 @@ def test_the_checkpoints_sampling_defaults_are_opt_in(make_llm, random_model, tm
     assert run(following, temperature=0, repetition_penalty=1).text == run(ignoring, seed=1).text
 
 
-def test_a_step_without_such_options_never_visits_the_host(make_llm):
-    llm, graphable = make_llm(speculative_config=self_drafting()), []
-    engine = parts(llm).engine
-    engine.run = lambda *args: graphable.append(True) or engine.step(*args)
-    run(llm, PROMPTS[0], logprobs=0)
-    assert not graphable
-    assert llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=1, prediction=[1])).decoding_iter == len(
-        graphable
-    )
+def test_a_step_without_such_options_never_visits_the_host(make_llm, monkeypatch):
+    llm, visits = make_llm(speculative_config=self_drafting()), []
+    monkeypatch.setattr(HostRows, "__call__", lambda *_: visits.append(True))
+    llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=1, prediction=[1]))
+    assert not visits
+    assert llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=2)).decoding_iter == len(visits)

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from spec_exec.bench.machine import Bandwidth
-from spec_exec.samplers import acceptance
+from spec_exec.kernels import walks
 
 from serving import serving
 from tiny_models import DATA, TARGET, copy_model, self_drafting, with_chat_template
@@ -52,7 +52,7 @@ def test_plain_decoding_does_not_pay_for_a_drafter_that_never_rests(run):
 
 
 def test_it_notices_other_tokens(run, random_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(acceptance, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
+    monkeypatch.setattr(walks, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
     (tmp_path / "sa.yaml").write_text("speculative_config: {decoding_type: SA, adaptive: false}")
     _, _, results = run(random_model, "--config", tmp_path / "sa.yaml", "--num-prompts", 2)
     assert results["speculative", 1]["identical"] == 0

@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from spec_exec.samplers import acceptance
+from spec_exec.kernels import walks
 
 from tiny_models import TARGET, copy_model
 
@@ -34,7 +34,7 @@ def test_compare(run, drafter, sampling):
 
 
 def test_compare_notices_a_broken_promise(run, random_model, monkeypatch):
-    monkeypatch.setattr(acceptance, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
+    monkeypatch.setattr(walks, "count_matches", lambda drafts, tokens, num_drafts: num_drafts.clamp(min=0))
     config = random_model.parent / "sa.yaml"
     config.write_text("speculative_config: {decoding_type: SA, adaptive: false}")
     code, _, err = run(random_model, "--config", config, "--prompt", "the tea", "--compare")

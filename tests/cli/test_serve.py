@@ -192,9 +192,9 @@ def test_older_keys_the_environment_and_precedence(start, monkeypatch):
 
 def test_all_tuning_keys_share_one_notice(start):
     top = (
-        "cuda_graph_config moe_expert_parallel_size moe_tensor_parallel_size gpus_per_node moe_config "
+        "moe_expert_parallel_size moe_tensor_parallel_size gpus_per_node moe_config "
         "enable_attention_dp enable_lm_head_tp_in_adp attention_dp_config num_postprocess_workers "
-        "disable_overlap_scheduler allreduce_strategy "
+        "allreduce_strategy "
         "attn_backend enable_autotuner enable_min_latency torch_compile_config prefill_cuda_graph_backend "
         "prefill_capture_num_tokens nvfp4_gemm_config use_cute_dsl_blockscaling_mm batch_wait_timeout_ms "
         "batch_wait_timeout_iters batch_wait_max_tokens_ratio garbage_collection_gen0_threshold sampler_type "

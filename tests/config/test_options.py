@@ -77,9 +77,9 @@ def test_all_problems_are_reported_together():
 
 
 def test_tuning_keys_get_one_notice_and_null_is_the_default(caplog):
-    args = LlmArgs(model="m", cuda_graph_config={}, moe_config={}, max_batch_size=None, dtype=torch.float16)
+    args = LlmArgs(model="m", attn_backend="x", moe_config={}, max_batch_size=None, dtype=torch.float16)
     assert (args.max_batch_size, args.dtype) == (64, "float16")
-    assert caplog.messages == ["These TensorRT-LLM tuning options have no effect here: cuda_graph_config, moe_config."]
+    assert caplog.messages == ["These TensorRT-LLM tuning options have no effect here: attn_backend, moe_config."]
 
 
 @pytest.mark.parametrize(

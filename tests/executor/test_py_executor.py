@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spec_exec import ConfigError, ExecutorRequest, LlmArgs, PyExecutor, RequestError, SamplingParams, host
+from spec_exec import ConfigError, ExecutorRequest, LlmArgs, PyExecutor, RequestError, SamplingParams
 from spec_exec.executor.capacity import plan_capacity
 
 from probes import assert_all_pages_free, before_each_step, ids, parts
@@ -91,7 +91,7 @@ def test_non_finite_logits_fail_one_request_and_poison_no_page(make_llm, tmp_pat
         ({"free_gpu_memory_fraction": 0.1}, 64, (61_184, 8192)),
     ],
 )
-def test_the_size_of_the_pool(monkeypatch, cache, available, expected):
-    monkeypatch.setattr(host, "available_memory", lambda: available << 30)
-    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, 4 << 30, (1 << 30) // 10_240 * 32, 0)
+def test_the_size_of_the_pool(cache, available, expected):
+    spare = int((available - 4.25) * 2**30)
+    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, spare, (1 << 30) // 10_240 * 32, 0)
     assert (capacity.num_pages * 32, capacity.max_seq_len) == expected

@@ -82,12 +82,13 @@ def random_request(rng, shared):
     return prompt, params
 
 
-def check_one(seed, baselines, cases):
+def check_one(seed, baselines, cases, overlap):
     rng, seen = random.Random(seed), Counter()
     (model, speculation), dtype = cases[seed % len(cases)], rng.choice(["auto", "auto", "float32", "float16"])
     baseline = baselines[model, dtype]
     options = {
         "speculative_config": speculation and vary(rng, speculation),
+        "disable_overlap_scheduler": not overlap,
         "max_batch_size": rng.choice([1, 3, 16]),
         "max_num_tokens": rng.choice([3, 11, 32, 256]),
         "num_threads": rng.choice([1, 2, 3]),
@@ -122,9 +123,18 @@ def check_one(seed, baselines, cases):
 
 
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 1000), marks=pytest.mark.slow)], ids=str)
-def test_tokens_always_equal_plain_decoding(seeds, baselines, cases):
-    seen = sum((check_one(seed, baselines, cases) for seed in seeds), Counter())
+@pytest.mark.parametrize(
+    ("seeds", "overlap"),
+    [
+        (range(50), False),
+        (range(1000, 1030), True),
+        pytest.param(range(50, 1000), False, marks=pytest.mark.slow),
+        pytest.param(range(1030, 1500), True, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_tokens_always_equal_plain_decoding(seeds, overlap, baselines, cases):
+    seen = sum((check_one(seed, baselines, cases, overlap) for seed in seeds), Counter())
     assert all(
         seen[event] >= len(seeds) / 10
         for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")

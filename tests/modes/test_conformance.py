@@ -6,11 +6,10 @@ from torch.testing import assert_close
 
 from spec_exec import SamplingParams
 
-from conformance import TRACES, altered, pair
+from conformance import TRACES, altered, assert_same_rounds, pair
 from probes import accept_length, ids, record_draft_logits, record_drafts, record_state
 
 PARAMS = SamplingParams(max_tokens=100)
-NEAR_TIE = 1e-3
 
 
 def check_trace(make_llm, name, batched, backend="cpu", **options):
@@ -22,15 +21,7 @@ def check_trace(make_llm, name, batched, backend="cpu", **options):
     outputs = llm.generate(prompts, PARAMS) if batched else [llm.generate(prompt, PARAMS) for prompt in prompts]
     assert ids(outputs) == [case["continuation"] for case in cases]
 
-    for case, output in zip(cases, outputs, strict=True):
-        for expected in case["rounds"]:
-            key = output.request_id, expected["anchor"]
-            matches = drafts[key][: len(expected["draft"])] == expected["draft"]  # one reference stops after an EOS
-            assert matches or expected["margin"] < NEAR_TIE, (key, drafts[key], expected)
-            if not matches:
-                break
-            if "confidence" in expected:
-                assert confidences[key][: len(expected["draft"])] == pytest.approx(expected["confidence"], abs=1e-3)
+    assert_same_rounds(cases, outputs, drafts, confidences)
     if backend == "cpu":
         assert accept_length(outputs) == pytest.approx(trace["mean_accept_length"], abs=0.01)
     for ours, expected in zip(logits, trace["first_round_top5"], strict=False):

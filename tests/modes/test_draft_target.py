@@ -5,7 +5,7 @@ import torch
 
 from spec_exec import SamplingParams
 
-from probes import accept_length, ids, parts, record_drafts
+from probes import accept_length, before_each_step, ids, parts, record_drafts
 from tiny_models import PROMPTS, copy_model, oracle, self_drafting, write_model
 
 LONG = SamplingParams(max_tokens=41, ignore_eos=True)
@@ -55,8 +55,8 @@ def test_int8_is_the_default_and_keeps_the_accept_length(make_llm, drafter):
 
 def test_a_prefix_hit_restores_the_drafters_cache(make_llm, plain):
     llm, prompt = make_llm(speculative_config=self_drafting()), (PROMPTS[0] * 12)[:200]
-    ingested, engine = [], parts(llm).engine
-    engine.run = lambda bucket, inputs: ingested.append(bucket.num_ingest_rows) or engine.step(bucket, inputs)
+    ingested = []
+    before_each_step(llm, lambda _, plan: ingested.append(plan.work[0].num_ingest_rows))
     first = llm.generate(prompt, LONG)
     ingested.clear()
     second = llm.generate(prompt, LONG)

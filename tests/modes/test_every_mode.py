@@ -32,14 +32,14 @@ def test_drafts_depend_on_the_text_alone(make_llm, mode):
     state, scheduler = parts(baseline).engine.step.state, parts(baseline).scheduler
     schedule = scheduler.schedule
 
-    def schedule_without_drafts():
+    def schedule_without_drafts(in_flight):
         for request in scheduler.running:
             held, anchor = request.running, len(request.tokens) - 1
             tokens = state.tokens[held.slot, anchor + 1 :][: held.num_drafts].tolist()
-            parents = state.parents[held.slot, 1:].tolist() if scheduler.drafting.is_tree else range(len(tokens))
+            parents = state.parents[held.slot, 1:].tolist() if scheduler.drafting.tree_nodes else range(len(tokens))
             expected[request.id - 1, anchor] = list(zip(tokens, parents, strict=False))
             held.num_drafts = 0
-        return schedule()
+        return schedule(in_flight)
 
     scheduler.schedule = schedule_without_drafts
     tokens = ids(baseline.generate(PROMPTS[:4], PARAMS))

@@ -3,10 +3,12 @@
 import json
 from typing import NamedTuple
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 from tiny_models import DATA, copy_model
 
+NEAR_TIE = 1e-3
 MTP = DATA / "mtp-deepseek-v3"
 TRACES = {
     f"{path.parent.name}{path.stem.removeprefix('expected')}": json.loads(path.read_text())
@@ -28,6 +30,19 @@ def pair(name, **options):
 
 def tree(name, depth, branching, **options):
     return pair(name, max_draft_len=depth, use_dynamic_tree=True, dynamic_tree_max_topK=branching, **options)
+
+
+def assert_same_rounds(cases, outputs, drafts, confidences):
+    """`drafts` and `confidences` are by (request id, anchor)."""
+    for case, output in zip(cases, outputs, strict=True):
+        for expected in case["rounds"]:
+            key = output.request_id, expected["anchor"]
+            matches = drafts[key][: len(expected["draft"])] == expected["draft"]  # one reference stops after an EOS
+            assert matches or expected["margin"] < NEAR_TIE, (key, drafts[key], expected)
+            if not matches:
+                break
+            if "confidence" in expected:
+                assert confidences[key][: len(expected["draft"])] == pytest.approx(expected["confidence"], abs=1e-3)
 
 
 def read_config(name):

@@ -79,6 +79,22 @@ def record_state(llm, name):
     return seen
 
 
+def record_proposals(llm):
+    """The drafts and their confidences, each by (request id, anchor), as they are read back. It suits overlap too."""
+    drafts, confidences, engine = {}, {}, parts(llm).engine
+    settle = engine.settle
+
+    def record(launched):
+        settle(launched)
+        for work in launched.plan.work:
+            if work.tokens and work.num_drafts:
+                key = work.request.id, work.start
+                drafts[key], confidences[key] = work.proposal.tokens[: work.num_drafts], list(work.proposal.confidences)
+
+    engine.settle = record
+    return drafts, confidences
+
+
 def record_draft_logits(llm):
     """Returns a list that fills with the `[requests, vocab]` logits of every draft that is drawn."""
     sampler, seen = parts(llm).engine.step.sampler, []

@@ -56,10 +56,10 @@ class Planner:
         self._outlook, self._is_market_stale = None, False
 
     def choose_rows(self, decoding: Sequence[Request], prompt_rows: int) -> list[int]:
-        """How many of its drafts each request verifies."""
+        """How many of its drafts each request verifies. Drafts that are still in flight are judged by the last ones."""
         counts, candidates = [], []
         for index, request in enumerate(decoding):
-            counts.append(least := self._least_rows(request))
+            counts.append(least := self.least_drafts(request))
             if (proposal := request.running.proposal) is not None and least < request.running.num_drafts:
                 survival = proposal.survival(partial(self._chance, request, proposal.source))
                 context = len(request.tokens)
@@ -68,6 +68,13 @@ class Planner:
         for index in select(self._market, candidates, prompt_rows + len(counts) + sum(counts), is_blind):
             counts[index] += 1
         return counts
+
+    def least_drafts(self, request: Request) -> int:
+        """That it verifies whatever they cost."""
+        held = request.running
+        if request.needs_full_drafts or held.are_predicted or held.proposal is None:  # nothing to judge them by
+            return held.num_drafts
+        return min(held.num_drafts, bool(self._trials_left))
 
     def choose_depth(self, request: Request, most: int) -> int:
         """How far the drafter may go for a request; 0 also excuses it from ingesting, if it can lag."""
@@ -127,12 +134,6 @@ class Planner:
         """Plain decoding is always on offer, so time is never worth less than that."""
         return max(1.0, self._tokens / self._plain_steps)
 
-    def _least_rows(self, request: Request) -> int:
-        held = request.running
-        if request.needs_full_drafts or held.are_predicted:
-            return held.num_drafts
-        return min(held.num_drafts, bool(self._trials_left))
-
     def _chance(self, request: Request, source: Source, claim: float) -> float:
         """Some requests are harder than their drafter thinks, such as those under a grammar."""
         trust = (request.draft_hits + _TRUST_PRIOR) / (request.expected_draft_hits + _TRUST_PRIOR)
@@ -147,7 +148,8 @@ class Planner:
         )
 
     def _catching_up_pays(self, request: Request, outlook: Outlook) -> bool:
-        length, backlog = len(request.tokens), len(request.tokens) - 2 - request.running.num_draft_cached
+        length, held = request.least_tokens, request.running
+        backlog = length - 2 - held.next_start + held.draft_lag
         if backlog <= 0 or not self._drafting.may_lag:
             return True
         horizon = min(request.max_len - length, max(_HORIZON, length - request.prompt_len))

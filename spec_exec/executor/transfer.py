@@ -1,0 +1,65 @@
+"""Copies between host and device that never wait for the device.
+
+They go through pinned buffers, which torch hands out again only once the copy that uses them has run. All are queued
+on the stream that runs the steps, so a slot or page may be given away while a step that names it is still in flight.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
+
+
+def stage(columns: Iterable[Iterable[int]], device: torch.device) -> Tensor:
+    """The integers end to end, in host memory that `device` can read by itself."""
+    staged = torch.frombuffer(array("q", chain.from_iterable(columns)), dtype=torch.int64)
+    return staged.pin_memory() if device.type == "cuda" else staged
+
+
+def send(columns: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
+    """A tensor for each column, in one copy."""
+    return torch.split(stage(columns, device).to(device, non_blocking=True), [len(column) for column in columns])
+
+
+class Upload:
+    """Collects writes to tables of integers on the device, and makes them with one copy for all requests."""
+
+    def __init__(self) -> None:
+        self._writes: dict[Tensor, tuple[list[int], list[int]]] = {}
+
+    def write(self, table: Tensor, row: int, values: Sequence[int], column: int = 0) -> None:
+        places, all_values = self._writes.setdefault(table, ([], []))
+        first = row * table.stride(0) + column
+        places += range(first, first + len(values))
+        all_values += values
+
+    def flush(self, device: torch.device) -> None:
+        if self._writes:
+            sent = send([column for pair in self._writes.values() for column in pair], device)
+            for table, places, values in zip(self._writes, sent[::2], sent[1::2], strict=True):
+                table.view(-1).index_copy_(0, places, values)
+
+
+class Download(Generic[Tensors]):
+    """Queues a copy of nested named tuples of tensors, so that the next step is free to overwrite them."""
+
+    def __init__(self, tensors: Tensors, device: torch.device) -> None:
+        self._copy: Tensors = _on_host(tensors)
+        self._arrival = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+
+    def wait(self) -> Tensors:
+        """Waits for this copy, and not for what was queued after it."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", non_blocking=True, copy=True)
+    return None if value is None else type(value)(*map(_on_host, value))

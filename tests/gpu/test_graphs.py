@@ -1,0 +1,158 @@
+"""The graph runner: its buckets, its static buffers and its padding."""
+
+import pytest
+import torch
+
+from spec_exec import ConfigError, CudaGraphConfig, SamplingParams
+from spec_exec.executor.graphs import Shape
+from spec_exec.modes.draft_target import LanguageModelDrafter
+
+from conformance import EVERY_MODE
+from gpu_stand_ins import ON_GPU
+from probes import assert_all_pages_free, before_each_step, ids, parts
+from tiny_models import PROMPTS, TARGET, self_drafting
+
+K = 3
+SMALL = {"max_batch_size": 4, "max_seq_len": 48, "kv_cache_config": {"tokens_per_block": 8}}
+UNCAPTURED = {"cuda_graph_config": None, "disable_overlap_scheduler": True}
+PARAMS = [
+    SamplingParams(max_tokens=24, ignore_eos=True),
+    SamplingParams(max_tokens=5, temperature=1.0, top_k=40, top_p=0.95, seed=1),
+    SamplingParams(max_tokens=18, temperature=2.0, seed=2, max_draft_len=2, ignore_eos=True),
+    SamplingParams(max_tokens=16, ignore_eos=True),
+    SamplingParams(max_tokens=6, max_draft_len=0),
+]
+RELAXED = {"begin_thinking_phase_token": 252, "end_thinking_phase_token": 0, "relaxed_topk": 3, "relaxed_delta": 1}
+MODES = {
+    **{name: (target, speculation | {"max_draft_len": K}) for name, (target, speculation) in EVERY_MODE.items()},
+    "eagle3-static": EVERY_MODE["eagle3-static"],
+    "draft-target": (TARGET, self_drafting(K)),
+    "sa": (TARGET, {"decoding_type": "SA", "max_draft_len": K}),
+    "plain": (TARGET, None),
+}
+VARIED = {
+    "dspark": {"use_rejection_sampling": True},
+    "mtp": {"use_relaxed_acceptance_for_thinking": True, **RELAXED},
+    "eagle3-tree": {"sa_config": {"threshold": 2}},
+}
+
+
+def sample(names, quick):
+    return [pytest.param(name, marks=[] if ON_GPU or name in quick else [pytest.mark.slow]) for name in names]
+
+
+def speculation_stats(outputs):
+    return [output.outputs[0].speculative_decoding.acceptance_histogram for output in outputs]
+
+
+@pytest.mark.parametrize("mode", sample(MODES, ["dspark", "mtp"]))
+def test_a_graph_gives_the_tokens_and_the_drafts_of_the_function(make_llm, with_graphs, mode):
+    target, speculation = MODES[mode]
+    options = with_graphs | SMALL | {"speculative_config": speculation and speculation | VARIED.get(mode, {})}
+    llm = make_llm(target, **options, cuda_graph_config={"batch_sizes": [2, 4]})
+    outputs, expected = (each.generate(PROMPTS[:5], PARAMS) for each in (llm, make_llm(target, **options | UNCAPTURED)))
+    assert ids(outputs) == ids(expected)
+    assert speculation_stats(outputs) == speculation_stats(expected)
+    status = llm._executor.status()
+    assert status.uncaptured_steps.keys() == {"prefill"}
+    assert status.captured_steps > status.uncaptured_steps["prefill"]
+
+
+@pytest.mark.parametrize("mode", sample(MODES, ["pard", "eagle3-tree"]))
+def test_the_tokens_are_plain_decodings_while_requests_join_finish_and_are_preempted(make_llm, with_graphs, mode):
+    target, speculation = MODES[mode]
+    tight = {"max_num_tokens": 40, "kv_cache_config": {"tokens_per_block": 4, "max_tokens": 88}}
+    planned = speculation and speculation | {"adaptive": True}
+    llm = make_llm(target, speculative_config=planned, enable_iter_perf_stats=True, **with_graphs | SMALL | tight)
+    plain = make_llm(target, **with_graphs | SMALL | UNCAPTURED | ({} if ON_GPU else {"backend_kernels": "auto"}))
+    assert ids(llm.generate(PROMPTS[:5], PARAMS)) == ids(plain.generate(PROMPTS[:5], PARAMS))
+    assert_all_pages_free(llm)
+    steps = llm.get_stats()
+    assert sum(step["inflightBatchingStats"]["numPausedRequests"] for step in steps) > 0
+    assert (
+        len({step["inflightBatchingStats"]["numGenRequests"] for step in steps if step["deviceStats"]["captured"]}) > 1
+    )
+    assert all(step["deviceStats"]["busyMS"] > 0 for step in steps)
+
+
+@pytest.mark.parametrize("mode", sample(MODES, ["mtp-vanilla"]))
+def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode):
+    target, speculation = MODES[mode]
+    options = {"speculative_config": speculation, "cuda_graph_config": {"batch_sizes": [4]}}
+    llm, checked = make_llm(target, **with_graphs | SMALL | options), []
+    step, graphs = parts(llm).engine.step, parts(llm).engine.graphs
+    owners = vars(step.state), vars(step.sampler), vars(step.ledger)
+    tables = [value for owner in owners for value in owner.values() if torch.is_tensor(value)]
+    tables += [
+        step.page_state,
+        *(part for cache in (*step.target_caches, *step.draft_caches) for part in (cache.keys, cache.values)),
+    ]
+
+    def replay_padding(index, _):
+        if index == 2:
+            before = [table[:-1].clone() for table in tables]  # the last slot, page or place is padding's
+            for shape in list(graphs._graphs):
+                graphs.replay(shape, [])
+            checked.extend(torch.equal(table[:-1], old) for table, old in zip(tables, before, strict=True))
+
+    before_each_step(llm, replay_padding)
+    llm.generate(PROMPTS[:4], SamplingParams(max_tokens=10, temperature=1.0, seed=0))
+    assert set(checked) == {True}
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({}, {1: 1, 3: 4, 5: 8, 9: 12, 12: 12}),
+        ({"max_batch_size": 6}, {3: 4, 5: 6, 7: None}),
+        ({"batch_sizes": [3, 64]}, {1: 3, 4: 12}),
+        ({"enable_padding": False, "max_batch_size": 6}, {3: 3, 5: 5, 7: None}),
+        ({"enable_padding": False, "batch_sizes": [1, 4]}, {1: 1, 2: None, 4: 4, 5: None}),
+    ],
+)
+def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model, config, sizes):
+    llm = make_llm(random_model, **with_graphs | SMALL | {"max_batch_size": 12, "cuda_graph_config": config})
+    graphs, seen = parts(llm).engine.graphs, {}
+    before_each_step(llm, lambda _, plan: seen.update({len(plan.work): graphs.shape_of(plan.work)}))
+    for count, size in sizes.items():
+        llm.generate([[1]] * count, SamplingParams(max_tokens=2, ignore_eos=True))
+        assert seen[count] == (Shape(size, size, 0, 0) if size else "batch_size")
+
+
+def test_sizes_that_contradict_each_other_are_refused():
+    with pytest.raises(
+        ConfigError, match=r"max_batch_size: should be left out, or be the largest of batch_sizes \(4\)"
+    ):
+        CudaGraphConfig(batch_sizes=[1, 4], max_batch_size=8)
+
+
+def test_uncaptured_steps_are_counted_by_reason(make_llm, with_graphs, random_model):
+    options = with_graphs | SMALL | {"speculative_config": self_drafting(2, random_model)}
+    llm = make_llm(random_model, **options, cuda_graph_config={"batch_sizes": [1]})
+    plain = make_llm(random_model, **with_graphs | SMALL | UNCAPTURED)
+    prompt, seen = [5, 6, 7], {"prefill"}
+    answer = plain.generate(prompt, SamplingParams(max_tokens=6)).outputs[0].token_ids
+    for reason, count, fields in [
+        ("prefill", 1, {}),
+        ("host_logits", 1, {"repetition_penalty": 1.3, "logprobs": 1, "prompt_logprobs": 1}),
+        ("prediction", 1, {"prediction": answer}),
+        ("batch_size", 2, {}),
+    ]:
+        outputs, expected = (
+            each.generate([prompt] * count, SamplingParams(max_tokens=6, **fields)) for each in (llm, plain)
+        )
+        assert ids(outputs) == ids(expected)
+        assert llm._executor.status().uncaptured_steps.keys() == (seen := seen | {reason})
+    assert plain._executor.status().uncaptured_steps.keys() == {"no_graphs"}
+
+
+@pytest.mark.skipif(ON_GPU, reason="a failed capture leaves CUDA unusable")
+def test_a_planted_read_of_the_device_fails_the_capture(make_llm, with_graphs, random_model, monkeypatch):
+    advance = LanguageModelDrafter.advance
+
+    def peeking(self, batch, rows, hidden):
+        return advance(self, batch, rows, hidden) if batch.draft_lens.max() > 1 else hidden
+
+    monkeypatch.setattr(LanguageModelDrafter, "advance", peeking)
+    with pytest.raises(RuntimeError, match="reads the device"):
+        make_llm(random_model, speculative_config=self_drafting(2, random_model), **with_graphs | SMALL)
