@@ -1,5 +1,6 @@
 """Installs the package as users do, and runs it outside the checkout. Dependencies come from this environment."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -65,3 +66,12 @@ def test_an_install_without_a_compiler(source, tmp_path):
     report = install_and_generate(tmp_path, source, CC="/no/such/compiler", CXX="/no/such/compiler")
     assert "kernels: reference" in report
     assert "The C++ kernels are not available" in report
+
+
+def test_the_gpu_check_rehearses_offline_in_a_bare_checkout(source):
+    tests = "test_the_noise_is_that_of_the_cpu or test_padding_changes_nothing"
+    run("make", "gpu-check", "REHEARSE=1", f"PYTHON={sys.executable}", f"TESTS={tests}", cwd=source)
+    report = json.loads((source / "build/gpu-check.json").read_text())
+    assert (report["tests"]["passed"], report["tests"]["failed"]) == (2, [])
+    assert all(goal["value"] > 0 for goal in report["goals"].values())
+    assert not list(source.rglob("*.so"))
