@@ -7,7 +7,7 @@ export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
 .PHONY: help demo demo-small test test-integration test-full lint clean
-.PHONY: bench bench-adverse bench-host bench-int8 bench-round bench-serve check-published gpu-check
+.PHONY: bench bench-adverse bench-host bench-int8 bench-ranks bench-round bench-serve check-published gpu-check
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -23,8 +23,8 @@ demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
 	$(BIN)/pytest -q -n 2 -m "not slow" tests
 
-test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, the real server, and the built wheel (downloads 0.3 GB)
-	$(BIN)/pytest -q -m "not slow" integration
+test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, the real server, MPI, and the built wheel (downloads 0.3 GB)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" integration
 
 test-full: .venv/installed-dev  ## Everything, with the long property run
 	$(BIN)/pytest -q -n 2 tests integration
@@ -49,6 +49,9 @@ bench-host: .venv/installed  ## Python's time per step, as the queue and the con
 
 bench-int8: .venv/installed  ## How far an int8 target is from the 16-bit one
 	$(BIN)/python benchmarks/int8_quality.py $(PROMPTS)
+
+bench-ranks: .venv/installed-dev  ## Two MPI ranks of one thread against one rank of two
+	$(BIN)/python benchmarks/ranks.py $(PROMPTS)
 
 bench-round: .venv/installed  ## The cost of a DSpark round at Qwen3-4B's size (needs 20 GB of memory)
 	$(BIN)/python benchmarks/round_cost.py

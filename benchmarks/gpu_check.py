@@ -4,16 +4,19 @@ import argparse
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import psutil
 import torch
 from gpu_speed import measure
 from random_weights import QWEN3_8B, TOY
@@ -27,16 +30,33 @@ def run_tests(device: str, selection: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "results.xml")
         options = ["-q", "--tb=short", "-m", "not slow", "-k", selection, f"--junitxml={results}", *workers]
-        limits = [f"--session-timeout={_TEST_SECONDS}"] if device == "cuda" else []
-        code = subprocess.call(
-            [sys.executable, "-P", "-m", "pytest", *options, *limits, "tests/gpu"],  # -P: the installed package
+        tests = subprocess.Popen(
+            [sys.executable, "-P", "-m", "pytest", *options, "tests/gpu"],  # -P: the installed package
             cwd=ROOT,
             env=os.environ | {"SPEC_EXEC_TEST_DEVICE": device},
         )
-        cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
+        timed_out = _wait_or_stop(tests)
+        cases = ElementTree.parse(results).findall(".//testcase[@name]") if results.exists() else []
     failed = [case.attrib["name"] for case in cases if any(child.tag in ("failure", "error") for child in case)]
     skipped = sum(case.find("skipped") is not None for case in cases)
-    return {"exit_code": code, "passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
+    counts = {"passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
+    return {"exit_code": tests.returncode, "timed_out": timed_out, **counts}
+
+
+def _wait_or_stop(tests: "subprocess.Popen[bytes]") -> bool:
+    """Whether they ran out of time. When it is interrupted, pytest still writes what it has."""
+    with suppress(subprocess.TimeoutExpired):
+        tests.wait(_TEST_SECONDS)
+        return False
+    processes = [psutil.Process(tests.pid), *psutil.Process(tests.pid).children(recursive=True)]
+    tests.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        tests.wait(15)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    tests.wait()
+    return True
 
 
 def goals(speed: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -73,6 +93,7 @@ def main() -> None:
         args.report.parent.mkdir(parents=True, exist_ok=True)
         args.report.write_text(json.dumps(report, indent=2) + "\n")
 
+    save()
     save(tests=run_tests(device, args.k))
     try:
         if args.rehearse:

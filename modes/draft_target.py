@@ -34,13 +34,13 @@ class LanguageModelMode(NeuralMode):
         return ModeNeeds(
             max_draft_len=draft_len,
             max_total_draft_tokens=max_total_draft_tokens,
-            kv_layers=kv_layers(self.spec),
+            kv_layers=kv_layers(self.spec, self.spread(self.spec)),
             draft_width=draft_len,  # the anchor, and a row for every draft but the last
-            weight_bytes=weight_bytes(self.spec, self.setup.kernels, int8=self.int8),
+            weight_bytes=weight_bytes(self.spec, self.setup.kernels, self.group, int8=self.int8),
         )
 
     def load_model(self) -> CausalLM:
-        return CausalLM(self.route.checkpoint, self.spec, self.setup.kernels, int8=self.int8)
+        return CausalLM(self.route.checkpoint, self.spec, self.setup.kernels, self.group, int8=self.int8)
 
     def _check_tokens(self) -> None:
         drafter, target, tokenizer = self.route.checkpoint, self.setup.checkpoint, self.setup.tokenizer

@@ -50,7 +50,7 @@ class DFlashMode(NeuralMode):
             max_draft_len=draft_len,
             max_total_draft_tokens=draft_len,
             taps=block.taps,
-            kv_layers=kv_layers(spec),
+            kv_layers=kv_layers(spec, self.spread(spec)),
             draft_width=block.draft_width,
             weight_bytes=self.weight_bytes(spec, matrices=layers + ends, table_rows=table_rows),
         )
@@ -87,7 +87,7 @@ class BlockDrafter(Drafter[None]):
     def __init__(
         self, load: WeightLoader, block: BlockSpec, target: Target, sampler: SpecSampler, mask: Tensor | None
     ) -> None:
-        self.kernels, self.block, self.sampler, device = load.kernels, block, sampler, load.kernels.device
+        self.block, self.sampler, device = block, sampler, load.kernels.device
         self.backbone = BlockBackbone(load, block)
         self.vocabulary = DraftVocabulary(load, target, block.layers.hidden_size, block.draft_vocab_size)
         self.markov = MarkovHead(load, block) if block.markov_rank else None
@@ -104,7 +104,7 @@ class BlockDrafter(Drafter[None]):
         embedded = torch.cat([self.vocabulary.embed(previous)[:, None], self.masks.expand(len(slots), -1, -1)], dim=1)
         by_slot = self.backbone.run_block(batch, embedded).transpose(0, 1).contiguous()
         hidden = by_slot[first : first + batch.draft_len]  # [depths, requests, hidden]
-        base_logits = self.kernels.linear(hidden.flatten(0, 1), self.vocabulary.head).chunk(batch.draft_len)
+        base_logits = self.vocabulary.head.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)
 
         markov, state, draws, looked_up = self.markov, None, [], []
         if markov and first:  # in training, the recurrence also stepped on the slot that drafts nothing

@@ -53,7 +53,7 @@ class Eagle3Mode(NeuralMode):
             max_total_draft_tokens=self._shape.nodes,
             tree=self._shape.is_tree,
             taps=eagle.taps,
-            kv_layers=kv_layers(spec),
+            kv_layers=kv_layers(spec, self.spread(spec)),
             draft_width=self._shape.cached_rows,
             lookahead=1,
             weight_bytes=self.weight_bytes(spec, matrices=matrices, table_rows=spec.vocab_size),
@@ -124,7 +124,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
 
     def logits(self, hidden: Tensor) -> Tensor:
         norm = None if self.eagle.norm_output else self.norm
-        return self.vocabulary.widen(self.kernels.linear(hidden, self.vocabulary.head, norm))
+        return self.vocabulary.widen(self.vocabulary.head.logits(hidden, norm))
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
         kernels, layout = self.kernels, rows.layout

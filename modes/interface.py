@@ -14,6 +14,7 @@ from spec_exec.checkpoints.routing import DrafterKind, Route
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch, Sequences
 from spec_exec.models.target import Target
@@ -64,6 +65,7 @@ class ModeSetup:
     kernels: Kernels
     max_batch_size: int
     route: Route | None = None  # the drafter's checkpoint, for a mode that has a `checkpoint_kind`
+    group: Group = ALONE  # the ranks that share the target. Each runs the drafter, and rank 0's drafts are used
 
 
 @dataclass(frozen=True, slots=True)

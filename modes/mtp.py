@@ -45,7 +45,7 @@ class MTPMode(NeuralMode):
             tree=shape.is_tree,
             relaxed=_relaxed(config, spec.vocab_size),
             taps=(spec.num_layers,),
-            kv_layers=(kv_shape(spec),) * num_stages,
+            kv_layers=(kv_shape(spec, setup.group),) * num_stages,
             draft_width=shape.cached_rows,
             lookahead=1,
             page_state=(num_stages - 1) * spec.hidden_size,

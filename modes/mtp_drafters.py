@@ -43,7 +43,7 @@ class MtpModule:
         return kernels.rms_norm(x, self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.kernels.linear(states, self.vocabulary.head)
+        return self.vocabulary.head.logits(states)
 
 
 class MtpEagleDrafter(AutoregressiveDrafter):

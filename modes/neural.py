@@ -1,5 +1,6 @@
 """What all modes with a checkpoint share."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,18 +9,21 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.speculative import MAX_POOL_MATCH
+from spec_exec.distributed.group import ALONE, Group
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.kernels import Kernels, LinearWeight
 from spec_exec.models.loading import WeightLoader
 from spec_exec.modes.interface import Mode, ModeSetup
 from spec_exec.modes.sa import SuffixDrafter, default_pool_size
 
+logger = logging.getLogger(__name__)
+
 
 class NeuralMode(Mode):
     def __init__(self, config: NeuralDecodingConfig, setup: ModeSetup) -> None:
         if setup.route is None:
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")
-        self.route, self.setup = setup.route, setup
+        self.route, self.setup, self.group = setup.route, setup, setup.group
         self.int8 = _wants_int8(config, setup.kernels)
         self._enhancer = enhancer = config.enhancer
         if enhancer and enhancer.enable_global_pool and enhancer.threshold > MAX_POOL_MATCH:
@@ -34,13 +38,23 @@ class NeuralMode(Mode):
         pool_size = default_pool_size(self.setup) if self._enhancer.enable_global_pool else 0
         return SuffixDrafter(max_match=None, pool_size=pool_size, min_match=self._enhancer.threshold)
 
+    def spread(self, spec: DecoderSpec) -> Group:
+        """Settles which ranks share the drafter's layers: the target's, unless its heads do not divide."""
+        self.group = self.setup.group if spec.splits_over(self.setup.group.size) else ALONE
+        if self.group is not self.setup.group:
+            logger.warning(
+                "The drafter's %d heads (%d for KV) do not divide among %d ranks, so each runs all of its layers.",
+                *(spec.num_heads, spec.num_kv_heads, self.setup.group.size),
+            )
+        return self.group
+
     def open_weights(self, spec: DecoderSpec) -> WeightLoader:
-        return WeightLoader(Weights(self.route.checkpoint), self.setup.kernels, spec.norm_eps, self.int8)
+        return WeightLoader(Weights(self.route.checkpoint), self.setup.kernels, spec.norm_eps, self.int8, self.group)
 
     def weight_bytes(self, spec: DecoderSpec, *, matrices: int, table_rows: int) -> int:
         """At most: a table that turns out to be the target's is shared. Tables are never quantised."""
         itemsize = self.setup.kernels.weight_dtype(spec.dtype).itemsize
-        return matrices * (1 if self.int8 else itemsize) + table_rows * spec.hidden_size * itemsize
+        return (matrices * (1 if self.int8 else itemsize) + table_rows * spec.hidden_size * itemsize) // self.group.size
 
     def neighbouring_layer_ids(self) -> Iterator[list[int]]:
         """The taps one layer earlier, and one later, as `target_layer_ids`."""

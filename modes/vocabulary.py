@@ -1,17 +1,15 @@
 """A drafter's embedding and head: its own or the target's, over the whole vocabulary or a part of it."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import LinearWeight
 from spec_exec.models.loading import WeightLoader
+from spec_exec.models.sharding import Table
 from spec_exec.models.target import Target
-
-_COMPARED_ROWS = 2048  # at a time
 
 
 class DraftVocabulary:
@@ -26,25 +24,20 @@ class DraftVocabulary:
         embedding: str = "embed_tokens",
         head: str = "lm_head",
     ) -> None:
-        kernels, weights, may_borrow = load.kernels, load.weights, hidden_size == target.hidden_size
+        # Tables are spread as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
+        load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
         self._target_size, is_whole = target.vocab_size, size == target.vocab_size
 
-        def is_targets(name: str, rows_of: Callable[[Tensor], Tensor]) -> bool:
+        def is_targets(name: str, table: Callable[[], Table]) -> bool:
             """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
-            if not may_borrow or f"{name}.weight" not in weights:
-                return may_borrow
-            stored = weights.read(f"{name}.weight", target.vocab_size, hidden_size)
-            chunks = torch.arange(len(stored), device=kernels.device).split(_COMPARED_ROWS)
-            return all(torch.equal(rows_of(rows).cpu(), stored[rows.cpu()].float()) for rows in chunks)
+            return may_borrow and (f"{name}.weight" not in weights or table().equals(load, name))
 
-        self.embed: Callable[[Tensor], Tensor] = target.embed
-        if not is_targets(embedding, target.embed):
-            table = load.unquantised.linear({embedding: target.vocab_size}, hidden_size)
-            self.embed = partial(kernels.embed, table=table)
-        borrows_head = is_whole and is_targets(head, lambda rows: kernels.embed(rows, target.lend_head(int8=False)))
-        self.head: LinearWeight = (
-            target.lend_head(load.int8) if borrows_head else load.linear({head: size}, hidden_size)
-        )
+        if is_targets(embedding, lambda: target.embedding):
+            self.embed = target.embedding.look_up
+        else:
+            self.embed = Table(load.unquantised, embedding, target.vocab_size, hidden_size).look_up
+        borrows_head = is_whole and is_targets(head, lambda: target.lend_head(int8=False))
+        self.head = target.lend_head(load.int8) if borrows_head else Table(load, head, size, hidden_size)
         self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
         weights.skip("d2t", "t2d")
 

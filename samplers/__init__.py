@@ -6,6 +6,7 @@ from spec_exec.samplers.spec_sampler import (
     DraftDraw,
     SampledRequest,
     SampleState,
+    SlotSettings,
     SpecSampler,
     Verification,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "RelaxedAcceptance",
     "SampleState",
     "SampledRequest",
+    "SlotSettings",
     "SpecSampler",
     "Verification",
 ]

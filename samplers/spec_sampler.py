@@ -39,6 +39,17 @@ class SampledRequest(Protocol):
         """Takes one step's accepted drafts and the token after them. A token of -1 means non-finite logits."""
 
 
+class SlotSettings(NamedTuple):
+    """What the device keeps of a request. Temperature 0 is greedy."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    is_thinking: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Verification:
     """What a step's logits are for. A request's row j yields the token after its draft j; row 0 is the anchor's."""
@@ -102,7 +113,7 @@ class SpecSampler:
         self._kernels, self._vocab_size, self._relaxed = kernels, vocab_size, relaxed
         self._with_confidences = with_confidences
 
-        num_slots = args.max_num_sequences + 1  # the last is padding's
+        self.padding_slot, num_slots = args.max_num_sequences, args.max_num_sequences + 1
         self._temperature, self._top_p, self._min_p = (kernels.zeros((num_slots,), torch.float32) for _ in range(3))
         self._top_k, self._seeds = (kernels.zeros((num_slots,), torch.int64) for _ in range(2))
         self._has_draft_probs, self._is_thinking = (kernels.zeros((num_slots,), torch.bool) for _ in range(2))
@@ -139,16 +150,21 @@ class SpecSampler:
         """Whether a request's tokens depend on which drafts are verified. Under exact matching they never do."""
         return (self._relaxed if params.is_greedy else self._draft_probs) is not None
 
-    def setup_slot(self, slot: int, request: SampledRequest) -> None:
+    def settings_of(self, request: SampledRequest) -> SlotSettings:
         params = request.params
-        # Assigning a number would copy it from the host, and so wait for the step in flight.
-        self._temperature[slot].fill_(0.0 if params.is_greedy else params.temperature or 1.0)
-        self._top_k[slot].fill_(min(params.top_k or 0, self._vocab_size))
-        self._top_p[slot].fill_(params.top_p or 1.0)
-        self._min_p[slot].fill_(params.min_p or 0.0)
-        self._seeds[slot].fill_(request.seed)
-        if self._relaxed is not None:
-            self._is_thinking[slot].fill_(self._relaxed.is_thinking_after(request.tokens))
+        return SlotSettings(
+            temperature=0.0 if params.is_greedy else params.temperature or 1.0,
+            top_k=min(params.top_k or 0, self._vocab_size),
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            seed=request.seed,
+            is_thinking=self._relaxed is not None and self._relaxed.is_thinking_after(request.tokens),
+        )
+
+    def setup_slot(self, slot: int, settings: SlotSettings) -> None:
+        tables = self._temperature, self._top_k, self._top_p, self._min_p, self._seeds, self._is_thinking
+        for table, value in zip(tables, settings, strict=True):
+            table[slot].fill_(value)  # assigning would copy it from the host, and so wait for the step in flight
 
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
         """Judges the drafts against `logits`, which is `[rows, vocab]`."""

@@ -24,6 +24,10 @@ class RequestError(SpecExecError, RuntimeError):
     """A request failed while it ran, or the executor no longer takes requests."""
 
 
+class RankError(SpecExecError, RuntimeError):
+    """A rank of a tensor-parallel model failed or died, which ends all of them."""
+
+
 def request_error(what: str, cause: BaseException) -> RequestError:
     error = RequestError(f"{what}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause

@@ -9,8 +9,12 @@ import psutil
 CGROUP = Path("/sys/fs/cgroup")
 
 
+def allowed_processors() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(allowed_processors())
     # A second thread on one core adds no bandwidth and no arithmetic.
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")

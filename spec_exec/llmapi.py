@@ -19,7 +19,14 @@ from spec_exec.config.speculative import (
     NGramDecodingConfig,
     SADecodingConfig,
 )
-from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError, RequestError, SpecExecError
+from spec_exec.errors import (
+    CheckpointError,
+    ConfigError,
+    InsufficientMemoryError,
+    RankError,
+    RequestError,
+    SpecExecError,
+)
 from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor, SpeculativeDecodingStats
 from spec_exec.llm import LLM
 from spec_exec.outputs import CompletionOutput, RequestOutput
@@ -52,6 +59,7 @@ __all__ = [
     "NGramDecodingConfig",
     "PARDDecodingConfig",
     "PyExecutor",
+    "RankError",
     "RequestError",
     "RequestOutput",
     "SADecodingConfig",

@@ -21,7 +21,12 @@ class Local(Contender):
         # Under rejection sampling a seed would turn the planner off, and the tokens differ in any case.
         self._sends_seed = not getattr(args.speculative_config, "use_rejection_sampling", False)
         self.facts = {"model": args.model, "kernels": executor.kernels_name, "threads": args.num_threads}
-        self.facts |= {"dtype": args.dtype, "quantization": args.quantization, **facts}
+        self.facts |= {
+            "ranks": args.tensor_parallel_size,
+            "dtype": args.dtype,
+            "quantization": args.quantization,
+            **facts,
+        }
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
         loop, done, tokens = asyncio.get_running_loop(), asyncio.Event(), list[int]()

@@ -71,7 +71,7 @@ class Session(ExitStack):
         self.vocab_size, streamed = executor.vocab_size, executor.streamed_bytes
         if streamed and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
             self._streamed_bytes = {contender.name: streamed for contender in added}
-            self._bandwidth = machine.Bandwidth(executor.args.num_threads or 1)
+            self._bandwidth = machine.Bandwidth((executor.args.num_threads or 1) * executor.args.tensor_parallel_size)
             self.callback(self._bandwidth.close)
 
     def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:

@@ -13,6 +13,7 @@ from torch import Tensor
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import CheckpointError
 
+ALL = slice(None)
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")  # saved by old exporters, and computed from the config here
 
@@ -33,17 +34,18 @@ class Weights:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._stored(name).shape)
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """May be a view of the file. Each has its own mapping, so dropping it takes its pages out of the process."""
         tensor = self._stored(name)
         if tensor.dtype is torch.float8_e4m3fn and self._fp8_block and len(shape) == 2:
-            return self._dequantise(name, self._take(name, tensor, shape), *self._fp8_block)
+            return self._dequantise(name, self._take(name, tensor, shape), self._fp8_block, rows, columns)
         if tensor.dtype not in _FLOAT_TYPES:
             raise CheckpointError(
                 f"{self.name} stores {name} in the quantised format {str(tensor.dtype).removeprefix('torch.')}, "
                 "which cannot be read. Use the model's bfloat16 or float16 checkpoint."
             )
-        return self._take(name, tensor, shape)
+        tensor = self._take(name, tensor, shape)
+        return tensor[rows, columns] if len(shape) == 2 else tensor[rows]
 
     def read_vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).to(torch.float32, copy=True)
@@ -65,13 +67,16 @@ class Weights:
                 f"({', '.join(unread[:3])}). Check that the two belong together."
             )
 
-    def _dequantise(self, name: str, values: Tensor, rows: int, columns: int) -> Tensor:
+    def _dequantise(self, name: str, values: Tensor, block: tuple[int, int], rows: slice, columns: slice) -> Tensor:
         """Despite its name, the scale multiplies. The last block of each dimension may be short."""
-        scales = self.read(f"{name}_scale_inv", -(-values.shape[0] // rows), -(-values.shape[1] // columns))
-        scales = scales.float().repeat_interleave(columns, dim=1)[:, : values.shape[1]]
+        by_row, by_column = (torch.arange(size) // unit for size, unit in zip(values.shape, block, strict=True))
+        scales = self.read(f"{name}_scale_inv", int(by_row[-1]) + 1, int(by_column[-1]) + 1).float()
+        values, scales = values[rows, columns], scales[:, by_column[columns]]
         result = torch.empty(values.shape, dtype=torch.bfloat16)
-        for stored, scale, restored in zip(values.split(rows), scales, result.split(rows), strict=True):
-            restored.copy_(stored.float() * scale)
+        for stored, blocks, restored in zip(
+            *(each.split(block[0]) for each in (values, by_row[rows], result)), strict=True
+        ):
+            restored.copy_(stored.float() * scales[blocks])
         return result
 
     def _stored(self, name: str) -> Tensor:

@@ -33,6 +33,7 @@ def bench(
     dtype: Annotated[Text, flag("dtype", "auto, bfloat16, float16 or float32.", "In this process")] = None,
     quantization: Annotated[Text, flag("quantization", "int8.", "In this process")] = None,
     device: Annotated[Text, flag("device", "auto, cpu or cuda.", "In this process")] = None,
+    tp_size: Annotated[Number, flag("tp-size", "Ranks.", "In this process", "--tensor_parallel_size", "--tp")] = None,
     num_threads: Annotated[Number, flag("num-threads", "By default, one per core.", "In this process")] = None,
     fixed: Annotated[
         Text, flag("fixed", "Also these draft lengths without the planner: 2,5.", "In this process")
@@ -71,6 +72,7 @@ def bench(
         "dtype": dtype,
         "quantization": quantization,
         "device": device,
+        "tensor_parallel_size": tp_size,
         "num_threads": num_threads,
     }
     _needs(

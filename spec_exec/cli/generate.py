@@ -37,6 +37,7 @@ def generate(
     dtype: Annotated[str | None, flag("dtype", "auto, bfloat16, float16 or float32.", "Model")] = None,
     quantization: Annotated[str | None, flag("quantization", "int8: faster, and a little lossy.", "Model")] = None,
     device: Annotated[str | None, flag("device", "auto, cpu or cuda.", "Model")] = None,
+    tp_size: Annotated[int | None, flag("tp-size", "Ranks.", "Model", "--tensor_parallel_size")] = None,
     num_threads: Annotated[int | None, flag("num-threads", "By default, one per core.", "Model")] = None,
 ) -> None:
     """Stream one answer. On a terminal, accepted drafts are green."""
@@ -49,6 +50,7 @@ def generate(
         dtype=dtype,
         quantization=quantization,
         device=device,
+        tensor_parallel_size=tp_size,
         num_threads=num_threads,
     )
     params = SamplingParams(

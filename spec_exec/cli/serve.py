@@ -12,7 +12,7 @@ from typer import Argument, Option
 from spec_exec.cli.options import flag
 from spec_exec.cli.serve_options import LOG_LEVELS, split_options
 from spec_exec.config.server import ServerArgs
-from spec_exec.errors import ConfigError
+from spec_exec.errors import ConfigError, SpecExecError
 
 Text = str | None
 Number = int | None
@@ -76,6 +76,7 @@ def serve(
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _model("quantization", "int8: faster, and a little lossy.")] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
+    tensor_parallel_size: Annotated[Number, _model("tensor_parallel_size", "Ranks.", "--tp_size")] = None,
     num_threads: Annotated[Number, _model("num_threads", "By default, one per core.")] = None,
     max_batch_size: Annotated[Number, _model("max_batch_size", "Requests that run at once.")] = None,
     max_num_tokens: Annotated[Number, _model("max_num_tokens", "Rows in one step, drafts included.")] = None,
@@ -91,7 +92,6 @@ def serve(
     backend: Annotated[Text, _inherited("backend")] = None,
     custom_tokenizer: Annotated[Text, _inherited("custom_tokenizer")] = None,
     max_beam_width: Annotated[Number, _inherited("max_beam_width")] = None,
-    tensor_parallel_size: Annotated[Number, _inherited("tensor_parallel_size", "--tp_size")] = None,
     pipeline_parallel_size: Annotated[Number, _inherited("pipeline_parallel_size", "--pp_size")] = None,
     context_parallel_size: Annotated[Number, _inherited("context_parallel_size", "--cp_size")] = None,
     moe_expert_parallel_size: Annotated[Number, _inherited("moe_expert_parallel_size", "--ep_size")] = None,
@@ -137,3 +137,5 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
             file=sys.stderr,
         )
         server.run([listener])
+        if (reason := executor.status().stopped_because) is not None:
+            raise SpecExecError(f"The server has lost its executor: {reason}")

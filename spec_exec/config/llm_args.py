@@ -71,7 +71,8 @@ class CudaGraphConfig(Options):
 
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-_ONE_RANK = Unsupported((1,), "this release runs on one rank; set it to 1")
+_FULL_PREDICTIONS = 8
+_ONLY_TENSORS = Unsupported((1,), "set it to 1, and spread the model with tensor_parallel_size")
 
 
 class LlmArgs(Options):
@@ -88,7 +89,8 @@ class LlmArgs(Options):
     quantization: Literal["int8"] | None = None
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # of each rank
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
     disable_overlap_scheduler: bool | None = None  # by default, on a CPU only
@@ -129,7 +131,7 @@ class LlmArgs(Options):
         }
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"), _ONE_RANK),
+        **dict.fromkeys(("pipeline_parallel_size", "context_parallel_size"), _ONLY_TENSORS),
         **dict.fromkeys(
             (
                 *("quant_config", "force_dynamic_quantization", "sparse_attention_config"),
@@ -162,6 +164,22 @@ class LlmArgs(Options):
     def token_budget(self) -> int:
         """Rows in one step. Short steps keep a CPU responsive, but an unchunked prompt has to fit in one."""
         return self.max_num_tokens or (256 if self.enable_chunked_prefill else 8192)
+
+    @property
+    def num_slots(self) -> int:
+        """Every running request must be able to get a row."""
+        return min(self.max_batch_size, self.token_budget)
+
+    def draft_budget(self, max_drafts: int) -> int:
+        """Drafts in one step. Each has logits, so there is room for only a few predictions at their full length."""
+        return self.num_slots * max_drafts + _FULL_PREDICTIONS * self.max_prediction_len
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _has_no_index(cls, value: object) -> object:
+        if str(value).startswith("cuda:"):
+            raise ValueError("should be cuda, with the GPU chosen by CUDA_VISIBLE_DEVICES")
+        return value
 
     @field_validator("speculative_config", mode="before")
     @classmethod

@@ -28,7 +28,7 @@ def parse_args(given: object) -> LlmArgs:
                 problems += f"\n{further}"
         raise ConfigError(problems) from None
 
-    os.environ.update({name: str(value) for name, value in (args.env_overrides or {}).items()})
+    apply_env_overrides(args)
     has_batch_size, args = "max_batch_size" in args.model_fields_set, settle_device(args)
     if has_batch_size and args.max_batch_size > args.token_budget:
         logger.warning(
@@ -38,3 +38,7 @@ def parse_args(given: object) -> LlmArgs:
     if args.enable_iter_req_stats and not args.enable_iter_perf_stats:
         logger.warning("enable_iter_req_stats has no effect without enable_iter_perf_stats.")
     return args
+
+
+def apply_env_overrides(args: LlmArgs) -> None:
+    os.environ.update({name: str(value) for name, value in (args.env_overrides or {}).items()})

@@ -13,6 +13,7 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
 from spec_exec.executor import devices
 from spec_exec.executor.capacity import Capacity, plan_capacity
@@ -31,16 +32,21 @@ _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 @dataclass(frozen=True)
 class Blueprint:
     args: LlmArgs  # with most of the choices that were left open filled in
+    checkpoint: Checkpoint
     spec: DecoderSpec
     tokenizer: "Tokenizer | None"
     kernels: Kernels
+    group: Group  # sizes in bytes are for one of its ranks
     mode: Mode | None
     needs: ModeNeeds
     use_rejection_sampling: bool
 
     @classmethod
-    def draw(cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None) -> Self:
-        spec, tokenizer = read_decoder_spec(checkpoint), _tokenizer(args, checkpoint)
+    def draw(cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None) -> Self:
+        """Only a rank has a `group`."""
+        spec, group = read_decoder_spec(checkpoint), group or Group(size=args.tensor_parallel_size)
+        _check_split(spec, group.size)
+        tokenizer = _tokenizer(args, checkpoint)
         dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
         kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
@@ -52,15 +58,15 @@ class Blueprint:
         settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
         args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
         if choice is None:
-            return cls(args, spec, tokenizer, kernels, None, _PLAIN_DECODING, False)
+            return cls(args, checkpoint, spec, tokenizer, kernels, group, None, _PLAIN_DECODING, False)
 
-        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, choice.route)
+        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, choice.route, group)
         mode = choice.mode_class(choice.config, setup)
         _note_limits(args, choice.config, mode.needs)
         config = choice.config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
         args = args.model_copy(update={"speculative_config": config})
         rejection = config.use_rejection_sampling and not mode.needs.tree
-        return cls(args, spec, tokenizer, kernels, mode, mode.needs, rejection)
+        return cls(args, checkpoint, spec, tokenizer, kernels, group, mode, mode.needs, rejection)
 
     @property
     def is_adaptive(self) -> bool:
@@ -68,7 +74,7 @@ class Blueprint:
 
     @property
     def target_bytes(self) -> int:
-        return weight_bytes(self.spec, self.kernels, int8=bool(self.args.quantization))
+        return weight_bytes(self.spec, self.kernels, self.group, int8=bool(self.args.quantization))
 
     @property
     def streamed_bytes(self) -> int:
@@ -79,16 +85,18 @@ class Blueprint:
 
     @property
     def page_bytes(self) -> int:
-        layers = kv_layers(self.spec) + self.needs.kv_layers
+        layers = kv_layers(self.spec, self.group) + self.needs.kv_layers
         per_token = sum(map(self.kernels.kv_bytes_per_token, layers))
         return per_token * self.args.kv_cache_config.tokens_per_block + self.needs.page_state * torch.float32.itemsize
 
     def capacity(self) -> Capacity:
         """Depends on the memory that is free right now."""
-        weights, available = self.target_bytes + self.needs.weight_bytes, devices.available_memory(self.args.device)
+        weights = self.target_bytes + self.needs.weight_bytes
+        available = min(self.group.exchange(devices.available_memory(self.args.device, self.group.local_size)))
         if (spare := available - weights - _WORKING_BYTES) < self.page_bytes:
             raise InsufficientMemoryError(
-                f"The weights need {host.format_bytes(weights)}, and only {host.format_bytes(available)} of "
+                f"The weights need {host.format_bytes(weights)}{' on each rank' * (self.group.size > 1)}, "
+                f"and only {host.format_bytes(available)} of "
                 f"{'GPU ' * (self.args.device == 'cuda')}memory is available, which leaves no room for a KV cache. "
                 "Free some memory, or use a smaller model."
             )
@@ -97,6 +105,16 @@ class Blueprint:
     def capacity_within(self, spare_bytes: int) -> Capacity:
         return plan_capacity(self.args, self.spec.max_positions, spare_bytes, self.page_bytes, self.needs.overhang)
 
+    def create_sampler(self, max_seq_len: int, kernels: Kernels) -> SpecSampler:
+        return SpecSampler(
+            self.sampler_args(max_seq_len),
+            kernels,
+            self.spec.vocab_size,
+            use_rejection_sampling=self.use_rejection_sampling,
+            relaxed=self.needs.relaxed,
+            with_confidences=self.is_adaptive,
+        )
+
     def sampler_args(self, max_seq_len: int) -> SpecSampler.Args:
         """Sized by what the mode really drafts: `eagle_choices` runs as a chain, and so is as deep as it has nodes."""
         return SpecSampler.Args(
@@ -104,6 +122,15 @@ class Blueprint:
             max_seq_len=max_seq_len,
             max_draft_len=self.needs.max_draft_len,
             max_total_draft_tokens=self.needs.max_total_draft_tokens,
+        )
+
+
+def _check_split(spec: DecoderSpec, ranks: int) -> None:
+    if not spec.splits_over(ranks):
+        sizes = [str(size) for size in range(1, spec.num_heads + 1) if spec.splits_over(size)]
+        raise ConfigError(
+            f"tensor_parallel_size: the model's {spec.num_heads} heads ({spec.num_kv_heads} for KV) do not divide "
+            f"among {ranks} ranks. Choose from {', '.join(sizes)}."
         )
 
 

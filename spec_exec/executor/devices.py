@@ -1,6 +1,7 @@
 """Picks the device, and fills in the options whose defaults depend on it."""
 
 import logging
+import threading
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 _LEAST_CAPABILITY = (8, 0)  # Ampere, the first with bfloat16
 _GPU_DEFAULTS = {"max_batch_size": 128, "max_num_tokens": 8192}
+
+CAPTURE_LOCK = threading.Lock()  # held for a capture, and for whatever would break one
 
 
 def settle_device(args: LlmArgs) -> LlmArgs:
@@ -44,10 +47,12 @@ def torch_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device("cpu")
 
 
-def available_memory(device: str) -> int:
+def available_memory(device: str, local_ranks: int = 1) -> int:
+    """For one rank."""
     if device != "cuda":
-        return host.available_memory()
-    torch.cuda.empty_cache()
+        return host.available_memory() // local_ranks
+    with CAPTURE_LOCK:
+        torch.cuda.empty_cache()
     return int(torch.cuda.mem_get_info()[0])
 
 

@@ -17,10 +17,10 @@ from spec_exec.executor.transfer import send
 def spare_after_profiling(step: Step, args: LlmArgs) -> int:
     """Runs the largest step that can be scheduled, on padding, and sets its memory aside. Graphs get as much again."""
     state, needs, rows = step.state, step.needs, args.token_budget
-    size, drafts = min(args.max_batch_size, rows), step.drafter is not None
+    size, drafts = args.num_slots, step.drafter is not None
     bucket = Bucket(
         num_rows=rows,
-        num_logits=min(rows, size * (needs.max_drafts + 1)),
+        num_logits=min(rows, size + args.draft_budget(needs.max_drafts)),
         num_pages=state.page_table.shape[1],
         num_ingest_rows=drafts * (rows if needs.taps else 2 * rows + size),
         draft_len=drafts * needs.max_draft_len,

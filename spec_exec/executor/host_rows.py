@@ -11,8 +11,7 @@ from torch import Tensor
 
 from spec_exec.errors import SpecExecError, request_error
 from spec_exec.executor.plan import Work
-from spec_exec.models.batch import SlotState
-from spec_exec.models.target import Target
+from spec_exec.executor.step import StepLogits
 from spec_exec.samplers.editor import LogitEditor
 from spec_exec.samplers.logprobs import score_tokens
 
@@ -24,7 +23,7 @@ class _Rows:
     """One request's rows of a step. Node 0 is the anchor's, and node j that of draft j."""
 
     work: Work
-    hidden: slice
+    first_row: int
     logits: slice
     num_output: int  # tokens before the step
     drafts: list[int]
@@ -34,37 +33,36 @@ class _Rows:
 
 
 class HostRows:
-    def __init__(self, batch: Sequence[Work], state: SlotState, is_tree: bool, target: Target) -> None:
-        self._target, self._rows = target, dict[int, _Rows]()  # by place in the batch
+    def __init__(self, batch: Sequence[Work]) -> None:
+        self._rows = dict[int, _Rows]()  # by place in the batch
         first_row = first_logit = 0  # exact, as no request with a `row_range` comes before one that needs the host
         for index, work in enumerate(batch):
-            request, slot, count = work.request, work.residence.slot, work.num_drafts
+            request, proposal, count = work.request, work.proposal, work.num_drafts
             if request.lacks_prompt_logprobs or (work.num_logits and request.needs_logits):
                 self._rows[index] = _Rows(
                     work,
-                    hidden=slice(first_row, first_row + work.num_rows),
+                    first_row=first_row,
                     logits=slice(first_logit, first_logit + work.num_logits),
                     num_output=len(request.completion.token_ids),
-                    drafts=state.tokens[slot, len(request.tokens) :][:count].tolist(),
-                    parents=state.parents[slot, 1 : count + 1].tolist() if is_tree else range(count),
+                    drafts=proposal.tokens[:count] if proposal else [],
+                    parents=proposal.parents[:count] if proposal else [],
                 )
             first_row, first_logit = first_row + work.num_rows, first_logit + work.num_logits
 
     def __bool__(self) -> bool:
         return bool(self._rows)
 
-    def __call__(self, hidden: Tensor, logits: Tensor) -> None:
-        """Runs between the target's head and the sampler."""
+    def __call__(self, logits: StepLogits) -> None:
         for rows in self._rows.values():
             request = rows.work.request
             if request.lacks_prompt_logprobs:
-                self._score_prompt(rows.work, hidden[rows.hidden])
+                self._score_prompt(rows.work, rows.first_row, logits)
             if request.completion.wants_logprobs:
-                rows.raw_logits = logits[rows.logits].clone()
+                rows.raw_logits = logits.read(rows.logits)
             if request.editor is not None and rows.work.num_logits:
                 request.editor.catch_up(request.tokens)
-                self._edit(rows, request.editor, edited := logits[rows.logits].cpu())
-                logits[rows.logits] = edited
+                self._edit(rows, request.editor, edited := logits.read(rows.logits).cpu())
+                logits.write(rows.logits, edited)
 
     def settle(self, paths: Tensor | None) -> None:
         """Runs once the requests have their tokens. `paths` gives the nodes that yielded them, if not a chain's."""
@@ -96,10 +94,11 @@ class HostRows:
                 )
                 row.fill_(torch.nan)
 
-    def _score_prompt(self, work: Work, hidden: Tensor) -> None:
+    def _score_prompt(self, work: Work, first_row: int, logits: StepLogits) -> None:
         """After preemption a chunk may repeat rows that are scored already."""
         request, start = work.request, work.start
         scored, top_k = request.completion.prompt_logprobs, request.params.prompt_logprobs or 0
         assert scored is not None
-        while tokens := request.tokens[len(scored) : min(request.prompt_len, start + len(hidden) + 1)][:_PROMPT_ROWS]:
-            scored += score_tokens(self._target.logits(hidden[len(scored) - 1 - start :][: len(tokens)]), tokens, top_k)
+        while tokens := request.tokens[len(scored) : min(request.prompt_len, start + work.num_rows + 1)][:_PROMPT_ROWS]:
+            row = first_row + len(scored) - 1 - start
+            scored += score_tokens(logits.of_prompt(slice(row, row + len(tokens))), tokens, top_k)

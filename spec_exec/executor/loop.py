@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.errors import request_error
+from spec_exec.errors import RankError, request_error
 from spec_exec.executor import stats
 from spec_exec.executor.acceptance_watch import AcceptanceWatch
 from spec_exec.executor.cutoff import Cutoff
@@ -43,6 +45,8 @@ class Loop:
         self._launches = Counter[UncapturedReason | None]()
 
     def add(self, request: Request) -> None:
+        if not self.requests:
+            self._engine.rest()
         self.requests[request.id] = request
         self._scheduler.add(request)
 
@@ -104,10 +108,13 @@ class Loop:
     def _land(self, flight: _Flight) -> None:
         plan, started = flight.plan, max(flight.started, self._landed_at)
         if not any(work.is_current for work in plan.work):
+            self._engine.rest()
             return
         before = stats.Totals.of(plan)
         try:
             self._settle(flight, started)
+        except (RankError, torch.AcceleratorError):
+            raise  # no later step could succeed
         except Exception as error:
             # Slots and pages are rewritten when they are next used, so the other requests can go on.
             failed = [work.request for work in plan.work if work.is_current]
@@ -145,9 +152,9 @@ class Loop:
                 self._scheduler.pool.publish(work.request)
                 self._draft_on_host(work.request)
                 self._watch.observe(work)
-        # With overlap, the host's time is spread over two steps, and hidden behind the device's.
-        overlaps = not self._args.disable_overlap_scheduler
-        self._learn_from(flight.plan, flight.plan.times.busy if overlaps else time.perf_counter() - started)
+        # With overlap, the host's time is hidden behind the device's. For a graph, it may include a capture.
+        host_counts = self._args.disable_overlap_scheduler and flight.plan.uncaptured
+        self._learn_from(flight.plan, time.perf_counter() - started if host_counts else flight.plan.times.busy)
 
     def _draft_on_host(self, request: Request) -> None:
         """The request's prediction comes first, then the mode's host drafter. Either replaces the device's drafts."""

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from spec_exec.config.llm_args import LlmArgs
-from spec_exec.errors import RequestError, naming_item, request_error
+from spec_exec.errors import RequestError, SpecExecError, naming_item, request_error
 from spec_exec.executor import loader
 from spec_exec.executor.arguments import parse_args
 from spec_exec.executor.loop import Loop
@@ -20,6 +20,8 @@ from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, Execu
 from spec_exec.executor.request import Listener, Request
 
 logger = logging.getLogger(__name__)
+
+_IDLE_CHECK_SECONDS = 1  # that the ranks are alive
 
 
 class PyExecutor:
@@ -134,19 +136,22 @@ class PyExecutor:
 
     def _serve(self) -> None:
         assert self._parts is not None
-        loop = Loop(self._parts, self._keep_stats)
+        loop, runner = Loop(self._parts, self._keep_stats), self._parts.engine.runner
         try:
             _set_torch_threads(self._parts.kernels.torch_threads)
             with torch.inference_mode():
                 while self._take_mail(loop):
                     if loop.requests:
                         loop.step()
+                    else:
+                        runner.check()
         except BaseException as error:
-            logger.exception("The executor stopped")
-            self._close(f"it stopped on {error!r}")
+            logger.error("The executor stopped: %s", error, exc_info=not isinstance(error, SpecExecError))
+            self._close(f"it stopped on {type(error).__name__}: {error}")
             for request in [*loop.requests.values(), *self._arrivals]:
                 request.completion.error = request_error("The executor stopped", error)
                 request.respond()
+        runner.close()
         with self._changed:
             self._parts, self._arrivals, self._is_busy = None, [], False
             self._changed.notify_all()
@@ -158,12 +163,12 @@ class PyExecutor:
             if not loop.requests:
                 self._is_busy = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._arrivals or self._closed_because)
+                self._changed.wait_for(lambda: self._arrivals or self._closed_because, _IDLE_CHECK_SECONDS)
             for request in self._arrivals:
                 loop.add(request)
             self._status, is_open = loop.status(), self._closed_because is None
             cancelled = self._cancellations if is_open else list(loop.requests)
-            self._arrivals, self._cancellations, self._is_busy = [], [], True
+            self._arrivals, self._cancellations, self._is_busy = [], [], bool(loop.requests)
         for request_id in cancelled:
             loop.cancel(request_id)
         return is_open

@@ -37,7 +37,8 @@ class Scheduler:
         self._budget, self._chunked = args.token_budget, args.enable_chunked_prefill
         self._policy = args.scheduler_config.capacity_scheduler_policy
         self._by_priority = args.scheduler_config.waiting_queue_policy == "priority"
-        self.num_slots = min(args.max_batch_size, self._budget)  # every running request must be able to get a row
+        self.num_slots = args.num_slots
+        self._draft_budget = args.draft_budget(drafting.tree_nodes or drafting.max_draft_len)
         self._free_slots = list(reversed(range(self.num_slots)))
         self._on_release = on_release
 
@@ -132,7 +133,7 @@ class Scheduler:
 
     def _limit_drafts(self, decoding: list[Request]) -> None:
         """Cuts drafts to the schedule's length, and evenly to the rows that the budget has left."""
-        room, allowed = self._budget - len(decoding), self.allowed_draft_len
+        room, allowed = min(self._budget - len(decoding), self._draft_budget), self.allowed_draft_len
         is_cut = allowed < self.drafting.max_draft_len  # a full draft may have more nodes than it is deep
         held = sorted((request.running for request in decoding), key=lambda residence: residence.num_drafts)
         for index, residence in enumerate(held):

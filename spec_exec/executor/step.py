@@ -6,11 +6,12 @@ holds for every later step of the same bucket, and a GPU can replay it as one gr
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from spec_exec.distributed.group import Group
 from spec_exec.executor.bucket import Bucket, StepInputs
 from spec_exec.executor.ledger import DraftLedger
 from spec_exec.kernels import Kernels, KvCache, Ragged
@@ -37,13 +38,41 @@ class StepOutputs(NamedTuple):
     clock: Tensor  # the device's, at the start, before drafting, and at the end
 
 
-HostPass = Callable[[Tensor, Tensor], None]
-"""Reads all rows' hidden states, and edits the logits in place. A step that is given one cannot be a graph."""
+class StepLogits(Protocol):
+    """A step's logits, between the target's head and the sampler. The host asks only for the rows that it needs."""
+
+    def read(self, rows: slice) -> Tensor:
+        """A copy. These rows are those that yield tokens."""
+
+    def write(self, rows: slice, values: Tensor) -> None: ...
+
+    def of_prompt(self, rows: slice) -> Tensor:
+        """These rows are among all of the step's."""
+
+
+HostPass = Callable[[StepLogits], None]
+"""A step that is given one cannot be a graph."""
+
+
+class _Logits(NamedTuple):
+    target: Target
+    hidden: Tensor
+    values: Tensor
+
+    def read(self, rows: slice) -> Tensor:
+        return self.values[rows].clone()
+
+    def write(self, rows: slice, values: Tensor) -> None:
+        self.values[rows] = values
+
+    def of_prompt(self, rows: slice) -> Tensor:
+        return self.target.logits(self.hidden[rows])
 
 
 @dataclass(frozen=True)
 class Step:
     kernels: Kernels
+    group: Group
     state: SlotState
     sampler: SpecSampler
     target: Target
@@ -70,11 +99,13 @@ class Step:
         forward = self.target.forward(arranged, self.target_caches, self.needs.taps)
         judged, logits = self._logits(bucket, rows, anchors - start, forward.hidden)
         if host is not None:
-            host(forward.hidden, logits)
+            host(_Logits(self.target, forward.hidden, logits))
         drafts = state.read_tokens(slots[:, None], anchors[:, None] + torch.arange(1, num_nodes, device=slots.device))
         sampled = self.sampler.sample_async(
             logits, Verification(slots, anchors, judged, drafts, tree, bucket.max_predicted)
         )
+        if self.group.size > 1:
+            sampled = SampleState(*map(self._from_rank_0, (sampled.tokens, sampled.counts, sampled.path)))
         if sampled.path is not None:
             self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
@@ -158,6 +189,8 @@ class Step:
         drafts = drafter.propose(batch, ingested)
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
+        if self.group.size > 1:
+            drafts = Drafts(*map(self._from_rank_0, drafts._replace(probs=None)))._replace(probs=drafts.probs)
         state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
         self.sampler.record_draft_probs(slots, drafts.probs)
         if self.ledger is not None:
@@ -166,6 +199,12 @@ class Step:
             state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
         state.num_draft_cached[slots] = end = batch.end if drafts.num_cached is None else batch.end + drafts.num_cached
         return Drafted(end, drafts._replace(probs=None, num_cached=None))  # the host has no use for those
+
+    def _from_rank_0(self, value: Any) -> Any:
+        """Ranks on unlike hardware may round a near tie differently, and must still go on from the same tokens."""
+        if value is not None:
+            self.group.broadcast(value := value.clone(memory_format=torch.contiguous_format))
+        return value
 
 
 def _rows_along(path: Tensor | None, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:

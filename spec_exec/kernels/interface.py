@@ -138,6 +138,11 @@ class Kernels(ABC):
         """Lets the back end run a pass as one unit. The pass may use its tensors only as arguments of kernels."""
         return layers
 
+    def in_turn(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
+        """Has `function` edit `x` in place, and returns that. It may be part of a fused pass, as collectives are."""
+        function(x)
+        return x
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Storage for state that lasts across steps."""
         if self.device.type == "cpu":
@@ -196,7 +201,7 @@ class Kernels(ABC):
         """Each row's experts in rising order, and their weights; both `[rows, top_k]`."""
 
     @abstractmethod
-    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
         """`residual` plus the `[rows, k * width]` parts times their `[rows, k]` weights, added in order."""
 
     @abstractmethod

@@ -101,8 +101,9 @@ class ReferenceKernels(Kernels):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return choices, weights * router.scale
 
-    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        return residual + (parts.view(*weights.shape, -1) * weights[..., None]).sum(1)
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        total = (parts.view(*weights.shape, -1) * weights[..., None]).sum(1)
+        return total if residual is None else residual + total
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.gain

@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
+from spec_exec.distributed.group import Group
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, Norm
 from spec_exec.models.loading import WeightLoader
+from spec_exec.models.sharding import RankSum, scaled
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 
 
-def kv_shape(spec: DecoderSpec) -> KvShape:
+def kv_shape(spec: DecoderSpec, group: Group) -> KvShape:
+    """On each rank. Where there are fewer KV heads than ranks, several ranks hold each."""
     if spec.latent is None:
-        return KvShape(spec.num_kv_heads, spec.head_dim)
+        return KvShape(max(1, spec.num_kv_heads // group.size), spec.head_dim)
     return KvShape(1, spec.latent.rank + spec.head_dim, spec.latent.rank)
 
 
@@ -38,15 +41,18 @@ class QkvProjection:
     """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
-        dim, kv_size = spec.head_dim, spec.num_kv_heads * spec.head_dim
+        dim, first_kv = spec.head_dim, load.group.share(spec.num_kv_heads).start
+        kv_size = kv_shape(spec, load.group).num_heads * dim
         sizes = {f"{name}.q_proj": spec.num_heads * dim} if queries else {}
-        sizes |= {f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
+        sizes |= dict.fromkeys((f"{name}.k_proj", f"{name}.v_proj"), spec.num_kv_heads * dim)
+        shares = [scaled(load.group.share(spec.num_heads), dim)] * queries
+        shares += [slice(first_kv * dim, first_kv * dim + kv_size)] * 2
         head_order = order = None
         if spec.rope_interleaved:
-            head_order, order = _rope_order(spec), torch.arange(sum(sizes.values()))
+            head_order, order = _rope_order(spec), torch.arange(sum(share.stop - share.start for share in shares))
             order[:-kv_size] = order[:-kv_size].view(-1, dim)[:, head_order].flatten()
         self.kernels = load.kernels
-        self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, order=order)
+        self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, shares=shares, order=order)
         self.qk_norms = None
         if spec.qk_norm:
             self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
@@ -60,10 +66,10 @@ class Attention:
     def __init__(
         self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
     ) -> None:
-        query_size = spec.num_heads * spec.head_dim
-        self.kernels = load.kernels
+        query_size, share = spec.num_heads * spec.head_dim, scaled(load.group.share(spec.num_heads), spec.head_dim)
+        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
         self.qkv = QkvProjection(load, name, spec, inputs or spec.hidden_size)
-        self.output = load.linear({f"{name}.o_proj": spec.hidden_size}, query_size, bias=spec.output_bias)
+        self.output = load.closing_linear(f"{name}.o_proj", spec.hidden_size, query_size, share, bias=spec.output_bias)
         self.scale = spec.attention_scale
         self.window = window
 
@@ -72,19 +78,21 @@ class Attention:
     ) -> Tensor:
         queries = self.qkv(x, norm, rotary, cache, layout)
         mixed = self.kernels.attention(queries, cache, layout, self.scale, self.window)
-        return self.kernels.linear(mixed, self.output, residual=residual)
+        return self.sum(self.kernels.linear(mixed, self.output, residual=self.sum.once(residual)))
 
 
 class LatentAttention:
     """MLA in its absorbed form, for prefill and decode alike: all heads attend over one cached latent.
 
-    The matrices that would expand the latent into keys and values are applied to queries and outputs instead.
+    The matrices that would expand the latent into keys and values are applied to queries and outputs instead. Ranks
+    divide the heads, and each caches the whole latent.
     """
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
         hidden, heads, plain, rank = spec.hidden_size, spec.num_heads, latent.plain_dim, latent.rank
         load, turned = replace(load, norm_eps=_LATENT_NORM_EPS), _rope_order(spec)
-        self.kernels, self.scale = load.kernels, spec.attention_scale
+        self.kernels, self.scale, self.sum = load.kernels, spec.attention_scale, RankSum(load.kernels, load.group)
+        own, up_size = load.group.share(heads), plain + latent.value_dim
 
         self.query_down = self.query_norm = None
         if latent.query_rank:
@@ -93,7 +101,7 @@ class LatentAttention:
         features = torch.arange(heads * (plain + spec.head_dim)).view(heads, -1)
         queries = {f"{name}.q_b_proj" if latent.query_rank else f"{name}.q_proj": features.numel()}
         self.query_plain, self.query_turned = (
-            load.linear(queries, latent.query_rank or hidden, order=part.flatten())
+            load.linear(queries, latent.query_rank or hidden, order=part[own].flatten())
             for part in (features[:, :plain], features[:, plain + turned])
         )
 
@@ -102,10 +110,14 @@ class LatentAttention:
             for part in (torch.arange(rank), rank + turned)
         )
         self.key_norm = load.norm(f"{name}.kv_a_layernorm", rank)
-        up = load.weights.read(f"{name}.kv_b_proj.weight", heads * (plain + latent.value_dim), rank).chunk(heads)
-        self.key_up = load.kernels.pack_bank(heads, lambda head: up[head][:plain].T, int8=load.int8)
-        self.value_up = load.kernels.pack_bank(heads, lambda head: up[head][plain:], int8=load.int8)
-        self.output = load.linear({f"{name}.o_proj": hidden}, heads * latent.value_dim, bias=spec.output_bias)
+        up = load.weights.read(f"{name}.kv_b_proj.weight", heads * up_size, rank, rows=scaled(own, up_size)).split(
+            up_size
+        )
+        self.key_up = load.kernels.pack_bank(len(up), lambda head: up[head][:plain].T, int8=load.int8)
+        self.value_up = load.kernels.pack_bank(len(up), lambda head: up[head][plain:], int8=load.int8)
+        self.output = load.closing_linear(
+            f"{name}.o_proj", hidden, heads * latent.value_dim, scaled(own, latent.value_dim), bias=spec.output_bias
+        )
 
     def __call__(
         self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
@@ -118,4 +130,6 @@ class LatentAttention:
             (absorbed, linear(query, self.query_turned, query_norm)), key, self.key_norm, rotary, cache, layout
         )
         mixed = kernels.attention(queries, cache, layout, self.scale, None)
-        return linear(kernels.bank_linear(mixed, self.value_up), self.output, residual=residual)
+        return self.sum(
+            linear(kernels.bank_linear(mixed, self.value_up), self.output, residual=self.sum.once(residual))
+        )

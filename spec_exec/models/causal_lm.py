@@ -3,38 +3,42 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
-from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, LinearWeight
+from spec_exec.distributed.group import ALONE, Group
+from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape
 from spec_exec.models.attention import Rope, kv_shape
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
+from spec_exec.models.sharding import Table
 from spec_exec.models.target import Forward, Target
 
 
-def kv_layers(spec: DecoderSpec) -> tuple[KvShape, ...]:
-    return (kv_shape(spec),) * spec.num_layers
+def kv_layers(spec: DecoderSpec, group: Group) -> tuple[KvShape, ...]:
+    return (kv_shape(spec, group),) * spec.num_layers
 
 
-def weight_bytes(spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> int:
+def weight_bytes(spec: DecoderSpec, kernels: Kernels, group: Group, *, int8: bool = False) -> int:
+    """On each rank, less the few matrices that several hold."""
     itemsize = kernels.weight_dtype(spec.dtype).itemsize
     embedding = spec.vocab_size * spec.hidden_size * itemsize  # never quantised
-    return spec.num_parameters + embedding if int8 else spec.num_parameters * itemsize
+    return (spec.num_parameters + embedding if int8 else spec.num_parameters * itemsize) // group.size
 
 
 class CausalLM(Target):
-    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, *, int8: bool = False) -> None:
-        self.spec, self.kernels, self._checkpoint = spec, kernels, checkpoint
-        self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec)
-        load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8)
+    def __init__(
+        self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, group: Group = ALONE, *, int8: bool = False
+    ) -> None:
+        self.spec, self.kernels, self.group, self._checkpoint = spec, kernels, group, checkpoint
+        self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec, group)
+        load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8, group)
         # The tables go first, while there is most room for the copy that is being read.
-        self.embedding = load.unquantised.linear({"embed_tokens": spec.vocab_size}, spec.hidden_size)
+        self.embedding = Table(load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size)
         self.head = self._load_head(load)
         self._heads = {int8: self.head}  # by whether it is quantised
         self.norm = load.norm("norm", spec.hidden_size)
@@ -45,37 +49,33 @@ class CausalLM(Target):
         self._run_layers = kernels.fuse(partial(_run_layers, Rope(kernels, spec), layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
-        hidden, *tapped = self._run_layers(self.embed(batch.tokens), batch.layout, tuple(caches), tuple(taps))
+        embedded = self.embedding.look_up(batch.tokens)
+        hidden, *tapped = self._run_layers(embedded, batch.layout, tuple(caches), tuple(taps))
         return Forward(hidden, tuple(tapped))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.head, self.norm)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.kernels.embed(tokens, self.embedding)
+        return self.head.logits(hidden, self.norm)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, self.norm)
 
-    def lend_head(self, int8: bool) -> LinearWeight:
+    def lend_head(self, int8: bool) -> Table:
         if int8 not in self._heads:
-            load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8)
+            load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8, self.group)
             self._heads[int8] = self._load_head(load)
         return self._heads[int8]
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         self.kernels.copy_kv(caches, sources, destinations)
 
-    def _load_head(self, load: WeightLoader) -> LinearWeight:
-        shape, read = (self.vocab_size, self.spec.hidden_size), load.weights.read
+    def _load_head(self, load: WeightLoader) -> Table:
         # As in transformers, a stored head that differs from the embedding outranks the config.
         tied = self.spec.tied_embeddings and (
-            "lm_head.weight" not in load.weights
-            or torch.equal(read("lm_head.weight", *shape), read("embed_tokens.weight", *shape))
+            "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")
         )
         if tied and not load.int8:
             return self.embedding
-        return load.linear({"embed_tokens" if tied else "lm_head": shape[0]}, shape[1])
+        return Table(load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size)
 
 
 def _run_layers(

@@ -9,6 +9,9 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec, ExpertSpec
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.attention import Attention, LatentAttention
 from spec_exec.models.loading import WeightLoader
+from spec_exec.models.sharding import RankSum
+
+_FEATURE_UNIT = 64  # that share an int8 scale; ranks cut between such units
 
 
 class Mlp:
@@ -16,39 +19,49 @@ class Mlp:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
         size = size or spec.intermediate_size
-        halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
-        self.kernels = load.kernels
-        self.gate_up = load.linear(halves, spec.hidden_size, bias=spec.mlp_bias, gated=True)
-        self.down = load.linear({f"{name}.down_proj": spec.hidden_size}, size, bias=spec.mlp_bias)
+        halves, share = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, load.group.share(size, _FEATURE_UNIT)
+        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
+        self.gate_up = load.linear(halves, spec.hidden_size, bias=spec.mlp_bias, gated=True, shares=[share] * 2)
+        self.down = load.closing_linear(f"{name}.down_proj", spec.hidden_size, size, share, bias=spec.mlp_bias)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
-        return self.kernels.linear(self.kernels.linear(x, self.gate_up, norm), self.down, residual=x)
+        return self.sum(self.partial(x, norm))
+
+    def partial(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.kernels.linear(self.kernels.linear(x, self.gate_up, norm), self.down, residual=self.sum.once(x))
 
 
 class MixtureOfExperts:
+    """Each rank holds a share of every expert, so all have equal work whichever are chosen."""
+
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, experts: ExpertSpec) -> None:
         hidden, size, count = spec.hidden_size, experts.size, experts.count
+        share, read = load.group.share(size, _FEATURE_UNIT), load.weights.read
 
-        def read(index: int, parts: tuple[str, ...], *shape: int) -> Tensor:
-            return torch.cat(
-                [load.weights.read(f"{name}.experts.{index}.{part}_proj.weight", *shape) for part in parts]
-            )
+        def gate_up(index: int) -> Tensor:
+            names = (f"{name}.experts.{index}.{part}_proj.weight" for part in ("gate", "up"))
+            return torch.cat([read(each, size, hidden, rows=share) for each in names])
 
-        self.kernels, pack = load.kernels, load.kernels.pack_bank
+        def down(index: int) -> Tensor:
+            return read(f"{name}.experts.{index}.down_proj.weight", hidden, size, columns=share)
+
+        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
         self.gate = load.unquantised.linear({f"{name}.gate": count}, hidden)
         self.router = experts.router
         if self.router.sigmoid:
             bias = load.weights.read_vector(f"{name}.gate.e_score_correction_bias", count)
             self.router = replace(self.router, bias=bias.to(load.kernels.device))
-        self.gate_up = pack(count, lambda index: read(index, ("gate", "up"), size, hidden), gated=True, int8=load.int8)
-        self.down = pack(count, lambda index: read(index, ("down",), hidden, size), int8=load.int8)
+        self.gate_up = load.kernels.pack_bank(count, gate_up, gated=True, int8=load.int8)
+        self.down = load.kernels.pack_bank(count, down, int8=load.int8)
         self.shared = Mlp(load, f"{name}.shared_experts", spec, experts.shared_size) if experts.shared_size else None
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         kernels, normed = self.kernels, self.kernels.rms_norm(x, norm)
         choices, weights = kernels.route(kernels.linear(normed, self.gate), self.router)
         outputs = kernels.bank_linear(kernels.bank_linear(normed, self.gate_up, choices), self.down, choices)
-        return kernels.mix(outputs, weights, self.shared(x, norm) if self.shared else x)
+        return self.sum(
+            kernels.mix(outputs, weights, self.shared.partial(x, norm) if self.shared else self.sum.once(x))
+        )
 
 
 class DecoderLayer:

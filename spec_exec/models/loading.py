@@ -1,13 +1,14 @@
-"""Turns a checkpoint's tensors into a back end's."""
+"""Turns a checkpoint's tensors into a back end's, and reads only this rank's share of those that are spread."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.weights import Weights
+from spec_exec.checkpoints.weights import ALL, Weights
+from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, LinearWeight, Norm
 
 
@@ -17,6 +18,7 @@ class WeightLoader:
     kernels: Kernels
     norm_eps: float
     int8: bool = False
+    group: Group = ALONE  # over which attention, MLPs and tables are spread
 
     @property
     def unquantised(self) -> Self:
@@ -34,11 +36,21 @@ class WeightLoader:
         *,
         bias: bool = False,
         gated: bool = False,
+        shares: Sequence[slice] | None = None,
         order: Tensor | None = None,
     ) -> LinearWeight:
-        """One matrix from all the named ones, which share an input. `order` picks or permutes its outputs."""
-        parts = [self.weights.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [self.weights.read_vector(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        rows = slice(None) if order is None else order
+        """One matrix from all the named ones, which share an input.
+
+        `shares` gives the outputs to take from each, and `order` then picks or permutes among those.
+        """
+        named = list(zip(outputs, outputs.values(), shares or [ALL] * len(outputs), strict=True))
+        parts = [self.weights.read(f"{name}.weight", size, inputs, rows=share) for name, size, share in named]
+        biases = [self.weights.read_vector(f"{name}.bias", size)[share] for name, size, share in named if bias]
+        weight, rows = torch.cat(parts) if len(parts) > 1 else parts[0], ALL if order is None else order
         return self.kernels.pack(weight[rows], torch.cat(biases)[rows] if bias else None, gated=gated, int8=self.int8)
+
+    def closing_linear(self, name: str, outputs: int, inputs: int, share: slice, *, bias: bool = False) -> LinearWeight:
+        """Takes this rank's share of the inputs, and so yields a partial sum. Only rank 0 adds the bias."""
+        weight = self.weights.read(f"{name}.weight", outputs, inputs, columns=share)
+        stored = self.weights.read_vector(f"{name}.bias", outputs) if bias else None
+        return self.kernels.pack(weight, None if self.group.rank else stored, int8=self.int8)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from spec_exec.kernels import KvCache, KvShape, LinearWeight
+from spec_exec.distributed.group import ALONE, Group
+from spec_exec.kernels import KvCache, KvShape
 from spec_exec.models.batch import Batch
+from spec_exec.models.sharding import Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,8 @@ class Target(ABC):
     vocab_size: int
     hidden_size: int
     kv_layers: tuple[KvShape, ...]
+    embedding: Table  # which a drafter may borrow
+    group: Group = ALONE  # over which its tables are spread
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
 
     @abstractmethod
@@ -31,14 +35,10 @@ class Target(ABC):
         """`[rows, vocab_size]`. Apart from `forward`, because most prompt rows need none."""
 
     @abstractmethod
-    def embed(self, tokens: Tensor) -> Tensor:
-        """For a drafter that borrows the embedding."""
-
-    @abstractmethod
     def final_norm(self, hidden: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def lend_head(self, int8: bool) -> LinearWeight:
+    def lend_head(self, int8: bool) -> Table:
         """The output matrix, for a drafter that borrows it; a copy if the target's own is not as `int8` asks."""
 
     @abstractmethod

@@ -58,6 +58,12 @@ class DrainingServer(uvicorn.Server):
         else:
             super().handle_exit(sig, frame)
 
+    async def on_tick(self, counter: int) -> bool:
+        """The server ends with its ranks, so that their job can be restarted."""
+        executor = self._service.executor
+        has_lost_ranks = executor.args.tensor_parallel_size > 1 and executor.status().stopped_because is not None
+        return has_lost_ranks or await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = time.monotonic() + self._service.args.drain_timeout
         draining = asyncio.create_task(super().shutdown(sockets))

@@ -67,12 +67,14 @@ def test_what_counts_as_greedy(options, is_greedy):
 
 def test_all_problems_are_reported_together():
     with pytest.raises(ConfigError) as raised:
-        LlmArgs(model="m", max_batch_sise=4, tensor_parallel_size=2, kv_cache_config={"max_token": 1, "dtype": "int4"})
+        LlmArgs(
+            model="m", max_batch_sise=4, pipeline_parallel_size=2, kv_cache_config={"max_token": 1, "dtype": "int4"}
+        )
     assert sorted(str(raised.value).splitlines()) == [
         "kv_cache_config.dtype: should be 'auto' or 'fp8', but is 'int4'",
         "kv_cache_config.max_token: unknown option; did you mean max_tokens?",
         "max_batch_sise: unknown option; did you mean max_batch_size?",
-        "tensor_parallel_size: 2 is not supported; this release runs on one rank; set it to 1",
+        "pipeline_parallel_size: 2 is not supported; set it to 1, and spread the model with tensor_parallel_size",
     ]
 
 

@@ -38,7 +38,7 @@ def test_a_listener_that_raises_harms_nobody(make_llm, caplog):
 
 def test_a_fault_in_a_step_fails_its_requests_and_no_others(make_llm, plain, caplog):
     llm = make_llm(max_batch_size=2, speculative_config=self_drafting())
-    drafter, calls = parts(llm).engine.step.drafter, []
+    drafter, calls = parts(llm).engine.runner.step.drafter, []
     propose = drafter.propose
     drafter.propose = lambda *args: 1 / 0 if calls.append(1) or len(calls) == 2 else propose(*args)
     outputs = llm._submit(PROMPTS[:3], None, None, 0.5, streaming=True)
@@ -56,7 +56,7 @@ def test_when_the_loop_dies_nobody_waits_for_ever(make_llm):
 
     def break_the_scheduler(index, plan):
         late.append(llm.generate_async([2]))
-        parts(llm).scheduler.schedule = lambda: 1 / 0
+        parts(llm).scheduler.schedule = lambda _: 1 / 0
 
     before_each_step(llm, break_the_scheduler)
     with pytest.raises(RequestError, match="The executor stopped: ZeroDivisionError"):
@@ -95,3 +95,13 @@ def test_the_size_of_the_pool(cache, available, expected):
     spare = int((available - 4.25) * 2**30)
     capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, spare, (1 << 30) // 10_240 * 32, 0)
     assert (capacity.num_pages * 32, capacity.max_seq_len) == expected
+
+
+def test_a_fault_on_the_device_stops_the_executor(make_llm):
+    def fault(*_):
+        raise torch.AcceleratorError("an illegal memory access")
+
+    before_each_step(llm := make_llm(), fault)
+    with pytest.raises(RequestError, match="The executor stopped: AcceleratorError"):
+        llm.generate(PROMPTS[0])
+    assert "illegal memory access" in llm._executor.status().stopped_because

@@ -1,10 +1,14 @@
 """The graph runner: its buckets, its static buffers and its padding."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from spec_exec import ConfigError, CudaGraphConfig, SamplingParams
-from spec_exec.executor.graphs import Shape
+from spec_exec.executor import graphs as graphs_module
+from spec_exec.executor.bucket import padded_inputs
+from spec_exec.executor.shapes import Shape
 from spec_exec.modes.draft_target import LanguageModelDrafter
 
 from conformance import EVERY_MODE
@@ -39,6 +43,12 @@ VARIED = {
 
 def sample(names, quick):
     return [pytest.param(name, marks=[] if ON_GPU or name in quick else [pytest.mark.slow]) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def quick_to_capture(monkeypatch):
+    """Short runs then have steps on wider graphs, and on their own."""
+    monkeypatch.setattr(graphs_module, "USES_BEFORE_CAPTURE", 2)
 
 
 def speculation_stats(outputs):
@@ -80,7 +90,7 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
     target, speculation = MODES[mode]
     options = {"speculative_config": speculation, "cuda_graph_config": {"batch_sizes": [4]}}
     llm, checked = make_llm(target, **with_graphs | SMALL | options), []
-    step, graphs = parts(llm).engine.step, parts(llm).engine.graphs
+    step, graphs = parts(llm).engine.runner.step, parts(llm).engine.runner.graphs
     owners = vars(step.state), vars(step.sampler), vars(step.ledger)
     tables = [value for owner in owners for value in owner.values() if torch.is_tensor(value)]
     tables += [
@@ -92,7 +102,7 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
         if index == 2:
             before = [table[:-1].clone() for table in tables]  # the last slot, page or place is padding's
             for shape in list(graphs._graphs):
-                graphs.replay(shape, [])
+                graphs.replay(shape, padded_inputs([], 4, step.state.padding_slot))
             checked.extend(torch.equal(table[:-1], old) for table, old in zip(tables, before, strict=True))
 
     before_each_step(llm, replay_padding)
@@ -112,11 +122,27 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
 )
 def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model, config, sizes):
     llm = make_llm(random_model, **with_graphs | SMALL | {"max_batch_size": 12, "cuda_graph_config": config})
-    graphs, seen = parts(llm).engine.graphs, {}
-    before_each_step(llm, lambda _, plan: seen.update({len(plan.work): graphs.shape_of(plan.work)}))
+    shapes, seen = parts(llm).engine._shapes, {}
+    before_each_step(llm, lambda _, plan: seen.update({len(plan.work): shapes.of(plan.work)}))
     for count, size in sizes.items():
         llm.generate([[1]] * count, SamplingParams(max_tokens=2, ignore_eos=True))
         assert seen[count] == (Shape(size, size, 0, 0) if size else "batch_size")
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_a_narrower_shape_earns_its_graph_if_there_is_memory(make_llm, with_graphs, random_model, has_memory, caplog):
+    options = with_graphs | SMALL | {"speculative_config": self_drafting(2, random_model)}
+    llm = make_llm(random_model, **options, cuda_graph_config={"batch_sizes": [1]})
+    graphs, counts = parts(llm).engine.runner.graphs, []
+    if not has_memory:
+        graphs._capture = Mock(side_effect=torch.OutOfMemoryError)
+    before_each_step(llm, lambda *_: counts.append(len(graphs._graphs)))
+    params = SamplingParams(max_tokens=6, max_draft_len=0)
+    assert ids([llm.generate([5], params)]) == ids(
+        [make_llm(random_model, **options | UNCAPTURED).generate([5], params)]
+    )
+    assert counts == [1, 1, 1] + [1 + has_memory] * 3
+    assert caplog.text.count("no memory for more CUDA graphs") == (not has_memory)
 
 
 def test_sizes_that_contradict_each_other_are_refused():

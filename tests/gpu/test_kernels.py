@@ -143,7 +143,8 @@ def test_routing_and_mixing(router):
     choices, weights = Triton().route(logits, router)
     assert_close((choices, weights), REFERENCE.route(logits, router))
     parts, residual = torch.randn(20, router.top_k * 137), torch.randn(20, 137)
-    assert_close(Triton().mix(parts, weights, residual), REFERENCE.mix(parts, weights, residual))
+    for own in residual, None:
+        assert_close(Triton().mix(parts, weights, own), REFERENCE.mix(parts, weights, own))
     lost = set(Triton().route(torch.full((1, 18), torch.nan), router)[0][0].tolist())
     assert len(lost & set(range(18))) == router.top_k
 

@@ -68,7 +68,7 @@ def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
 
 def test_a_tensor_that_is_left_behind_is_noticed(gpu):
     parts = load()
-    target = parts.engine.step.target
+    target = parts.engine.runner.step.target
     target.norm = replace(target.norm, gain=torch.ones(target.hidden_size))
     launch_three_steps(gpu, parts)
     assert set(gpu.strays) == {"_rms_norm"}
@@ -80,7 +80,7 @@ def test_auto_picks_the_gpu_with_its_own_defaults(gpu, random_model):
     assert (args.disable_overlap_scheduler, args.cuda_graph_config.enable_padding) == (False, True)
     assert parse_args({"model": random_model, "backend_kernels": "cpu"}).device == "cpu"
     parts = load(random_model, disable_overlap_scheduler=True)
-    assert (parts.kernels.name, parts.engine.graphs, parts.engine.step.ledger) == ("triton", None, None)
+    assert (parts.kernels.name, parts.engine.runner.graphs, parts.engine.runner.step.ledger) == ("triton", None, None)
     with pytest.raises(ConfigError, match=r"no int8.*device cpu"):
         load(quantization="int8")
 
@@ -96,6 +96,7 @@ def test_an_old_gpu_is_not_used(gpu, monkeypatch, caplog):
     [
         ({"device": "cuda"}, "without CUDA|finds no GPU"),
         ({"device": "cuda", "backend_kernels": "cpu"}, "Remove one"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
         ({"backend_kernels": "triton"}, "bfloat16 wrongly"),
     ],
 )
@@ -133,13 +134,13 @@ def test_the_pool_is_a_share_of_what_the_profiled_step_leaves(shrinking, random_
     parts = load(random_model, max_batch_size=1000, **options)
     page_bytes = 32 * 2 * 2 * 2 * 12 * 2  # tokens, layers, keys and values, heads, features, bytes
     assert parts.scheduler.pool.num_pages == int(pool_bytes * 2**20) // page_bytes
-    assert parts.engine.step.target_caches[0].num_pages == parts.scheduler.pool.num_pages
+    assert parts.engine.runner.step.target_caches[0].num_pages == parts.scheduler.pool.num_pages
 
 
 def test_a_small_pool_limits_the_sequence(shrinking, random_model, caplog):
     shrinking((1 << 20) + 30_000)
     parts = load(random_model)
-    assert parts.args.max_seq_len == parts.engine.step.sampler.args.max_seq_len == 128
+    assert parts.args.max_seq_len == parts.intake._sampler.args.max_seq_len == 128
     assert ["max_seq_len was cut to 128" in message for message in caplog.messages] == [True]
 
 
@@ -157,7 +158,7 @@ def test_steps_that_leave_no_room_are_refused(shrinking, random_model):
         (ReferenceKernels, "pack", "the weights.*smaller model"),
         (Step, "__call__", "a step of the largest size. Lower max_num_tokens"),
         (ReferenceKernels, "allocate_kv", "the KV cache. Lower kv_cache_config.free_gpu_memory_fraction"),
-        (Graphs, "capture_common", "CUDA graphs.*cuda_graph_config.max_batch_size"),
+        (Graphs, "_capture", "CUDA graphs.*cuda_graph_config.max_batch_size"),
     ],
 )
 def test_running_out_of_memory_says_what_to_lower(gpu, monkeypatch, random_model, owner, name, remedy):

@@ -42,7 +42,8 @@ def test_routing_and_mixing_match_the_reference(cpu, router):
     choices, weights = kernels.route(logits, router)
     assert_close((choices, weights), REFERENCE.route(logits, router))
     parts, residual = torch.randn(300, router.top_k * 37), torch.randn(300, 37)
-    assert_close(kernels.mix(parts, weights, residual), REFERENCE.mix(parts, weights, residual))
+    for own in residual, None:
+        assert_close(kernels.mix(parts, weights, own), REFERENCE.mix(parts, weights, own))
     assert len(kernels.route(torch.full((1, 24), torch.nan), router)[0].unique()) == router.top_k
 
 

@@ -1,3 +1,6 @@
+from collections import Counter
+from itertools import accumulate
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -6,11 +9,14 @@ from torch.testing import assert_close
 from spec_exec import CheckpointError, SamplingParams
 from spec_exec.checkpoints.decoder_spec import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.distributed.group import ALONE
 from spec_exec.kernels import Ragged, create_kernels
+from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.models.batch import Sequences, SlotState
 from spec_exec.models.causal_lm import CausalLM
 
 from probes import ids
+from thread_ranks import on_ranks
 from tiny_models import CASES, DEEPSEEK, EXPERTS, GROUPED, PROMPTS, copy_model, oracle, write_model
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -40,15 +46,15 @@ FAMILIES = {
 TOKENS = torch.randint(300, (70,), generator=torch.Generator().manual_seed(0))
 
 
-def our_logits(folder, backend="cpu"):
+def our_logits(folder, backend="cpu", group=ALONE, chunks=(40, 1, 1, 28)):
     """In chunks, so that the cache is read back."""
-    checkpoint, kernels = Checkpoint(str(folder)), create_kernels(backend, torch.float32, 2)
-    model = CausalLM(checkpoint, read_decoder_spec(checkpoint), kernels)
+    checkpoint, kernels = Checkpoint(str(folder)), create_kernels(backend, torch.float32, 2 // group.size or 1)
+    model = CausalLM(checkpoint, read_decoder_spec(checkpoint), kernels, group)
     caches = [kernels.allocate_kv(shape, 5, 16) for shape in model.kv_layers]
     state = SlotState(kernels, 1, 80, 16)
     state.tokens[0, :70], state.page_table[0] = TOKENS, torch.tensor([3, 0, 4, 1, 2])
     sequences, logits = Sequences.select(state, torch.tensor([0]), 5), []
-    for start, count in (0, 40), (40, 1), (41, 1), (42, 28):
+    for start, count in zip(accumulate(chunks, initial=0), chunks, strict=False):
         rows = Ragged.of(torch.tensor([count]), count)
         batch = sequences.stored_rows(rows, torch.tensor([start]), torch.tensor([70]))
         logits.append(model.logits(model.forward(batch, caches).hidden))
@@ -68,6 +74,36 @@ def test_logits_match_transformers(tmp_path, name):
     assert read_decoder_spec(Checkpoint(str(tmp_path))).num_parameters == matrices
     for backend in "cpu", "reference":
         assert_matches_transformers(tmp_path, backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *(("llama", 2), ("llama-biases-fp32", 4), ("qwen2-some-windows", 2), ("qwen3-moe", 2), ("glm4.5", 4)),
+        *(("deepseek-v3-yarn", 2), ("deepseek-v3-full-rank", 4)),
+    ],
+)
+def test_ranks_match_transformers_and_each_other_however_the_text_is_chunked(tmp_path, name, size):
+    """Neither the vocabulary nor the MLP divides evenly."""
+    family, config = FAMILIES[name]
+    write_model(tmp_path, family, tokenizer=False, **config, vocab_size=301, intermediate_size=83)
+    first, *others = on_ranks(size, lambda group: our_logits(tmp_path, group=group))
+    assert_close(first, oracle(tmp_path)(TOKENS[None]).logits[0], atol=1e-4, rtol=1e-4)
+    others += on_ranks(size, lambda group: our_logits(tmp_path, group=group, chunks=(3, 3, 64)))
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_rank_holds_its_share_and_sends_what_the_docs_say(random_model, monkeypatch):
+    packed, pack = Counter(), ReferenceKernels.pack
+
+    def counting(self, weight, *args, **kwargs):
+        packed[self] += weight.numel()
+        return pack(self, weight, *args, **kwargs)
+
+    monkeypatch.setattr(ReferenceKernels, "pack", counting)
+    sent = on_ranks(2, lambda group: (our_logits(random_model, "reference", group, chunks=(7,)), group.sent)[1])
+    assert list(packed.values()) == [read_decoder_spec(Checkpoint(str(random_model))).num_parameters // 2] * 2
+    assert sent == [[4 * 7 * 48] * (2 * 2 + 1) + [4 * 7 * 300 // 2]] * 2
 
 
 def test_the_older_spelling_of_a_config_is_read(tmp_path, random_model):
@@ -95,7 +131,8 @@ def test_fp8_blocks_are_dequantised(tmp_path):
         tensors[name] = (stored[name].float() * each).bfloat16()
     save_file(tensors, exact / "model.safetensors", {"format": "pt"})
     save_file(stored, quantised / "model.safetensors")
-    assert_close(our_logits(quantised), oracle(exact)(TOKENS[None]).logits[0], atol=1e-4, rtol=1e-4)
+    for logits in our_logits(quantised), *on_ranks(2, lambda group: our_logits(quantised, group=group)):
+        assert_close(logits, oracle(exact)(TOKENS[None]).logits[0], atol=1e-4, rtol=1e-4)
 
     del stored["model.layers.1.mlp.experts.3.up_proj.weight_scale_inv"]
     save_file(stored, quantised / "model.safetensors")

@@ -48,7 +48,7 @@ def test_int8_is_the_default_and_keeps_the_accept_length(make_llm, drafter):
     lengths = {}
     for dtype, weights in ("auto", torch.int8), ("float32", torch.bfloat16):
         llm = make_llm(dtype=dtype, speculative_config={"speculative_model": drafter})
-        assert parts(llm).engine.step.drafter.model.head.data.dtype == weights
+        assert parts(llm).engine.runner.step.drafter.model.head.weight.data.dtype == weights
         lengths[dtype] = accept_length(llm.generate(PROMPTS, SamplingParams(max_tokens=64)))
     assert lengths["auto"] > 0.97 * lengths["float32"] > 4
 

@@ -29,7 +29,7 @@ def test_drafts_depend_on_the_text_alone(make_llm, mode):
 
     # With every draft cut off before it is verified, there is one for every anchor.
     baseline, expected = make(kv_cache_config={"enable_block_reuse": False}), {}
-    state, scheduler = parts(baseline).engine.step.state, parts(baseline).scheduler
+    state, scheduler = parts(baseline).engine.runner.step.state, parts(baseline).scheduler
     schedule = scheduler.schedule
 
     def schedule_without_drafts(in_flight):

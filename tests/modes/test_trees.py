@@ -30,7 +30,7 @@ GREEDY = SamplingParams(max_tokens=64)
 )
 def test_wire_and_accepted_widths(make_llm, models, widths):
     llm = make_llm(models.target, speculative_config=models.speculation, enable_iter_perf_stats=True)
-    sampler = parts(llm).engine.step.sampler
+    sampler = parts(llm).engine.runner.step.sampler
     assert type(sampler) is SpecSampler
     assert (sampler.wire_width, sampler.accepted_width) == widths
     stats = llm.generate(PROMPTS[0], GREEDY).outputs[0].speculative_decoding
@@ -113,7 +113,7 @@ def test_a_sampled_tree_is_ranked_under_the_targets_noise(make_llm):
     llm.generate(PROMPTS[0], SamplingParams(max_tokens=1, temperature=1.5, seed=11))  # sets up slot 0
     torch.manual_seed(0)
     logits, positions = torch.randn(200, 256) * 8, torch.arange(1, 201)
-    tokens, _ = parts(llm).engine.step.sampler.rank_drafts(logits, torch.zeros_like(positions), positions, 3)
+    tokens, _ = parts(llm).engine.runner.step.sampler.rank_drafts(logits, torch.zeros_like(positions), positions, 3)
     noisy = logits / 1.5 + philox.gumbel(torch.full_like(positions, 11), positions - 1, 256)
     assert torch.equal(tokens, noisy.topk(3).indices)
     assert (tokens[:, 0] != logits.argmax(-1)).sum() > 40

@@ -53,7 +53,7 @@ def price_steps(llm, price):
 
 def record_drafts(llm):
     """Returns a dict that fills with {(request id, anchor position): the drafts verified there}."""
-    drafts, state = {}, parts(llm).engine.step.state
+    drafts, state = {}, parts(llm).engine.runner.step.state
 
     def record(_, plan):
         for work in plan.work:
@@ -97,7 +97,7 @@ def record_proposals(llm):
 
 def record_draft_logits(llm):
     """Returns a list that fills with the `[requests, vocab]` logits of every draft that is drawn."""
-    sampler, seen = parts(llm).engine.step.sampler, []
+    sampler, seen = parts(llm).engine.runner.step.sampler, []
     draw = sampler.draw_drafts
     sampler.draw_drafts = lambda logits, *args: seen.append(logits.clone()) or draw(logits, *args)
     return seen

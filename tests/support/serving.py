@@ -74,11 +74,15 @@ def serving(model, server=(), **options):
 
 
 @contextmanager
-def serve_command(folder, *arguments, api_key="none"):
+def serve_command(folder, *arguments, api_key="none", launcher=()):
     """Yields clients that also have the `process`, and the path of its `log`."""
     address, log = folder / "address", folder / "log"
     command = [sys.executable, "-m", "spec_exec.cli.main", "serve", *arguments, "--port", 0, "--report_addr", address]
-    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stdout=file, stderr=file) as process:
+    command = list(map(str, [*launcher, *command]))
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file) as process,
+    ):
         try:
             wait_until(lambda: address.exists() or process.poll() is not None, 300)
             assert address.exists(), log.read_text()

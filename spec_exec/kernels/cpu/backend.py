@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, float32, int64
@@ -39,6 +40,10 @@ class CpuKernels(Kernels):
 
     def fuse(self, layers: Layers) -> Layers:
         return ReplayedLayers(self._runtime, layers)
+
+    def in_turn(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
+        self._runtime.interrupt(partial(function, x.detach()))  # holding `x` itself would keep its buffer from reuse
+        return x
 
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored.itemsize == 2 else self.dtype  # widening as they are read loses nothing
@@ -123,8 +128,8 @@ class CpuKernels(Kernels):
             router.scale,
         )  # fmt: skip
 
-    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        pointer, (rows, width), count = self._runtime.pointer, residual.shape, weights.shape[1]
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        pointer, (rows, count), width = self._runtime.pointer, weights.shape, parts.shape[1] // weights.shape[1]
         output = self._allocate((rows, width))
         return self._runtime.submit(
             library.MIX, output, None,

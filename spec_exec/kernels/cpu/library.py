@@ -78,6 +78,9 @@ class Program:
     """Commands, and everything that their addresses point into."""
 
     commands: bytearray = field(default_factory=bytearray)
+    head: list[tuple[bytes, Callable[[], None]]] = field(
+        default_factory=list
+    )  # earlier commands, and Python after them
     held: list[object] = field(default_factory=list)
     buffer_bytes: int = 0
 
@@ -137,6 +140,14 @@ class Runtime:
             self.run(program)
         return output
 
+    def interrupt(self, call: Callable[[], None]) -> None:
+        """Makes or queues a call to Python."""
+        if self._spare is None:
+            call()
+        else:
+            self._program.head.append((bytes(self._program.commands), call))
+            self._program.commands.clear()
+
     def queue(self, calls: Callable[[], T]) -> tuple[T, Program]:
         """Makes the calls, and returns the program that fills their outputs."""
         self._spare = defaultdict(list)
@@ -146,5 +157,11 @@ class Runtime:
             self._program, self._spare = Program(), None
 
     def run(self, program: Program) -> None:
-        if error := self._run(self._handle, bytes(program.commands), len(program.commands)):
+        for commands, call in program.head:
+            self._run_commands(commands)
+            call()
+        self._run_commands(bytes(program.commands))
+
+    def _run_commands(self, commands: bytes) -> None:
+        if error := self._run(self._handle, commands, len(commands)):
             raise RuntimeError(f"C++ kernels: {error.decode()}")

@@ -75,8 +75,10 @@ class TritonKernels(ReferenceKernels):
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return experts.route(logits.contiguous(), router)
 
-    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-        return experts.mix(*_dense(parts, weights, residual))
+    def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+        return experts.mix(
+            parts.contiguous(), weights.contiguous(), None if residual is None else residual.contiguous()
+        )
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return pointwise.rms_norm(x.contiguous(), norm, torch.float32)

@@ -50,9 +50,9 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     return choices, weights
 
 
-def mix(parts: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
-    out, (rows, size) = torch.empty_like(residual), residual.shape
-    width = min(_TILE, power_of_two(size))
+def mix(parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
+    rows, size = len(parts), parts.shape[1] // weights.shape[1]
+    out, width = parts.new_empty(rows, size), min(_TILE, power_of_two(size))
     grid = blocks(rows, _TILE // width), blocks(size, width)
     _mix[grid](parts, weights, residual, out, rows, size, weights.shape[1], _TILE // width, width)
     return out
@@ -137,7 +137,7 @@ def _route(
 
 @kernel
 def _mix(
-    parts: tl.tensor, weights: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: int,
+    parts: tl.tensor, weights: tl.tensor, residual: tl.tensor | None, out: tl.tensor, num_rows: int,
     SIZE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = block_of(0, ROWS)[:, None], block_of(1, WIDTH)[None, :]
@@ -145,4 +145,6 @@ def _mix(
     for part in tl.static_range(PARTS):
         pairs = rows * PARTS + part
         total += tl.load(parts + pairs * SIZE + columns, exists, 0) * tl.load(weights + pairs, rows < num_rows, 0)
-    tl.store(out + rows * SIZE + columns, tl.load(residual + rows * SIZE + columns, exists, 0) + total, exists)
+    if residual is not None:
+        total += tl.load(residual + rows * SIZE + columns, exists, 0)
+    tl.store(out + rows * SIZE + columns, total, exists)

@@ -51,7 +51,7 @@ struct Route {
 struct Mix {
   const float* parts;     // [rows, count, width]
   const float* weights;   // [rows, count]
-  const float* residual;  // [rows, width]
+  const float* residual;  // optional [rows, width]
   float* output;
   int64_t rows, count, width;
 };

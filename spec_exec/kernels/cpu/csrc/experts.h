@@ -65,7 +65,8 @@ inline void route_row(const Route& call, int64_t row, float* scratch) {
 
 inline void mix_row(const Mix& call, int64_t row) {
   float* output = call.output + row * call.width;
-  std::copy_n(call.residual + row * call.width, call.width, output);
+  if (call.residual) std::copy_n(call.residual + row * call.width, call.width, output);
+  else std::fill_n(output, call.width, 0.f);
   for (int64_t part = row * call.count; part < (row + 1) * call.count; ++part) {
     const float weight = call.weights[part], *values = call.parts + part * call.width;
     for (int64_t i = 0; i < call.width; ++i) output[i] += weight * values[i];
