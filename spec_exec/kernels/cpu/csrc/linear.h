@@ -17,6 +17,12 @@ constexpr int kBlockSteps = 64;
 constexpr int kBlockBytes = kBlockSteps * kStepBytes;
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kMaxSums = kRegisters * 3 / 4;  // the rest hold weights and a broadcast input
+// Zen 4 streams best if every other line is left to its own prefetcher. Zen 3 loses a third of its speed by that.
+#if defined(__AVX512BF16__)
+constexpr bool kSkipsLines = true;
+#else
+constexpr bool kSkipsLines = false;
+#endif
 
 // One tile's pass over one block.
 struct Pass {
@@ -199,8 +205,8 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
   Pass pass;
   pass.inputs = staged;
   pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
-  // Where memory is the limit, it streams best if every other line is left to the processor's own prefetcher.
-  pass.second_prefetch = pass.prefetch_stride == kStepBytes && rows <= 4 ? 0 : pass.prefetch_stride / 2;
+  const bool memory_bound = pass.prefetch_stride == kStepBytes && rows <= 4;
+  pass.second_prefetch = kSkipsLines && memory_bound ? 0 : pass.prefetch_stride / 2;
   for (int step = 0; step < steps; step += kBlockSteps) {
     const int64_t first_step = panel * steps + step;
     pass.steps = min<int64_t>(kBlockSteps, steps - step);
