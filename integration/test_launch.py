@@ -25,7 +25,12 @@ SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 PAIRS = [
     pytest.param(TARGET, TARGET, "write a note : quito rosa bell friday six white", "this is about rosa", id="tiny"),
     pytest.param(
-        SMOL.format("1.7B"), SMOL.format("135M"), "1, 2, 3, 4,", " 5, 6, 7", id="1.7B", marks=pytest.mark.slow
+        SMOL.format("1.7B"),
+        SMOL.format("135M"),
+        "What is the capital of France?",
+        "The capital of France is Paris",
+        id="1.7B",
+        marks=pytest.mark.slow,
     ),
 ]
 SCRIPT = """
@@ -33,7 +38,7 @@ import os, sys
 from spec_exec import LLM, SamplingParams
 model, draft, prompt = sys.argv[1:]
 llm = LLM(model, tensor_parallel_size=2, speculative_config={"speculative_model": draft})
-output = llm.generate(prompt, SamplingParams(max_tokens=16)).outputs[0]
+output = llm.chat([{"role": "user", "content": prompt}], SamplingParams(max_tokens=16)).outputs[0]
 print(output.speculative_decoding.acceptance_length > 1, "PMI_RANK" in os.environ, output.text)
 assert "mpi4py" not in sys.modules
 """
@@ -82,11 +87,12 @@ def test_a_script_runs_once_and_needs_no_main_guard(tmp_path, start, model, draf
 @pytest.mark.parametrize("start", [pytest.param([], marks=pytest.mark.slow), launcher(2)], ids=["spawn", "launch"])
 def test_the_server_answers_and_drains_on_ctrl_c(tmp_path, start, model, draft, prompt, answer):
     with serve_command(tmp_path, model, "--draft", draft, "--tp_size", 2, launcher=start) as server:
-        request = {"model": "m", "prompt": prompt, "temperature": 0, "extra_body": {"ignore_eos": True}}
-        choice = server.openai.completions.create(**request, max_tokens=16).choices[0]
-        assert choice.text.startswith(answer)
+        request = {"model": "m", "messages": [{"role": "user", "content": prompt}], "temperature": 0}
+        choice = server.openai.chat.completions.create(**request, max_tokens=16).choices[0]
+        assert choice.message.content.startswith(answer)
         assert choice.speculative_decoding["acceptance_length"] > 1
-        next(stream := server.openai.completions.create(**request, max_tokens=100, stream=True))
+        long = {"max_tokens": 100, "extra_body": {"ignore_eos": True}}
+        next(stream := server.openai.chat.completions.create(**request, **long, stream=True))
         server.process.send_signal(signal.SIGINT)
         assert list(stream)[-1].choices[0].finish_reason == "length"
         server.process.wait(30)
