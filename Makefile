@@ -23,7 +23,7 @@ demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
 	$(BIN)/pytest -q -n 2 -m "not slow" tests
 
-test-integration: .venv/installed-dev  ## SmolLM2-135M against transformers, the real server, MPI, and the built wheel (downloads 0.3 GB)
+test-integration: .venv/installed-dev  ## Real models against transformers, the real server, MPI, and the built wheel (downloads 0.8 GB)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" integration
 
 test-full: .venv/installed-dev  ## Everything, with the long property run

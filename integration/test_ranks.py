@@ -13,6 +13,7 @@ import mpi_jobs
 from conformance import EVERY_MODE, MTP, TRACES, pair
 from mpi_jobs import HOLD, LOOPBACK_TCP, MARK, altered_second_rank, launcher, standing_ranks
 from probes import ids, parts, record_proposals
+from rotation import orthogonal, rotate
 from tiny_models import PROMPTS, TARGET, self_drafting, unplanned, write_model
 
 PARAMS = [SamplingParams(max_tokens=40), SamplingParams(max_tokens=40, temperature=1.2, top_p=0.95, seed=7)] * 2
@@ -162,3 +163,12 @@ assert torch.equal(parts, torch.stack([own, 2 * own])) and torch.equal(total, 3 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("UCX_TLS", "self,sm")
     assert subprocess.call([mpi_jobs.MPIEXEC, "-n", "2", sys.executable, "-c", code], stdin=subprocess.DEVNULL) == 0
+
+
+def test_a_rotated_target_keeps_its_drafters_accept_length(two, tmp_path):
+    speculation, rotated = MODES["dspark-deepspec"][1], rotate(TARGET, tmp_path / "rotated", orthogonal(64))
+    options = {"speculative_config": speculation | {"quarot": "original"}, **FLOAT32}
+    tokens, accepted = run(two(rotated, **options))
+    assert (tokens, accepted) == run(alone(rotated, **options))
+    expected_tokens, expected = run(alone(TARGET, speculative_config=speculation, **FLOAT32))
+    assert (tokens, sum(map(sum, accepted))) == (expected_tokens, pytest.approx(sum(map(sum, expected)), abs=1))

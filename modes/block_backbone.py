@@ -11,7 +11,8 @@ from torch import Tensor
 
 from spec_exec.checkpoints.block_spec import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout
-from spec_exec.models.attention import QkvProjection, Rope
+from spec_exec.models.attention import LatentAttention, QkvProjection, Rope
+from spec_exec.models.batch import Batch
 from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
 from spec_exec.modes.interface import DraftBatch
@@ -19,7 +20,7 @@ from spec_exec.modes.neural import load_tap_projection
 
 
 class BlockBackbone:
-    def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
+    def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None) -> None:
         spec, size = block.layers, block.layers.hidden_size
         # A window that ends at the anchor holds as many context keys as it is wide, and the anchor besides.
         windows = (
@@ -27,12 +28,14 @@ class BlockBackbone:
         )
         self.kernels, self.block, self.spec = load.kernels, block, replace(spec, windows=tuple(windows))
         self.rope = Rope(load.kernels, spec)
-        self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size)
-        self.context_norm, self.norm = load.norm("hidden_norm", size), load.norm("norm", size)
+        self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size, block.names.fc, rotation)
+        self.context_norm, self.norm = load.norm(block.names.context_norm, size), load.norm(block.names.norm, size)
         self.layers = [DecoderLayer(load, self.spec, index) for index in range(spec.num_layers)]
         self.context_projections = [
-            QkvProjection(load, f"layers.{index}.self_attn", spec, size, queries=False)
-            for index in range(spec.num_layers)
+            layer.attention.fill_cache
+            if isinstance(layer.attention, LatentAttention)
+            else QkvProjection(load, f"layers.{index}.self_attn", spec, size, queries=False)
+            for index, layer in enumerate(self.layers)
         ]
 
     def cache_context(self, batch: DraftBatch) -> None:
@@ -41,14 +44,12 @@ class BlockBackbone:
         for project, cache in zip(self.context_projections, batch.caches, strict=True):
             project(context, self.context_norm, rotary, cache, layout)
 
-    def run_block(self, batch: DraftBatch, embedded: Tensor) -> Tensor:
-        """`[requests, draft_width, hidden]` embeddings in, and normalised states out."""
-        tokens = batch.anchors.new_zeros(embedded.shape[:2])  # only their layout is of use
-        rows = batch.sequences.runs(tokens, batch.anchors, batch.draft_lens > 0)
-        anchors, live = batch.anchors[rows.layout.sequence] * rows.live, rows.live
+    def run_block(self, batch: DraftBatch, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        """`[requests, draft_width, hidden]` embeddings in; out, the states for the head and the confidence head."""
+        rows, anchors = block_rows(batch, self.block)
 
         def masked(mask: BlockMask) -> AttentionLayout:
-            key_end = rows.layout.key_end if mask.causal else (anchors + self.block.draft_width) * live
+            key_end = rows.layout.key_end if mask.causal else (anchors + self.block.draft_width) * rows.live
             return replace(
                 rows.layout, key_end=key_end, positions=anchors if mask.window_from_anchor else rows.layout.positions
             )
@@ -57,4 +58,12 @@ class BlockBackbone:
         x, rotary = embedded.flatten(0, 1), self.rope(rows.layout)
         for layer, mask, cache in zip(self.layers, self.block.masks, batch.caches, strict=True):
             x = layer(x, rotary, cache, layouts[mask])
-        return self.kernels.rms_norm(x, self.norm).view_as(embedded)
+        states = self.kernels.rms_norm(x, self.norm).view_as(embedded)
+        return states, states
+
+
+def block_rows(batch: DraftBatch, block: BlockSpec) -> tuple[Batch, Tensor]:
+    """Of which only the layout is of use; and each row's anchor."""
+    tokens = batch.anchors.new_zeros(len(batch.anchors), block.draft_width)
+    rows = batch.sequences.runs(tokens, batch.anchors, batch.draft_lens > 0)
+    return rows, batch.anchors[rows.layout.sequence] * rows.live

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.block_spec import BlockSpec, read_block_spec
+from spec_exec.checkpoints import quarot
+from spec_exec.checkpoints.block_spec import BlockNames, BlockSpec, read_block_spec
 from spec_exec.checkpoints.routing import DrafterKind
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import load_pickled
@@ -19,6 +20,7 @@ from spec_exec.modes.block_backbone import BlockBackbone
 from spec_exec.modes.dspark_heads import ConfidenceHead, MarkovHead
 from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, chain_length
 from spec_exec.modes.neural import NeuralMode
+from spec_exec.modes.stream_drafters import StreamBackbone
 from spec_exec.modes.vocabulary import DraftVocabulary
 from spec_exec.samplers import SpecSampler
 
@@ -39,7 +41,13 @@ class DFlashMode(NeuralMode):
                 f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} makes at most "
                 f"{block.gamma} drafts ({reason}). Leave it out; `spec-exec inspect --probe` checks the layout."
             )
-        spec, size = block.layers, block.layers.hidden_size
+        spec, size, self._rotates = block.layers, block.layers.hidden_size, config.quarot is not None
+        if self._rotates and block.names != BlockNames():
+            raise ConfigError("speculative_config.quarot needs a dense drafter with an fc. Remove it.")
+        if self._rotates:
+            quarot.check_pair(setup.checkpoint, self.route.checkpoint, (setup.spec.hidden_size, size))
+        else:
+            quarot.warn_if_rotated(setup.checkpoint, "For one that was not, set speculative_config.quarot: original.")
         layers = sum(
             spec.layer_parameters(index) + 2 * spec.num_kv_heads * spec.head_dim * size
             for index in range(spec.num_layers)
@@ -50,16 +58,22 @@ class DFlashMode(NeuralMode):
             max_draft_len=draft_len,
             max_total_draft_tokens=draft_len,
             taps=block.taps,
-            kv_layers=kv_layers(spec, self.spread(spec)),
+            kv_layers=() if spec.mixing else kv_layers(spec, self.spread(spec)),
+            page_state=setup.page_size * spec.num_layers * spec.head_dim if spec.mixing else 0,
             draft_width=block.draft_width,
             weight_bytes=self.weight_bytes(spec, matrices=layers + ends, table_rows=table_rows),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "BlockDrafter":
-        load = self.open_weights(self._block.layers)
-        drafter = BlockDrafter(load, self._block, target, sampler, _stored_mask(self.route.checkpoint, self._block))
-        load.weights.skip("verifier_", *(("markov_head.", "confidence_head.") if self._turns_markov_off else ()))
-        load.weights.check_all_read()
+        block, load, rotation = self._block, self.open_weights(self._block.layers), None
+        if self._rotates:
+            quarot.check_own_tensors(load.weights.name, load.weights)
+            rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
+        backbone = StreamBackbone(load, block) if block.layers.mixing else BlockBackbone(load, block, rotation)
+        drafter = BlockDrafter(load, block, backbone, target, sampler, _stored_mask(self.route.checkpoint, block))
+        heads = (f"{block.names.heads}{head}_head." for head in ("markov", "confidence") if self._turns_markov_off)
+        load.weights.skip("verifier_", *heads)
+        load.weights.check_all_read(block.names.scope)
         return drafter
 
     def describe(self) -> dict[str, Any]:
@@ -85,13 +99,19 @@ class DSparkMode(DFlashMode):
 
 class BlockDrafter(Drafter[None]):
     def __init__(
-        self, load: WeightLoader, block: BlockSpec, target: Target, sampler: SpecSampler, mask: Tensor | None
+        self,
+        load: WeightLoader,
+        block: BlockSpec,
+        backbone: BlockBackbone | StreamBackbone,
+        target: Target,
+        sampler: SpecSampler,
+        mask: Tensor | None,
     ) -> None:
         self.block, self.sampler, device = block, sampler, load.kernels.device
-        self.backbone = BlockBackbone(load, block)
-        self.vocabulary = DraftVocabulary(load, target, block.layers.hidden_size, block.draft_vocab_size)
+        self.backbone = backbone
+        self.vocabulary = DraftVocabulary(load, target, block.layers, block.draft_vocab_size)
         self.markov = MarkovHead(load, block) if block.markov_rank else None
-        has_confidence = block.has_confidence and "confidence_head.proj.weight" in load.weights  # it is optional
+        has_confidence = block.has_confidence and f"{block.names.heads}confidence_head.proj.weight" in load.weights
         self.confidence = ConfidenceHead(load, block) if has_confidence else None
         mask = self.vocabulary.embed(torch.tensor([block.mask_token], device=device)) if mask is None else mask
         self.masks = mask.to(device).view(1, 1, -1).expand(1, block.draft_width - 1, -1)
@@ -102,9 +122,10 @@ class BlockDrafter(Drafter[None]):
     def propose(self, batch: DraftBatch, ingested: None) -> Drafts:
         slots, previous, first = batch.sequences.slots, batch.anchor_tokens(), int(not self.block.anchor_first)
         embedded = torch.cat([self.vocabulary.embed(previous)[:, None], self.masks.expand(len(slots), -1, -1)], dim=1)
-        by_slot = self.backbone.run_block(batch, embedded).transpose(0, 1).contiguous()
-        hidden = by_slot[first : first + batch.draft_len]  # [depths, requests, hidden]
-        base_logits = self.vocabulary.head.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)
+        by_slot, for_confidence = (states.transpose(0, 1) for states in self.backbone.run_block(batch, embedded))
+        depths = slice(first, first + batch.draft_len)
+        hidden = by_slot[depths].contiguous()  # [depths, requests, hidden]
+        base_logits = self.vocabulary.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)
 
         markov, state, draws, looked_up = self.markov, None, [], []
         if markov and first:  # in training, the recurrence also stepped on the slot that drafts nothing
@@ -117,7 +138,11 @@ class BlockDrafter(Drafter[None]):
             draws.append(self.sampler.draw_drafts(self.vocabulary.widen(logits), slots, batch.anchors + (index + 1)))
             previous = draws[-1].tokens
         drafts = Drafts.chain(batch, draws)
-        return drafts._replace(confidences=self.confidence(hidden, looked_up)) if self.confidence else drafts
+        return (
+            drafts._replace(confidences=self.confidence(for_confidence[depths], looked_up))
+            if self.confidence
+            else drafts
+        )
 
 
 def _stored_mask(checkpoint: Checkpoint, block: BlockSpec) -> Tensor | None:

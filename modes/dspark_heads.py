@@ -12,14 +12,14 @@ class MarkovHead:
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
         rank, size, exact = block.markov_rank, block.layers.hidden_size, load.unquantised
-        self.kernels = load.kernels
-        self.table = exact.linear({"markov_head.markov_w1": block.layers.vocab_size}, rank)
-        self.output = load.linear({"markov_head.markov_w2": block.draft_vocab_size}, rank)
+        self.kernels, name = load.kernels, f"{block.names.heads}markov_head"
+        self.table = exact.linear({f"{name}.markov_w1": block.layers.vocab_size}, rank)
+        self.output = load.linear({f"{name}.markov_w2": block.draft_vocab_size}, rank)
         self.gate = self.recurrence = None
         if block.markov_type == "gated":
-            self.gate = exact.linear({"markov_head.gate_proj": rank}, size + rank, bias=True)
+            self.gate = exact.linear({f"{name}.gate_proj": rank}, size + rank, bias=True)
         elif block.markov_type == "rnn":
-            self.recurrence = exact.linear({"markov_head.joint_proj": 3 * rank}, 2 * rank + size, bias=True)
+            self.recurrence = exact.linear({f"{name}.joint_proj": 3 * rank}, 2 * rank + size, bias=True)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         return self.kernels.embed(tokens, self.table)
@@ -42,9 +42,9 @@ class ConfidenceHead:
     """The chance that a draft is accepted if all before it are. It does not look at the draft itself."""
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
-        name, self.reads_markov = "confidence_head.proj", block.confidence_reads_markov
+        name, self.reads_markov = f"{block.names.heads}confidence_head.proj", block.confidence_reads_markov
         size = block.layers.hidden_size + block.markov_rank * self.reads_markov
-        self.weight = load.weights.read(f"{name}.weight", 1, size)[0].to(load.kernels.device, torch.float32, copy=True)
+        self.weight = load.tensor(f"{name}.weight", 1, size)[0]
         self.bias = float(load.weights.read_vector(f"{name}.bias", 1)) if f"{name}.bias" in load.weights else 0.0
 
     def __call__(self, h: Tensor, m: list[Tensor]) -> Tensor:

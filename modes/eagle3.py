@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints import quarot
 from spec_exec.checkpoints.eagle_spec import EagleSpec, read_eagle_spec
 from spec_exec.checkpoints.routing import DrafterKind
 from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.attention import Attention, Rope
+from spec_exec.models.attention import Rope
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import kv_layers
-from spec_exec.models.layers import DecoderLayer, Mlp
+from spec_exec.models.layers import DecoderLayer
 from spec_exec.models.loading import WeightLoader
 from spec_exec.models.target import Target
 from spec_exec.modes.autoregressive import AutoregressiveDrafter
@@ -37,6 +38,7 @@ class Eagle3Mode(NeuralMode):
     def __init__(self, config: Eagle3DecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
         self._eagle = eagle = read_eagle_spec(self.route, config, setup.spec)
+        quarot.warn_if_rotated(setup.checkpoint, "speculative_config.quarot converts only DSpark and DFlash drafters.")
         self._ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
         spec, size = eagle.layers, eagle.layers.hidden_size
         if config.eagle_choices:
@@ -107,14 +109,11 @@ class Eagle3Drafter(AutoregressiveDrafter):
         self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
         self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
         self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
-        self.vocabulary = DraftVocabulary(load, target, size, eagle.draft_vocab_size)
+        self.vocabulary = DraftVocabulary(load, target, spec, eagle.draft_vocab_size)
 
         name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
-        self.token_norm, self.feature_norm, self.mlp_norm = (
-            load.norm(f"{name}.{part}", size) for part in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        )
-        self.attention = Attention(load, f"{name}.self_attn", spec, spec.window(0), inputs=2 * size)
-        self.mlp = Mlp(load, f"{name}.mlp", spec)
+        self.first = DecoderLayer(load, spec, 0, name, inputs=2 * size)
+        self.feature_norm = load.norm(f"{name}.hidden_norm", size)
         self.further_layers = [DecoderLayer(load, spec, index) for index in range(1, spec.num_layers)]
         self.norm = load.norm("norm", size)
 
@@ -124,14 +123,14 @@ class Eagle3Drafter(AutoregressiveDrafter):
 
     def logits(self, hidden: Tensor) -> Tensor:
         norm = None if self.eagle.norm_output else self.norm
-        return self.vocabulary.widen(self.vocabulary.head.logits(hidden, norm))
+        return self.vocabulary.widen(self.vocabulary.logits(hidden, norm))
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        kernels, layout = self.kernels, rows.layout
+        kernels, layout, first = self.kernels, rows.layout, self.first
         rotary, normed = self.rope(layout), kernels.rms_norm(hidden, self.feature_norm)
-        joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), self.token_norm), normed], dim=1)
+        joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), first.attention_norm), normed], dim=1)
         residual = normed if self.eagle.norm_before_residual else hidden
-        x = self.mlp(self.attention(joined, None, residual, rotary, batch.caches[0], layout), self.mlp_norm)
+        x = first.mlp(first.attention(joined, None, residual, rotary, batch.caches[0], layout), first.mlp_norm)
         for layer, cache in zip(self.further_layers, batch.caches[1:], strict=True):
             x = layer(x, rotary, cache, layout)
         return kernels.rms_norm(x, self.norm) if self.eagle.norm_output else x

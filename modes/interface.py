@@ -9,9 +9,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.routing import DrafterKind, Route
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import ALONE, Group
@@ -60,10 +60,11 @@ class ModeSetup:
     """The target, as far as it is known before its weights are fetched."""
 
     checkpoint: Checkpoint
-    spec: DecoderSpec
+    spec: TargetSpec
     tokenizer: "Tokenizer | None"
     kernels: Kernels
     max_batch_size: int
+    page_size: int
     route: Route | None = None  # the drafter's checkpoint, for a mode that has a `checkpoint_kind`
     group: Group = ALONE  # the ranks that share the target. Each runs the drafter, and rank 0's drafts are used
 

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from spec_exec.checkpoints.mtp_spec import read_mtp_layers
 from spec_exec.checkpoints.routing import DrafterKind, count_mtp_layers
 from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
@@ -12,6 +13,7 @@ from spec_exec.modes.dynamic_tree import DraftShape
 from spec_exec.modes.interface import Drafter, ModeNeeds, ModeSetup
 from spec_exec.modes.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
 from spec_exec.modes.neural import NeuralMode
+from spec_exec.modes.stream_drafters import StreamMtpDrafter
 from spec_exec.samplers import RelaxedAcceptance, SpecSampler
 
 logger = logging.getLogger(__name__)
@@ -25,15 +27,19 @@ class MTPMode(NeuralMode):
 
     def __init__(self, config: MTPDecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        spec, self._num_modules = setup.spec, count_mtp_layers(self.route.config)
-        self.route.checkpoint.check_readable()
-        self.route.config.check_suits(spec, depth_key="num_hidden_layers")  # replacement layers may be named
+        self._spec = spec = read_mtp_layers(self.route, setup.spec)
+        self._num_modules = count_mtp_layers(self.route.config)
         self._shape = shape = DraftShape.read(config, self._num_modules, spec.windows)
         self._is_vanilla = config.use_mtp_vanilla or self._num_modules > 1
         if self._is_vanilla and shape.is_tree:
             raise ConfigError(
                 f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
                 f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
+            )
+        if self._is_vanilla and spec.mixing:
+            raise ConfigError(
+                f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
+                f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
             )
         num_stages, self._num_loaded = shape.depth if self._is_vanilla else 1, min(shape.depth, self._num_modules)
         per_module = spec.layer_parameters(spec.num_layers) + spec.hidden_size * (
@@ -45,16 +51,18 @@ class MTPMode(NeuralMode):
             tree=shape.is_tree,
             relaxed=_relaxed(config, spec.vocab_size),
             taps=(spec.num_layers,),
-            kv_layers=(kv_shape(spec, setup.group),) * num_stages,
+            kv_layers=() if spec.mixing else (kv_shape(spec, self.spread(spec)),) * num_stages,
             draft_width=shape.cached_rows,
             lookahead=1,
-            page_state=(num_stages - 1) * spec.hidden_size,
+            page_state=setup.page_size * spec.head_dim if spec.mixing else (num_stages - 1) * spec.hidden_size,
             weight_bytes=self._num_loaded * self.weight_bytes(spec, matrices=per_module, table_rows=spec.vocab_size),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
-        load = self.open_weights(self.setup.spec)
-        modules = [MtpModule(load, self.setup.spec, index, target) for index in range(self._num_loaded)]
+        load = self.open_weights(self._spec)
+        if self._spec.mixing:
+            return StreamMtpDrafter(load, self._spec, target, sampler)
+        modules = [MtpModule(load, self._spec, index, target) for index in range(self._num_loaded)]
         if self._is_vanilla:  # past the last module, they come round again
             return VanillaMtpDrafter(
                 [modules[stage % len(modules)] for stage in range(self._shape.depth)], target, sampler

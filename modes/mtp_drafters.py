@@ -1,4 +1,4 @@
-"""The multi-token prediction modules of DeepSeek-V3 and GLM-4.5, and the two ways to draft with them."""
+"""The multi-token prediction modules of DeepSeek-V3, GLM-4.5 and Qwen, and the two ways to draft with them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.mtp_spec import mtp_names
 from spec_exec.kernels import KvCache, TreeMask
 from spec_exec.models.attention import Rope
 from spec_exec.models.batch import Batch
@@ -23,16 +24,15 @@ class MtpModule:
     """One layer of the target's kind. The states that it takes and gives have been through a final norm."""
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int, target: Target) -> None:
-        name, size = f"layers.{spec.num_layers + index}", spec.hidden_size
+        names, size = mtp_names(spec, index), spec.hidden_size
         self.kernels, self.rope = load.kernels, Rope(load.kernels, spec)
         self.token_norm, self.state_norm, self.norm = (
-            load.norm(f"{name}.{part}", size) for part in ("enorm", "hnorm", "shared_head.norm")
+            load.norm(name, size) for name in (names.token_norm, names.state_norm, names.norm)
         )
-        self.projection = load.linear({f"{name}.eh_proj": size}, 2 * size)
-        self.layer = DecoderLayer(load, spec, spec.num_layers + index)
-        tables = f"{name}.embed_tokens", f"{name}.shared_head.head"
-        self.vocabulary = DraftVocabulary(load, target, size, spec.vocab_size, *tables)
-        load.weights.check_all_read(f"{name}.")
+        self.projection = load.linear({names.projection: size}, 2 * size)
+        self.layer = DecoderLayer(load, spec, spec.num_layers + index, names.layer)
+        self.vocabulary = DraftVocabulary(load, target, spec, spec.vocab_size, names.embedding, names.head)
+        load.weights.check_all_read(f"{names.layer}.")
 
     def __call__(self, rows: Batch, states: Tensor, cache: KvCache) -> Tensor:
         kernels, embedded = self.kernels, self.vocabulary.embed(rows.tokens)
@@ -43,7 +43,7 @@ class MtpModule:
         return kernels.rms_norm(x, self.norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.vocabulary.head.logits(states)
+        return self.vocabulary.logits(states)
 
 
 class MtpEagleDrafter(AutoregressiveDrafter):

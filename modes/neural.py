@@ -4,7 +4,9 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
+from spec_exec.checkpoints import quarot
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.config.drafters import NeuralDecodingConfig
@@ -49,7 +51,8 @@ class NeuralMode(Mode):
         return self.group
 
     def open_weights(self, spec: DecoderSpec) -> WeightLoader:
-        return WeightLoader(Weights(self.route.checkpoint), self.setup.kernels, spec.norm_eps, self.int8, self.group)
+        weights = Weights(self.route.checkpoint)
+        return WeightLoader(weights, self.setup.kernels, spec.norm_eps, self.int8, self.group, float(spec.is_gated))
 
     def weight_bytes(self, spec: DecoderSpec, *, matrices: int, table_rows: int) -> int:
         """At most: a table that turns out to be the target's is shared. Tables are never quantised."""
@@ -63,13 +66,23 @@ class NeuralMode(Mode):
                 yield [tap + shift - 1 for tap in self.needs.taps]
 
 
-def load_tap_projection(load: WeightLoader, taps: Sequence[int], target_size: int, size: int) -> LinearWeight:
-    if "fc.weight" in load.weights and (width := load.weights.shape("fc.weight")[-1]) != len(taps) * target_size:
+def load_tap_projection(
+    load: WeightLoader,
+    taps: Sequence[int],
+    target_size: int,
+    size: int,
+    name: str = "fc",
+    rotation: Tensor | None = None,
+) -> LinearWeight:
+    """A `rotation` goes into what has just been read, before that is quantised, and so never twice."""
+    name = f"{name}.weight"
+    if name in load.weights and (width := load.weights.shape(name)[-1]) != len(taps) * target_size:
         raise CheckpointError(
-            f"The fc.weight of {load.weights.name} takes {width} features, but {len(taps)} target_layer_ids at the "
+            f"The {name} of {load.weights.name} takes {width} features, but {len(taps)} target_layer_ids at the "
             f"target's hidden_size ({target_size}) make {len(taps) * target_size}. Check the layer ids and the target."
         )
-    return load.linear({"fc": size}, len(taps) * target_size)
+    weight = load.weights.read(name, size, len(taps) * target_size)
+    return load.kernels.pack(weight if rotation is None else quarot.fold(weight, rotation), int8=load.int8)
 
 
 def _wants_int8(config: NeuralDecodingConfig, kernels: Kernels) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.errors import CheckpointError
+from spec_exec.kernels import Norm
 from spec_exec.models.loading import WeightLoader
 from spec_exec.models.sharding import Table
 from spec_exec.models.target import Target
@@ -19,11 +21,13 @@ class DraftVocabulary:
         self,
         load: WeightLoader,
         target: Target,
-        hidden_size: int,
+        spec: DecoderSpec,
         size: int,
         embedding: str = "embed_tokens",
         head: str = "lm_head",
     ) -> None:
+        hidden_size, self._cap = spec.hidden_size, spec.gemma and spec.gemma.logit_cap
+        self._scale = hidden_size**0.5 if spec.gemma else None
         # Tables are spread as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
         load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
         self._target_size, is_whole = target.vocab_size, size == target.vocab_size
@@ -32,14 +36,22 @@ class DraftVocabulary:
             """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
             return may_borrow and (f"{name}.weight" not in weights or table().equals(load, name))
 
-        if is_targets(embedding, lambda: target.embedding):
-            self.embed = target.embedding.look_up
+        if is_targets(embedding, target.lend_embedding):
+            self._embedding = target.lend_embedding()
         else:
-            self.embed = Table(load.unquantised, embedding, target.vocab_size, hidden_size).look_up
+            self._embedding = Table.read(load.unquantised, embedding, target.vocab_size, hidden_size)
         borrows_head = is_whole and is_targets(head, lambda: target.lend_head(int8=False))
-        self.head = target.lend_head(load.int8) if borrows_head else Table(load, head, size, hidden_size)
+        self.head = target.lend_head(load.int8) if borrows_head else Table.read(load, head, size, hidden_size)
         self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
         weights.skip("d2t", "t2d")
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows = self._embedding.look_up(tokens)
+        return rows * self._scale if self._scale else rows
+
+    def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        logits = self.head.logits(hidden, norm)
+        return (logits / self._cap).tanh() * self._cap if self._cap else logits
 
     def widen(self, logits: Tensor) -> Tensor:
         """The head's logits by target id, with -inf for the tokens that the drafter cannot draft."""

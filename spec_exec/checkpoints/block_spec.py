@@ -7,9 +7,11 @@ from typing import NamedTuple, TypeVar, get_args
 from spec_exec.checkpoints.block_keys import declared_anchor_first, spellings
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafter_config import DrafterConfig
+from spec_exec.checkpoints.drafter_layers import gemma_layers, k3_layers, stream_layers
 from spec_exec.checkpoints.routing import DrafterKind, DSparkVariant, Route
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig, MarkovHeadType
-from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 _DEFAULT_MARKOV_RANK = 256
 _SPECULATORS_BLOCK_SIZE = 8
+_V4_STAGES = 3  # whatever num_nextn_predict_layers says
 
 
 class BlockMask(NamedTuple):
@@ -26,9 +29,23 @@ class BlockMask(NamedTuple):
     window_from_anchor: bool  # a window holds the same context for every slot; else it counts back from each
 
 
+_WHOLE_BLOCK = BlockMask(causal=False, window_from_anchor=True)
+
+
+class BlockNames(NamedTuple):
+    """Of the tensors around the layers."""
+
+    fc: str = "fc"
+    context_norm: str = "hidden_norm"
+    norm: str = "norm"
+    scope: str = ""  # that all of the drafter's start with
+    heads: str = ""  # and those of its Markov and confidence heads
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
     layers: DecoderSpec
+    names: BlockNames
     masks: tuple[BlockMask, ...]
     taps: tuple[int, ...]
     target_hidden_size: int
@@ -43,17 +60,10 @@ class BlockSpec:
     confidence_reads_markov: bool
 
 
-def read_block_spec(route: Route, options: DFlashDecodingConfig, target: DecoderSpec) -> BlockSpec:
+def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetSpec) -> BlockSpec:
     config = route.config
-    if route.variant not in (None, DSparkVariant.QWEN3):
-        raise CheckpointError(
-            f"{config.name} is a {route.kind} drafter of the {route.variant.name} variant ({route.reason}), which is "
-            "not supported. Use one with Qwen3-style layers, or decoding_type SA."
-        )
     route.checkpoint.check_readable()
-    config.check_suits(target)
-    all_slide = config.get("dflash_config.use_swa", bool, False)
-    layers = config.layers("qwen3", all_slide=all_slide, window=config.get("dflash_config.swa_window_size", int))
+    layers, names = _layers(route, target)
     declared = declared_anchor_first(config)
     own_layout = route.variant is not None if declared is None else declared  # z-lab's layout is fill-in
     anchor_first = config.override("sample_from_anchor", options.sample_from_anchor, own_layout)
@@ -73,7 +83,10 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: Decoder
     wants_confidence = _setting(config, "enable_confidence_head", bool, is_dspark)
     return BlockSpec(
         layers=layers,
-        masks=_masks(config, layers),
+        names=names,
+        masks=_masks(config, layers)
+        if route.variant in (None, DSparkVariant.QWEN3)
+        else (_WHOLE_BLOCK,) * layers.num_layers,
         taps=_taps(config, options, layers, target),
         target_hidden_size=target.hidden_size,
         draft_vocab_size=config.draft_vocab_size(layers),
@@ -86,6 +99,27 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: Decoder
         has_confidence=wants_confidence and (rank > 0 or not reads_markov),
         confidence_reads_markov=reads_markov,
     )
+
+
+def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
+    config = route.config
+    if route.variant is DSparkVariant.DEEPSEEK_V4:
+        stages = {name.split(".")[1] for name in route.checkpoint.listed_tensors() or () if name.startswith("mtp.")}
+        layers = stream_layers(config, len(stages) or config.get("n_mtp_layers", int, _V4_STAGES))
+        config.check_suits(target, "num_hidden_layers", layers.streams)
+        last = f"mtp.{layers.num_layers - 1}."
+        return layers, BlockNames("mtp.0.main_proj", "mtp.0.main_norm", f"{last}norm", "mtp.", last)
+    if route.variant is DSparkVariant.K3:
+        config.check_suits(target, depth_key=None)  # its num_target_layers counts the taps
+        return k3_layers(config), BlockNames("context_proj", "context_norm", "final_norm")
+    config.check_suits(target)
+    if route.variant is DSparkVariant.GEMMA4:
+        return gemma_layers(config), BlockNames()
+    all_slide, window = (
+        config.get("dflash_config.use_swa", bool, False),
+        config.get("dflash_config.swa_window_size", int),
+    )
+    return config.layers("qwen3", all_slide=all_slide, window=window), BlockNames()
 
 
 def _first(config: DrafterConfig, keys: list[str], kind: type[T]) -> tuple[str, T] | None:
@@ -147,7 +181,7 @@ def _masks(config: DrafterConfig, layers: DecoderSpec) -> tuple[BlockMask, ...]:
 
 
 def _taps(
-    config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec, target: DecoderSpec
+    config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec, target: TargetSpec
 ) -> tuple[int, ...]:
     own = _own_ids(config, layers.num_layers, target.num_layers)
     if given := options.target_layer_ids:

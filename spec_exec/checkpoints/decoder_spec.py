@@ -1,6 +1,5 @@
 """One description of a pre-norm decoder, whichever family's config.json it came from."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.target_spec import MODEL_DTYPES, TargetSpec
+from spec_exec.checkpoints.transformers_config import parse_config, reading_config
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels import Router
 
@@ -23,7 +24,6 @@ _ARCHITECTURES = {
 }
 # The other kinds change with the sequence's length, so a token's result would depend on how it was chunked.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class LatentSpec:
     rank: int
     plain_dim: int  # the rest of a query or key head
     value_dim: int
+    norm_eps: float = 1e-6  # of its own norms; in DeepSeek-V3, whatever rms_norm_eps says
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,31 @@ class ExpertSpec:
 
 
 @dataclass(frozen=True)
-class DecoderSpec:
-    vocab_size: int
-    hidden_size: int
+class GemmaSpec:
+    """Gemma 4's layers have a norm after each half too, normalised values, GELU, and a scalar at their end."""
+
+    value_is_key: bool  # there is no `v_proj`
+    logit_cap: float | None
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    """DeepSeek-V4's layers mix several residual streams, and attend over one vector for each position."""
+
+    query_rank: int
+    output_groups: int
+    output_rank: int
+    mixing_rounds: int
+    mixing_eps: float
+    activation_limit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec(TargetSpec):
     intermediate_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # one per layer; None for full attention
     norm_eps: float
     qk_norm: bool
     qkv_bias: bool
@@ -63,16 +81,14 @@ class DecoderSpec:
     rope_inv_freq: Tensor
     rope_scale: float
     attention_scale: float
-    max_positions: int
-    dtype: torch.dtype
     rope_interleaved: bool = False  # features turn in adjacent pairs, rather than half a head apart
     num_mtp_layers: int = 0  # stored after the last layer, and of its kind
     latent: LatentSpec | None = None
     experts: ExpertSpec | None = None
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
+    # Only drafters have layers of these kinds.
+    is_gated: bool = False  # Qwen3-Next's: gates on attention and on the shared expert, and norms with a gain of 1 + w
+    gemma: GemmaSpec | None = None
+    mixing: StreamSpec | None = None
 
     @property
     def num_parameters(self) -> int:
@@ -115,6 +131,10 @@ class DecoderSpec:
         return queries + keys + hidden * heads * latent.value_dim
 
 
+def is_native(checkpoint: Checkpoint) -> bool:
+    return str(checkpoint.config.get("model_type")) in _ARCHITECTURES
+
+
 def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
     checkpoint.check_readable()
     raw = checkpoint.config
@@ -122,7 +142,7 @@ def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
     declared = raw.get("architectures") or [_ARCHITECTURES.get(family, family)]
     if family not in _ARCHITECTURES or declared != [_ARCHITECTURES[family]]:
         raise CheckpointError(
-            f"{checkpoint.name} has the architecture {declared} (model_type {family}), which is not supported. "
+            f"{checkpoint.name} has the architecture {declared} (model_type {family}), which cannot run natively. "
             f"Use one of {', '.join(_ARCHITECTURES.values())}."
         )
     return decoder_spec(raw, checkpoint.name)
@@ -130,13 +150,8 @@ def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
 
 def decoder_spec(raw: dict[str, Any], name: str) -> DecoderSpec:
     """Goes by `model_type` alone, so it also serves for the layers of a drafter."""
-    from transformers import AutoConfig  # slow to import, so only once a model is loaded
-
-    try:
-        return _normalise(AutoConfig.for_model(**copy.deepcopy(raw)))
-    except Exception as error:  # transformers refuses a bad config with errors of many kinds
-        reason = " ".join(str(error).split())
-        raise CheckpointError(f"The config.json of {name} cannot be used: {reason}") from None
+    with reading_config(name):
+        return _normalise(parse_config(raw))
 
 
 def _normalise(config: Any) -> DecoderSpec:
@@ -145,8 +160,8 @@ def _normalise(config: Any) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if config.num_attention_heads % config.num_key_value_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
-    inv_freq, rope_scale, max_positions = _rope(config, head_dim)
     family, is_latent = config.model_type, config.model_type == "deepseek_v3"
+    inv_freq, rope_scale, max_positions = read_rope(config, head_dim, may_be_partial=family == "glm4_moe")
     attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
     return DecoderSpec(
         vocab_size=config.vocab_size,
@@ -166,7 +181,7 @@ def _normalise(config: Any) -> DecoderSpec:
         rope_scale=rope_scale,
         attention_scale=_latent_scale(config) if is_latent else head_dim**-0.5,
         max_positions=max_positions,
-        dtype=config.dtype if config.dtype in _DTYPES else torch.bfloat16,
+        dtype=config.dtype if config.dtype in MODEL_DTYPES else torch.bfloat16,
         num_mtp_layers=int(getattr(config, "num_nextn_predict_layers", None) or 0),
         rope_interleaved=is_latent and bool(config.rope_interleave),
         latent=_latent(config) if is_latent else None,
@@ -212,7 +227,7 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _rope(config: Any, head_dim: int) -> tuple[Tensor, float, int]:
+def read_rope(config: Any, head_dim: int, *, may_be_partial: bool) -> tuple[Tensor, float, int]:
     """The frequencies, the scale of cosines and sines, and the positions that the model supports."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -220,7 +235,7 @@ def _rope(config: Any, head_dim: int) -> tuple[Tensor, float, int]:
     kind, turned = rope.get("rope_type", "default"), int(head_dim * rope.get("partial_rotary_factor", 1))
     if kind not in _ROPE_TYPES:
         raise ValueError(f"its RoPE is of type {kind}, and only {', '.join(_ROPE_TYPES)} are supported.")
-    if turned != head_dim and (config.model_type != "glm4_moe" or turned % 2 or not 0 < turned < head_dim):
+    if turned != head_dim and (not may_be_partial or turned % 2 or not 0 < turned < head_dim):
         raise ValueError(f"partial_rotary_factor is {rope['partial_rotary_factor']}, which this family does not allow.")
     if kind == "default":
         exponents = torch.arange(0, turned, 2, dtype=torch.float32) / turned

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec, decoder_spec
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -85,8 +86,13 @@ class DrafterConfig:
             raise self.refusal(f"draft_vocab_size is {size}, but should be from 1 to vocab_size ({spec.vocab_size}).")
         return size
 
-    def check_suits(self, target: DecoderSpec, depth_key: str = "num_target_layers") -> None:
+    def check_suits(self, target: TargetSpec, depth_key: str | None = "num_target_layers", streams: int = 1) -> None:
         """For a drafter that reads the target's states."""
+        if streams != target.streams:
+            raise CheckpointError(
+                f"{self.name} was made for another target: it reads {streams} residual stream(s), but the target has "
+                f"{target.streams}. Use the target's own drafter, or decoding_type SA."
+            )
         width_key = "target_hidden_size" if self.get("target_hidden_size", int) else "hidden_size"
         wanted = {
             width_key: ("hidden_size", target.hidden_size),
@@ -94,14 +100,14 @@ class DrafterConfig:
             "vocab_size": ("vocab_size", target.vocab_size),
         }
         for key, (target_key, value) in wanted.items():
-            if (own := self.get(key, int, value)) != value:
+            if key and (own := self.get(key, int, value)) != value:
                 trained_for = self.get("speculators_config.verifier.name_or_path", str)
                 raise CheckpointError(
                     f"{self.name} was made for another target: its {key} is {own}, but the target's {target_key} is "
                     f"{value}. Use it with {trained_for or 'its own target'}, or pick another drafter."
                 )
 
-    def taps(self, key: str, ids: Sequence[int], shift: int, target: DecoderSpec) -> tuple[int, ...]:
+    def taps(self, key: str, ids: Sequence[int], shift: int, target: TargetSpec) -> tuple[int, ...]:
         """The one place where layer ids become taps. `shift` is 1 for ids that count layers' outputs."""
         if not all(0 <= index + shift <= target.num_layers for index in ids):
             raise CheckpointError(

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafter_config import DrafterConfig
+from spec_exec.checkpoints.drafter_layers import gemma_layers
 from spec_exec.checkpoints.routing import Route
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.config.drafters import Eagle3DecodingConfig
 
 logger = logging.getLogger(__name__)
@@ -27,17 +29,20 @@ class EagleSpec:
     norm_output: bool  # the next draft row gets the output after the final norm
 
 
-def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: DecoderSpec) -> EagleSpec:
+def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetSpec) -> EagleSpec:
     config, layer_ids = route.config, options.layer_ids
     route.checkpoint.check_readable()
     # The authors' layout has Llama layers whatever the target's family, which its model_type may repeat.
     family = (
         "llama" if any("Llama" in name for name in config.architectures) else config.get("model_type", str, "llama")
     )
-    if family not in ("llama", "qwen3"):
-        raise config.refusal(f"its model_type is {family}. Use an Eagle3 drafter with llama or qwen3 layers.")
+    if not (is_gemma := family.startswith("gemma4")) and family not in ("llama", "qwen3"):
+        raise config.refusal(f"its model_type is {family}. Use an Eagle3 drafter with llama, qwen3 or gemma4 layers.")
     config.check_suits(target)
-    layers, has_fc = config.layers(family), config.get("eagle_config.use_aux_hidden_state", bool, True)
+    layers = gemma_layers(config) if is_gemma else config.layers(family)
+    has_fc = config.get("eagle_config.use_aux_hidden_state", bool, True)
+    if is_gemma and layers.num_layers > 1:
+        raise config.refusal(f"num_hidden_layers is {layers.num_layers}. Use a Gemma 4 Eagle3 drafter of one layer.")
 
     def flag(key: str) -> bool:
         return bool(config.agreed({spelling: config.get(spelling, bool) for spelling in (key, f"eagle_config.{key}")}))
@@ -64,7 +69,7 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: Decoder
     )
 
 
-def _taps(config: DrafterConfig, layer_ids: list[int] | None, target: DecoderSpec) -> tuple[int, ...]:
+def _taps(config: DrafterConfig, layer_ids: list[int] | None, target: TargetSpec) -> tuple[int, ...]:
     key, ids, shift = _own_ids(config, target.num_layers)
     if layer_ids is None:
         return config.taps(key, ids, shift, target)

@@ -43,7 +43,7 @@ class Route:
     def architecture(self) -> str:
         if self.variant is not None:
             return self.variant.value
-        if self.kind is DrafterKind.MTP and _is_deepseek_v4(self.config):
+        if self.kind is DrafterKind.MTP and is_deepseek_v4(self.config):
             return _V4_MTP
         return next(iter(self.config.architectures), "undeclared")
 
@@ -92,7 +92,7 @@ def _detect(
         raise config.refusal(
             f"architectures names {relatives[0]}, which is not supported. Use a DFlash or Eagle3 drafter."
         )
-    if _is_deepseek_v4(config) and config.layer_ids("dspark_target_layer_ids"):
+    if is_deepseek_v4(config) and config.layer_ids("dspark_target_layer_ids"):
         return DrafterKind.DSPARK, "dspark_target_layer_ids", DSparkVariant.DEEPSEEK_V4
     if variant := _dense_dspark(config):
         ranks = [rank for key in spellings("markov_rank") if (rank := config.get(key, int)) is not None]
@@ -122,7 +122,7 @@ def _detect(
     return DrafterKind.LANGUAGE_MODEL, "no drafter is declared", None
 
 
-def _is_deepseek_v4(config: DrafterConfig) -> bool:
+def is_deepseek_v4(config: DrafterConfig) -> bool:
     """Also after other engines have rewritten the config for MTP."""
     family = config.raw.get("model_type")
     return family == "deepseek_v4" or (family == "deepseek_mtp" and _V4_MTP in config.architectures)

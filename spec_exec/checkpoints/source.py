@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the hub, and fetches weights only when asked."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from spec_exec.errors import CheckpointError
 
+MODELSLIM = "quant_model_description.json"
 _WEIGHTS, _PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 
 
@@ -39,7 +41,7 @@ class Checkpoint:
 
     def check_readable(self) -> None:
         """Refuses a weight format that cannot be read."""
-        if self.fp8_block is None and (quantisation := self._quantisation()):
+        if self.fp8_block is None and (quantisation := self.quantisation()):
             raise self._quantised(quantisation)
 
     @property
@@ -106,13 +108,16 @@ class Checkpoint:
             raise self._quantised("GGUF")
         raise self._missing("config.json", "Name a checkpoint in the transformers format.")
 
-    def _quantisation(self) -> str | None:
+    def quantisation(self) -> str | None:
         for key in ("quantization_config", "compression_config", "quantization"):
             if settings := self.config.get(key):
                 named = isinstance(settings, dict) and (settings.get("quant_method") or settings.get("quant_algo"))
                 return str(named or ("MLX" if "quantization" in self.config else key))
         if (modelopt := self.read_json("hf_quant_config.json")) is not None:
             return f"ModelOpt {modelopt.get('quantization', {}).get('quant_algo', '')}".strip()
+        described = (self.read_json(MODELSLIM) or {}).values()
+        if kinds := sorted({kind for kind in described if isinstance(kind, str) and re.match(r"W\d+A\d", kind)}):
+            return f"ModelSlim {kinds[0]}"
         return None
 
     def _quantised(self, format_name: str) -> CheckpointError:

@@ -10,11 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from spec_exec.checkpoints.dequantise import FP4_BLOCK, FP4_TYPES, dequantise, unpack_fp4
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.target_spec import MODEL_DTYPES
 from spec_exec.errors import CheckpointError
 
 ALL = slice(None)
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$")  # saved by old exporters, and computed from the config here
 
 
@@ -23,29 +24,43 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name, self._fp8_block = checkpoint.name, checkpoint.fp8_block
-        self._readers = {
-            key.removeprefix("model."): reader for path in checkpoint.weight_files() for key, reader in _readers(path)
-        }
+        readers = {key: reader for path in checkpoint.weight_files() for key, reader in _readers(path)}
+        self._keys = {key.removeprefix("model."): key for key in readers}
+        self._readers = {name: readers[key] for name, key in self._keys.items()}
         self._unread = {name for name in self._readers if not _DERIVED.search(name)}
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._readers
 
+    def stored_keys(self) -> dict[str, str]:
+        """Each name's spelling in the files, less the scales of quantised matrices."""
+        scales = {self._scale_name(name) for name in self._keys if name.endswith(".weight")}
+        return {name: key for name, key in self._keys.items() if name not in scales}
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._stored(name).shape)
+        tensor = self._stored(name)
+        return (len(tensor), 2 * tensor.shape[1]) if self._block(name, tensor) is FP4_BLOCK else tuple(tensor.shape)
 
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """May be a view of the file. Each has its own mapping, so dropping it takes its pages out of the process."""
         tensor = self._stored(name)
-        if tensor.dtype is torch.float8_e4m3fn and self._fp8_block and len(shape) == 2:
-            return self._dequantise(name, self._take(name, tensor, shape), self._fp8_block, rows, columns)
-        if tensor.dtype not in _FLOAT_TYPES:
+        if block := self._block(name, tensor):
+            values = self._take(name, unpack_fp4(tensor) if block is FP4_BLOCK else tensor, shape)
+            scale_name, grid = (
+                self._scale_name(name),
+                (-(-size // unit) for size, unit in zip(shape, block, strict=True)),
+            )
+            return dequantise(values, self._take(scale_name, self._stored(scale_name), (*grid,)), block, rows, columns)
+        if tensor.dtype not in MODEL_DTYPES:
             raise CheckpointError(
                 f"{self.name} stores {name} in the quantised format {str(tensor.dtype).removeprefix('torch.')}, "
                 "which cannot be read. Use the model's bfloat16 or float16 checkpoint."
             )
-        tensor = self._take(name, tensor, shape)
-        return tensor[rows, columns] if len(shape) == 2 else tensor[rows]
+        return self._take(name, tensor, shape)[(rows, columns)[: len(shape)]]
+
+    def read_any(self, name: str) -> Tensor:
+        """In whatever shape it has. Unless it is a weight, it may hold integers."""
+        return self.read(name, *self.shape(name)) if name.endswith("weight") else self._stored(name)
 
     def read_vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).to(torch.float32, copy=True)
@@ -67,17 +82,17 @@ class Weights:
                 f"({', '.join(unread[:3])}). Check that the two belong together."
             )
 
-    def _dequantise(self, name: str, values: Tensor, block: tuple[int, int], rows: slice, columns: slice) -> Tensor:
-        """Despite its name, the scale multiplies. The last block of each dimension may be short."""
-        by_row, by_column = (torch.arange(size) // unit for size, unit in zip(values.shape, block, strict=True))
-        scales = self.read(f"{name}_scale_inv", int(by_row[-1]) + 1, int(by_column[-1]) + 1).float()
-        values, scales = values[rows, columns], scales[:, by_column[columns]]
-        result = torch.empty(values.shape, dtype=torch.bfloat16)
-        for stored, blocks, restored in zip(
-            *(each.split(block[0]) for each in (values, by_row[rows], result)), strict=True
-        ):
-            restored.copy_(stored.float() * scales[blocks])
-        return result
+    def _block(self, name: str, tensor: Tensor) -> tuple[int, int] | None:
+        """The outputs and inputs that share a scale, if it is a quantised matrix."""
+        if self._fp8_block is None or tensor.dim() != 2:
+            return None
+        if tensor.dtype in FP4_TYPES and self._scale_name(name) in self:
+            return FP4_BLOCK
+        return self._fp8_block if tensor.dtype is torch.float8_e4m3fn else None
+
+    def _scale_name(self, name: str) -> str:
+        """Under either name, the scale multiplies."""
+        return own if (own := f"{name.removesuffix('.weight')}.scale") in self else f"{name}_scale_inv"
 
     def _stored(self, name: str) -> Tensor:
         if name not in self._readers:

@@ -85,7 +85,6 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     from spec_exec.checkpoints.tokenizer import has_tokenizer
     from spec_exec.executor.arguments import parse_args
     from spec_exec.executor.blueprint import Blueprint
-    from spec_exec.executor.devices import available_memory
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
@@ -106,6 +105,7 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     report.update({"convention": None, "gamma": None} | (blueprint.mode.describe() if blueprint.mode else {}))
     limits = blueprint.sampler_args(blueprint.spec.max_positions)
     report.update(
+        target_runs_on=blueprint.target.runs_on,
         max_draft_len=needs.max_draft_len,
         taps=list(needs.taps),
         target_layer_ids=[tap - 1 for tap in needs.taps],
@@ -123,7 +123,7 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
         "draft_bytes": needs.weight_bytes,
         "kv_bytes_per_token": blueprint.page_bytes // page_size,
         "kv_pool_bytes": pool_bytes,
-        "available_bytes": available_memory(args.device),
+        "available_bytes": blueprint.available_bytes(),
     }
     return blueprint
 

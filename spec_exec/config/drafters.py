@@ -70,6 +70,7 @@ class DFlashDecodingConfig(NeuralDecodingConfig):
     target_layer_ids: LayerIds | None = None
     sample_from_anchor: bool | None = None
     block_size: PositiveInt | None = None
+    quarot: Literal["original"] | None = None  # the target is rotated, and the drafter has not been converted
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {"attention_backend"}
 

@@ -89,6 +89,7 @@ class LlmArgs(Options):
     quantization: Literal["int8"] | None = None
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # of each rank
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
@@ -176,7 +177,9 @@ class LlmArgs(Options):
 
     @field_validator("device", mode="before")
     @classmethod
-    def _has_no_index(cls, value: object) -> object:
+    def _is_plain(cls, value: object) -> object:
+        if str(value).lower().startswith(("npu", "ascend")):
+            raise ValueError("should be cpu or cuda, as Ascend devices are not supported")
         if str(value).startswith("cuda:"):
             raise ValueError("should be cuda, with the GPU chosen by CUDA_VISIBLE_DEVICES")
         return value

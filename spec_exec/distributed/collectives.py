@@ -3,6 +3,7 @@
 import os
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,12 +80,12 @@ def _await(request: MPI.Request) -> None:
         os.sched_yield()
 
 
-def _meeting_place(world: World) -> dist.Store:
+def _meeting_place(world: World) -> Any:
     """Rank 0 holds it, and opens it to the network only if there are other nodes."""
     if world.rank:
         host, port = MPI.COMM_WORLD.bcast(None)
-        return dist.TCPStore(host, port, world.size)
+        return dist.TCPStore(host, port, world.size)  # type: ignore[attr-defined]
     is_local = world.local_size == world.size
     listener = socket.create_server(("127.0.0.1" if is_local else "", 0))
     host, port = MPI.COMM_WORLD.bcast(("127.0.0.1" if is_local else socket.gethostname(), listener.getsockname()[1]))
-    return dist.TCPStore(host, port, world.size, is_master=True, master_listen_fd=listener.detach())
+    return dist.TCPStore(host, port, world.size, True, master_listen_fd=listener.detach())  # type: ignore[attr-defined]

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 
 from spec_exec import host
-from spec_exec.checkpoints.decoder_spec import DecoderSpec, read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -18,7 +18,8 @@ from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryErr
 from spec_exec.executor import devices
 from spec_exec.executor.capacity import Capacity, plan_capacity
 from spec_exec.kernels import Kernels, create_kernels
-from spec_exec.models.causal_lm import kv_layers, weight_bytes
+from spec_exec.models import plan_target
+from spec_exec.models.target import TargetPlan
 from spec_exec.modes import Mode, ModeNeeds, ModeSetup
 from spec_exec.modes.registry import ModeChoice
 from spec_exec.samplers import SpecSampler
@@ -32,8 +33,7 @@ _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 @dataclass(frozen=True)
 class Blueprint:
     args: LlmArgs  # with most of the choices that were left open filled in
-    checkpoint: Checkpoint
-    spec: DecoderSpec
+    target: TargetPlan
     tokenizer: "Tokenizer | None"
     kernels: Kernels
     group: Group  # sizes in bytes are for one of its ranks
@@ -44,9 +44,12 @@ class Blueprint:
     @classmethod
     def draw(cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None) -> Self:
         """Only a rank has a `group`."""
-        spec, group = read_decoder_spec(checkpoint), group or Group(size=args.tensor_parallel_size)
-        _check_split(spec, group.size)
-        tokenizer = _tokenizer(args, checkpoint)
+        target, group = plan_target(checkpoint, args), group or Group(size=args.tensor_parallel_size)
+        spec, tokenizer = target.spec, _tokenizer(args, checkpoint)
+        if target.notice:
+            logger.warning(target.notice)
+        if not target.supports_graphs:
+            args = args.model_copy(update={"cuda_graph_config": None})
         dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
         kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
@@ -58,15 +61,25 @@ class Blueprint:
         settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
         args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
         if choice is None:
-            return cls(args, checkpoint, spec, tokenizer, kernels, group, None, _PLAIN_DECODING, False)
+            return cls(args, target, tokenizer, kernels, group, None, _PLAIN_DECODING, False)
 
-        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, choice.route, group)
+        page_size = args.kv_cache_config.tokens_per_block
+        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, page_size, choice.route, group)
         mode = choice.mode_class(choice.config, setup)
+        if mode.needs.tree and not target.supports_trees:
+            raise ConfigError(
+                f"speculative_config: {checkpoint.name} runs on {target.runs_on}, which cannot verify a tree. "
+                "Remove use_dynamic_tree, to draft a chain."
+            )
         _note_limits(args, choice.config, mode.needs)
         config = choice.config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
         args = args.model_copy(update={"speculative_config": config})
         rejection = config.use_rejection_sampling and not mode.needs.tree
-        return cls(args, checkpoint, spec, tokenizer, kernels, group, mode, mode.needs, rejection)
+        return cls(args, target, tokenizer, kernels, group, mode, mode.needs, rejection)
+
+    @property
+    def spec(self) -> TargetSpec:
+        return self.target.spec
 
     @property
     def is_adaptive(self) -> bool:
@@ -74,25 +87,26 @@ class Blueprint:
 
     @property
     def target_bytes(self) -> int:
-        return weight_bytes(self.spec, self.kernels, self.group, int8=bool(self.args.quantization))
+        return self.target.weight_bytes(self.kernels, self.group)
 
     @property
     def streamed_bytes(self) -> int:
         """Of the target's weights, for one token."""
-        return self.spec.active_parameters * (
-            1 if self.args.quantization else self.kernels.weight_dtype(self.spec.dtype).itemsize
-        )
+        return self.target.streamed_bytes(self.kernels)
 
     @property
     def page_bytes(self) -> int:
-        layers = kv_layers(self.spec, self.group) + self.needs.kv_layers
-        per_token = sum(map(self.kernels.kv_bytes_per_token, layers))
+        per_token = self.target.kv_bytes_per_token(self.kernels, self.group)
+        per_token += sum(map(self.kernels.kv_bytes_per_token, self.needs.kv_layers))
         return per_token * self.args.kv_cache_config.tokens_per_block + self.needs.page_state * torch.float32.itemsize
+
+    def available_bytes(self) -> int:
+        return self.target.reachable_bytes(devices.available_memory(self.args.device, self.group.local_size))
 
     def capacity(self) -> Capacity:
         """Depends on the memory that is free right now."""
         weights = self.target_bytes + self.needs.weight_bytes
-        available = min(self.group.exchange(devices.available_memory(self.args.device, self.group.local_size)))
+        available = min(self.group.exchange(self.available_bytes()))
         if (spare := available - weights - _WORKING_BYTES) < self.page_bytes:
             raise InsufficientMemoryError(
                 f"The weights need {host.format_bytes(weights)}{' on each rank' * (self.group.size > 1)}, "
@@ -122,15 +136,6 @@ class Blueprint:
             max_seq_len=max_seq_len,
             max_draft_len=self.needs.max_draft_len,
             max_total_draft_tokens=self.needs.max_total_draft_tokens,
-        )
-
-
-def _check_split(spec: DecoderSpec, ranks: int) -> None:
-    if not spec.splits_over(ranks):
-        sizes = [str(size) for size in range(1, spec.num_heads + 1) if spec.splits_over(size)]
-        raise ConfigError(
-            f"tensor_parallel_size: the model's {spec.num_heads} heads ({spec.num_kv_heads} for KV) do not divide "
-            f"among {ranks} ranks. Choose from {', '.join(sizes)}."
         )
 
 

@@ -60,7 +60,9 @@ class Intake:
         tokenizer: "Tokenizer | None",
         eos_ids: frozenset[int],
         defaults: dict[str, Any],
+        takes_drafts: bool,
     ) -> None:
+        self._takes_drafts = takes_drafts
         self.args, self.tokenizer, self.vocab_size, self.defaults = args, tokenizer, vocab_size, defaults
         self._sampler, self._eos_ids = sampler, frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
@@ -149,6 +151,8 @@ class Intake:
         expected, most = params.prediction, self.args.max_prediction_len
         if not expected or params.max_draft_len == 0:
             return None
+        if not self._takes_drafts:
+            raise ConfigError("prediction: this model's cache cannot forget rejected tokens. Leave it out.")
         longest = _MAX_PREDICTION_CONTEXTS * self._sampler.args.max_seq_len
         if isinstance(expected, str):
             expected = encode_text(self.tokenizer, shorten(self.tokenizer, expected, longest), "prediction")

@@ -75,7 +75,7 @@ def load(args: LlmArgs) -> Parts:
     return Parts(
         args=args,
         kernels=blueprint.kernels,
-        intake=Intake(args, sampler, blueprint.spec.vocab_size, tokenizer, eos_ids, defaults),
+        intake=Intake(args, sampler, blueprint.spec.vocab_size, tokenizer, eos_ids, defaults, traits.takes_drafts),
         scheduler=Scheduler(args, pool, drafting, engine.release, Planner(drafting) if blueprint.is_adaptive else None),
         engine=engine,
         host_drafter=host_drafter,

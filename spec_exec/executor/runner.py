@@ -47,6 +47,7 @@ class Traits(NamedTuple):
     has_drafter: bool
     stops_early: bool
     supports_prefix_reuse: bool
+    takes_drafts: bool
 
 
 class Runner(ABC):

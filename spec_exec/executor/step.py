@@ -94,7 +94,7 @@ class Step:
         batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
         num_nodes = max(self.sampler.wire_width, bucket.max_predicted + 1)
         tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree else None
-        arranged = Batch(batch.tokens, tree.arrange(batch.layout, anchors)) if tree else batch
+        arranged = Batch(batch.tokens, tree.arrange(batch.layout, anchors) if tree else batch.layout, slots, anchors)
 
         forward = self.target.forward(arranged, self.target_caches, self.needs.taps)
         judged, logits = self._logits(bucket, rows, anchors - start, forward.hidden)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from spec_exec.errors import ConfigError
 from spec_exec.executor.blueprint import Blueprint
 from spec_exec.executor.capacity import Capacity
 from spec_exec.executor.gpu_memory import explaining_out_of_memory, spare_after_profiling
@@ -13,7 +14,6 @@ from spec_exec.executor.runner import LocalRunner, Traits
 from spec_exec.executor.shapes import Shapes
 from spec_exec.executor.step import Step
 from spec_exec.models.batch import SlotState
-from spec_exec.models.causal_lm import CausalLM
 
 _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
 
@@ -39,6 +39,7 @@ def load_runner(blueprint: Blueprint, capacity: Capacity) -> LocalRunner:
         has_drafter=step.drafter is not None,
         stops_early=step.drafter is not None and step.drafter.stops_early,
         supports_prefix_reuse=step.target.supports_prefix_reuse,
+        takes_drafts=not step.target.why_no_rollback,
     )
     return LocalRunner(step, graphs, traits)
 
@@ -47,7 +48,12 @@ def _load_step(blueprint: Blueprint, max_seq_len: int) -> Step:
     """Without KV pages."""
     args, kernels, group, needs = blueprint.args, blueprint.kernels, blueprint.group, blueprint.needs
     sampler = blueprint.create_sampler(max_seq_len, kernels)
-    target = CausalLM(blueprint.checkpoint, blueprint.spec, kernels, group, int8=bool(args.quantization))
+    target = blueprint.target.load(kernels, group)
+    if target.why_no_rollback and blueprint.mode:
+        raise ConfigError(
+            f"speculative_config: {args.model} cannot forget rejected drafts, since {target.why_no_rollback}. "
+            "Upgrade transformers, or remove speculative_config."
+        )
     drafter = blueprint.mode.load_drafter(target, sampler) if blueprint.mode else None
     page_size = args.kv_cache_config.tokens_per_block
     max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)

@@ -1,1 +1,12 @@
-"""Targets, the layers that drafters reuse, and the batch that both read."""
+"""Targets, and the layers that drafters share with them."""
+
+from spec_exec.checkpoints.decoder_spec import is_native
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.config.llm_args import LlmArgs
+from spec_exec.models.native_plan import NativePlan
+from spec_exec.models.target import TargetPlan
+from spec_exec.models.transformers.plan import TransformersPlan
+
+
+def plan_target(checkpoint: Checkpoint, args: LlmArgs) -> TargetPlan:
+    return NativePlan(checkpoint, args) if is_native(checkpoint) else TransformersPlan(checkpoint, args)

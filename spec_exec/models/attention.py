@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
@@ -10,8 +11,6 @@ from spec_exec.distributed.group import Group
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, Norm
 from spec_exec.models.loading import WeightLoader
 from spec_exec.models.sharding import RankSum, scaled
-
-_LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 
 
 def kv_shape(spec: DecoderSpec, group: Group) -> KvShape:
@@ -42,23 +41,31 @@ class QkvProjection:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
         dim, first_kv = spec.head_dim, load.group.share(spec.num_kv_heads).start
-        kv_size = kv_shape(spec, load.group).num_heads * dim
-        sizes = {f"{name}.q_proj": spec.num_heads * dim} if queries else {}
-        sizes |= dict.fromkeys((f"{name}.k_proj", f"{name}.v_proj"), spec.num_kv_heads * dim)
-        shares = [scaled(load.group.share(spec.num_heads), dim)] * queries
-        shares += [slice(first_kv * dim, first_kv * dim + kv_size)] * 2
-        head_order = order = None
+        kv_size, query_width = kv_shape(spec, load.group).num_heads * dim, dim * (1 + spec.is_gated)
+        self.kernels, self.gemma, self.kv_size = load.kernels, spec.gemma, kv_size
+        sizes = {f"{name}.q_proj": spec.num_heads * query_width} if queries else {}
+        shares = [scaled(load.group.share(spec.num_heads), query_width)] * queries
+        for part in "k" if spec.gemma and spec.gemma.value_is_key else "kv":
+            sizes[f"{name}.{part}_proj"] = spec.num_kv_heads * dim
+            shares.append(slice(first_kv * dim, first_kv * dim + kv_size))
+
+        head_order, order, features = None, None, torch.arange(sum(share.stop - share.start for share in shares))
         if spec.rope_interleaved:
-            head_order, order = _rope_order(spec), torch.arange(sum(share.stop - share.start for share in shares))
-            order[:-kv_size] = order[:-kv_size].view(-1, dim)[:, head_order].flatten()
-        self.kernels = load.kernels
+            head_order = _rope_order(spec)
+            order = torch.cat([features[:-kv_size].view(-1, dim)[:, head_order].flatten(), features[-kv_size:]])
+        elif spec.is_gated:  # each head's query is followed by its gate
+            order = torch.cat([features[: -2 * kv_size].view(-1, 2, dim)[:, 0].flatten(), features[-2 * kv_size :]])
         self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, shares=shares, order=order)
-        self.qk_norms = None
+        self.qk_norms, self.eps = None, load.norm_eps
         if spec.qk_norm:
             self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
 
     def __call__(self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
         qkv = self.kernels.linear(x, self.weight, norm)
+        if self.gemma:
+            heads = qkv[:, -self.kv_size :].unflatten(1, (-1, cache.shape.head_dim))
+            values = F.rms_norm(heads, heads.shape[-1:], eps=self.eps).flatten(1)
+            qkv = torch.cat([qkv if self.gemma.value_is_key else qkv[:, : -self.kv_size], values], dim=1)
         return self.kernels.rope_and_cache(qkv, rotary, cache, layout, self.qk_norms)
 
 
@@ -67,17 +74,28 @@ class Attention:
         self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
     ) -> None:
         query_size, share = spec.num_heads * spec.head_dim, scaled(load.group.share(spec.num_heads), spec.head_dim)
-        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
-        self.qkv = QkvProjection(load, name, spec, inputs or spec.hidden_size)
+        self.kernels, self.sum, inputs = load.kernels, RankSum(load.kernels, load.group), inputs or spec.hidden_size
+        self.qkv, self.gate = QkvProjection(load, name, spec, inputs), None
+        if spec.is_gated:
+            gates = torch.arange(2 * query_size).view(-1, 2, spec.head_dim)[:, 1].flatten()[share]
+            self.gate = load.linear({f"{name}.q_proj": 2 * query_size}, inputs, bias=spec.qkv_bias, order=gates)
         self.output = load.closing_linear(f"{name}.o_proj", spec.hidden_size, query_size, share, bias=spec.output_bias)
         self.scale = spec.attention_scale
         self.window = window
 
     def __call__(
-        self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        residual: Tensor | None,
+        rotary: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
     ) -> Tensor:
         queries = self.qkv(x, norm, rotary, cache, layout)
         mixed = self.kernels.attention(queries, cache, layout, self.scale, self.window)
+        if self.gate is not None:
+            mixed = mixed * self.kernels.linear(x, self.gate, norm).sigmoid()
         return self.sum(self.kernels.linear(mixed, self.output, residual=self.sum.once(residual)))
 
 
@@ -90,7 +108,7 @@ class LatentAttention:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
         hidden, heads, plain, rank = spec.hidden_size, spec.num_heads, latent.plain_dim, latent.rank
-        load, turned = replace(load, norm_eps=_LATENT_NORM_EPS), _rope_order(spec)
+        load, turned = replace(load, norm_eps=latent.norm_eps), _rope_order(spec)
         self.kernels, self.scale, self.sum = load.kernels, spec.attention_scale, RankSum(load.kernels, load.group)
         own, up_size = load.group.share(heads), plain + latent.value_dim
 
@@ -133,3 +151,10 @@ class LatentAttention:
         return self.sum(
             linear(kernels.bank_linear(mixed, self.value_up), self.output, residual=self.sum.once(residual))
         )
+
+    def fill_cache(
+        self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout
+    ) -> Tensor:
+        """Like a `QkvProjection` without queries. The key stands in for the one query that the kernel needs."""
+        key = self.kernels.linear(x, self.key_latent, norm), self.kernels.linear(x, self.key_turned, norm)
+        return self.kernels.cache_latent(key, key, self.key_norm, rotary, cache, layout)

@@ -18,6 +18,9 @@ class Batch:
 
     tokens: Tensor  # [rows]
     layout: AttentionLayout
+    # A target also gets these, by sequence, in case it keeps state outside the pages.
+    slots: Tensor | None = None
+    anchors: Tensor | None = None  # the rows after this position are drafts
 
     @property
     def live(self) -> Tensor:

@@ -38,7 +38,7 @@ class CausalLM(Target):
         self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec, group)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8, group)
         # The tables go first, while there is most room for the copy that is being read.
-        self.embedding = Table(load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size)
+        self.embedding = Table.read(load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size)
         self.head = self._load_head(load)
         self._heads = {int8: self.head}  # by whether it is quantised
         self.norm = load.norm("norm", spec.hidden_size)
@@ -59,6 +59,9 @@ class CausalLM(Target):
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, self.norm)
 
+    def lend_embedding(self) -> Table:
+        return self.embedding
+
     def lend_head(self, int8: bool) -> Table:
         if int8 not in self._heads:
             load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8, self.group)
@@ -75,7 +78,7 @@ class CausalLM(Target):
         )
         if tied and not load.int8:
             return self.embedding
-        return Table(load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size)
+        return Table.read(load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size)
 
 
 def _run_layers(

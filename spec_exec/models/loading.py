@@ -19,6 +19,7 @@ class WeightLoader:
     norm_eps: float
     int8: bool = False
     group: Group = ALONE  # over which attention, MLPs and tables are spread
+    gain_offset: float = 0.0  # added to what a norm stores
 
     @property
     def unquantised(self) -> Self:
@@ -26,8 +27,12 @@ class WeightLoader:
         return replace(self, int8=False)
 
     def norm(self, name: str, size: int, order: Tensor | None = None) -> Norm:
-        gain = self.weights.read_vector(f"{name}.weight", size)
+        gain = self.weights.read_vector(f"{name}.weight", size) + self.gain_offset
         return Norm((gain if order is None else gain[order]).to(self.kernels.device), self.norm_eps)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A small one, for torch's own operations."""
+        return self.weights.read(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
     def linear(
         self,

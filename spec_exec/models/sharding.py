@@ -1,10 +1,12 @@
 """What layers need in order to be spread over ranks. On one rank, none of it costs anything."""
 
+from typing import Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.distributed.group import Group
+from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, Norm
 from spec_exec.models.loading import WeightLoader
 
@@ -22,7 +24,7 @@ class RankSum:
     def __init__(self, kernels: Kernels, group: Group) -> None:
         self._kernels, self._group = kernels, group
 
-    def once(self, residual: Tensor) -> Tensor | None:
+    def once(self, residual: Tensor | None) -> Tensor | None:
         """What this rank adds of a term that all of them have."""
         return None if self._group.rank else residual
 
@@ -33,13 +35,21 @@ class RankSum:
 class Table:
     """An embedding, a head, or both. Each rank holds as many of its rows, and the last's are padded with zeros."""
 
-    def __init__(self, load: WeightLoader, name: str, size: int, width: int) -> None:
-        self._kernels, self._group, self._shape = load.kernels, load.group, (size, width)
-        count = -(-size // load.group.size)
-        self._share = slice(count * load.group.rank, count * (load.group.rank + 1))
-        rows = self._read(load, name)
-        padded = rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
-        self.weight = load.kernels.pack(padded, int8=load.int8)
+    def __init__(self, rows: Tensor, size: int, kernels: Kernels, group: Group = ALONE, *, int8: bool = False) -> None:
+        """`rows` are this rank's, of `size` in all."""
+        self._kernels, self._group, self._shape, self._share = (
+            kernels,
+            group,
+            (size, rows.shape[1]),
+            _share(size, group),
+        )
+        missing = self._share.stop - self._share.start - len(rows)
+        self.weight = kernels.pack(F.pad(rows, (0, 0, 0, missing)) if missing else rows, int8=int8)
+
+    @classmethod
+    def read(cls, load: WeightLoader, name: str, size: int, width: int) -> Self:
+        rows = load.weights.read(f"{name}.weight", size, width, rows=_share(size, load.group))
+        return cls(rows, size, load.kernels, load.group, int8=load.int8)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         """For a table that is not quantised."""
@@ -58,11 +68,13 @@ class Table:
 
     def equals(self, load: WeightLoader, name: str) -> bool:
         """Whether this rank's rows, unquantised, are those of a stored table. Ranks need not agree on it."""
-        stored = self._read(load, name)
+        stored = load.weights.read(f"{name}.weight", *self._shape, rows=self._share)
         chunks = torch.arange(len(stored), device=self._kernels.device).split(_COMPARED_ROWS)
         return all(
             torch.equal(self._kernels.embed(rows, self.weight).cpu(), stored[rows.cpu()].float()) for rows in chunks
         )
 
-    def _read(self, load: WeightLoader, name: str) -> Tensor:
-        return load.weights.read(f"{name}.weight", *self._shape, rows=self._share)
+
+def _share(size: int, group: Group) -> slice:
+    count = -(-size // group.size)
+    return slice(count * group.rank, count * (group.rank + 1))

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import KvCache, KvShape
+from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch
 from spec_exec.models.sharding import Table
 
 
 @dataclass(frozen=True, slots=True)
 class Forward:
-    hidden: Tensor  # [rows, hidden], before the final norm
+    hidden: Tensor  # [rows, features]: what `logits` takes
     taps: tuple[Tensor, ...]  # each [rows, hidden], in the order asked for
 
 
@@ -22,9 +23,9 @@ class Target(ABC):
     vocab_size: int
     hidden_size: int
     kv_layers: tuple[KvShape, ...]
-    embedding: Table  # which a drafter may borrow
     group: Group = ALONE  # over which its tables are spread
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
+    why_no_rollback: str | None = None  # if it cannot forget rows, and so cannot be given drafts
 
     @abstractmethod
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
@@ -36,6 +37,10 @@ class Target(ABC):
 
     @abstractmethod
     def final_norm(self, hidden: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def lend_embedding(self) -> Table:
+        """As it is stored, without any scale that the target applies."""
 
     @abstractmethod
     def lend_head(self, int8: bool) -> Table:
@@ -50,3 +55,31 @@ class Target(ABC):
 
     def release(self, slot: int) -> None:  # noqa: B027
         """Drops whatever a slot holds outside the pages."""
+
+
+class TargetPlan(ABC):
+    """What is known of a target from its config alone. Making one refuses the options that it cannot serve."""
+
+    runs_on: str
+    spec: TargetSpec
+    supports_trees: bool = True
+    supports_graphs: bool = True
+    notice: str | None = None
+
+    @abstractmethod
+    def weight_bytes(self, kernels: Kernels, group: Group) -> int:
+        """On each rank, once loaded."""
+
+    @abstractmethod
+    def streamed_bytes(self, kernels: Kernels) -> int:
+        """Of the weights, for one token; 0 if that is not known."""
+
+    @abstractmethod
+    def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int: ...
+
+    def reachable_bytes(self, on_device: int) -> int:
+        """The free memory that it may use, given that of the executor's own device."""
+        return on_device
+
+    @abstractmethod
+    def load(self, kernels: Kernels, group: Group) -> Target: ...

@@ -20,7 +20,7 @@ from tiny_models import TARGET, byte_tokenizer, copy_model, write_model
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantised format awq"),
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "quantised format compressed-tensors"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "quantised format MLX"),
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),

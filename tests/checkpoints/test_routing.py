@@ -153,8 +153,6 @@ def test_a_mode_that_contradicts_the_config(folder, name, asked, remedy):
         ({"speculators_model_type": "peagle"}, "speculators_model_type is peagle"),
         ({"architectures": ["DFlash2DraftModel"]}, "architectures names DFlash2DraftModel"),
         (FLASH | {"model_type": "deepseek_v41"}, "model_type deepseek_v41"),
-        (GEMMA4, "GEMMA4 variant"),
-        (FLASH, "DEEPSEEK_V4 variant"),
     ],
 )
 def test_relatives_are_refused_by_name(make_llm, folder, config, message):

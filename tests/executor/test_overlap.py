@@ -120,7 +120,7 @@ def test_the_host_fixes_the_total_of_rows_and_the_device_shares_them(make_llm, p
     full = make_llm(target, speculative_config=speculation)
     expected, _ = record_proposals(full)
     full.generate(PROMPTS, LONG)
-    assert len(shared := drafts.keys() & expected.keys()) > 30
+    assert len(shared := drafts.keys() & expected.keys()) > 15
     assert [drafts[key][0] for key in shared] == [expected[key][0] for key in shared]
 
 

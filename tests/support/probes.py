@@ -2,10 +2,13 @@
 
 import threading
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
 from spec_exec import DecodingBaseConfig
+from spec_exec.executor.loop import _offer
+from spec_exec.executor.proposal import Source
 from spec_exec.modes import Drafter, Drafts, Mode, ModeNeeds
 from spec_exec.modes.draft_target import DraftTargetMode
 
@@ -164,3 +167,27 @@ class OverAccepting(DraftTargetMode):
 
         drafter.propose = twice_as_deep
         return drafter
+
+
+def script_drafts(llm, texts, accepted=(0, 3, 1, 2, 3)):
+    """Replaces the drafts of each step with three of which so many are right, in turn. `texts` have their answers."""
+    turns = cycle(accepted)
+    if parts(llm).host_drafter:
+        parts(llm).host_drafter.propose = lambda *_: []
+
+    def replace_drafts(plan):
+        for work in plan.work:
+            tokens = work.request.tokens
+            if work.is_current and work.num_logits and (room := work.request.useful_drafts(len(tokens))):
+                text, count = next(text for text in texts if text[: len(tokens)] == tokens), next(turns)
+                drafts = [token ^ (index >= count) for index, token in enumerate(text[len(tokens) :][: min(3, room)])]
+                _offer(work.request, Source.HOST, drafts, 9)
+
+    engine = parts(llm).engine
+    settle = engine.settle
+
+    def scripted(launched):
+        settle(launched)
+        replace_drafts(launched.plan)
+
+    engine.settle = scripted

@@ -1,0 +1,27 @@
+"""FP8 and FP4 matrices with a scale for each block, as DeepSeek, Qwen and GLM publish them."""
+
+import torch
+from torch import Tensor
+
+FP4_TYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)  # each byte holds two inputs, the first in its low half
+FP4_BLOCK = (1, 32)
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_CHUNK_ROWS = 128
+
+
+def unpack_fp4(packed: Tensor) -> Tensor:
+    values, codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16), torch.arange(256)
+    return torch.stack([values[codes & 15], values[codes >> 4]], dim=1)[packed.view(torch.uint8).long()].flatten(-2)
+
+
+def dequantise(values: Tensor, scales: Tensor, block: tuple[int, int], rows: slice, columns: slice) -> Tensor:
+    """Those rows and columns, in bfloat16. The last block of each dimension may be short."""
+    by_row, by_column = (torch.arange(size) // unit for size, unit in zip(values.shape, block, strict=True))
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()
+    values = values[rows, columns]
+    result = torch.empty(values.shape, dtype=torch.bfloat16)
+    for stored, blocks, restored in zip(
+        *(each.split(_CHUNK_ROWS) for each in (values, by_row[rows], result)), strict=True
+    ):
+        restored.copy_(stored.float() * scales[blocks][:, by_column[columns]])
+    return result

@@ -1,0 +1,100 @@
+"""A transformers model as a target. Each slot has a cache of the model's own, outside the pages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spec_exec.checkpoints.target_spec import TargetSpec
+from spec_exec.errors import CheckpointError
+from spec_exec.kernels import Kernels, KvCache
+from spec_exec.models.batch import Batch
+from spec_exec.models.sharding import Table
+from spec_exec.models.target import Forward, Target
+from spec_exec.models.transformers.decoder import Decoder, History
+from spec_exec.models.transformers.trials import check_decoding, why_no_rollback
+
+_FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
+
+
+class TransformersTarget(Target):
+    kv_layers = ()
+    supports_prefix_reuse = False
+
+    def __init__(self, model: Any, name: str, spec: TargetSpec, kernels: Kernels) -> None:
+        self.vocab_size, self.hidden_size, self._spec, self._kernels = spec.vocab_size, spec.hidden_size, spec, kernels
+        self._histories: dict[int, History] = {}  # by slot
+        self._last_pass: list[tuple[History, slice]] = []
+        self._tables: dict[tuple[object, bool], Table] = {}
+        try:
+            with torch.inference_mode():
+                self._decoder = Decoder(model, spec.num_layers)
+                self._output_size = check_decoding(self._decoder, spec.vocab_size)
+                self.why_no_rollback = why_no_rollback(self._decoder, spec.vocab_size)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"{name} cannot be decoded step by step: {error}. Use another model.") from error
+
+    def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
+        assert batch.slots is not None
+        assert batch.anchors is not None
+        widths = self._output_size, *[self._spec.streams * self.hidden_size] * len(taps)
+        hidden, *tapped = outputs = [
+            batch.tokens.new_zeros(len(batch.tokens), width, dtype=torch.float32) for width in widths
+        ]
+        self._last_pass, layout = [], batch.layout
+        for sequence, (slot, anchor) in enumerate(zip(batch.slots.tolist(), batch.anchors.tolist(), strict=True)):
+            if not (own := (batch.live & (layout.sequence == sequence)).nonzero()[:, 0].tolist()):
+                continue
+            rows, start, history = (
+                slice(own[0], own[-1] + 1),
+                int(layout.positions[own[0]]),
+                self._histories.setdefault(slot, History()),
+            )
+            if start != history.length:
+                raise RuntimeError(f"slot {slot} has cached {history.length} positions, and cannot go on from {start}")
+            num_drafts = None if self.why_no_rollback else max(0, start + len(own) - 1 - anchor)
+            for output, states in zip(
+                outputs, self._decoder.run(batch.tokens[rows], history, num_drafts, taps), strict=True
+            ):
+                output[rows] = states
+            self._last_pass.append((history, rows))
+        return Forward(hidden, tuple(tapped))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._decoder.logits(hidden).to(hidden.device).contiguous()
+
+    def commit(self, batch: Batch, kept: Tensor) -> None:
+        is_kept, passed, self._last_pass = kept.tolist(), self._last_pass, []
+        for history, rows in passed:
+            self._decoder.forget(history, is_kept[rows].count(False))
+
+    def release(self, slot: int) -> None:
+        self._histories.pop(slot, None)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        body = self._decoder.body
+        norm = getattr(body, next(name for name in _FINAL_NORMS if hasattr(body, name)))
+        normed: Tensor = norm(hidden.to(self._decoder.device, self._kernels.dtype))
+        return normed.to(hidden)
+
+    def lend_embedding(self) -> Table:
+        return self._table(self._decoder.model.get_input_embeddings(), int8=False)
+
+    def lend_head(self, int8: bool) -> Table:
+        return self._table(self._decoder.model.get_output_embeddings(), int8)
+
+    def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+        raise NotImplementedError("its plan refuses trees")
+
+    def _table(self, module: Any, int8: bool) -> Table:
+        """A copy in the kernels' layout, made once for tied tables."""
+        from accelerate.utils import align_module_device
+
+        if (key := (module if module.weight.is_meta else module.weight.data_ptr(), int8)) not in self._tables:
+            with align_module_device(module):
+                rows = module.weight.to(self._kernels.device)
+                self._tables[key] = Table(rows, self.vocab_size, self._kernels, int8=int8)
+        return self._tables[key]
