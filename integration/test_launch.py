@@ -1,10 +1,12 @@
 """The three ways to start ranks, and the ways in which a job ends."""
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import suppress
 
@@ -15,7 +17,7 @@ import pytest
 from spec_exec import LLM, CheckpointError, RequestError, SamplingParams
 
 from mpi_jobs import MARK, MPIEXEC, SCRIPTS, SHARED_MEMORY, altered_second_rank, assert_gone, launcher, processes, ranks
-from probes import Gate
+from probes import Gate, parts
 from serving import serve_command, wait_until
 from tiny_models import PROMPTS, TARGET, copy_model
 
@@ -156,6 +158,17 @@ def test_an_interrupted_script_leaves_nothing_behind(mark, start, number, is_loa
         assert is_loading or job.stdout.readline() == "ready\n"
         job.send_signal(number)
         assert job.wait(30) != 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_ranks(mark):
+    with LLM(TARGET, tensor_parallel_size=2) as llm:
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
+        mpiexec = parts(llm).engine.runner._job._mpiexec
+        assert llm.generate([1]).outputs[0].token_ids
+    child.kill()
+    assert mpiexec.returncode == 0
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from spec_exec import LLM, SamplingParams
+from spec_exec import LLM, ConfigError, SamplingParams
 
 import mpi_jobs
 from conformance import EVERY_MODE, MTP, TRACES, pair
@@ -109,6 +109,15 @@ def test_request_options_run_in_the_program_and_a_bad_one_harms_no_other(two):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         failing.result()
     assert len(banned) >= 24
+
+
+def test_a_refusal_leaves_the_ranks_usable_and_a_tokenizer_stays_in_the_program(two):
+    class Own:
+        eos_token_id, encode, decode = None, lambda *_, **__: PROMPTS[0], lambda *_, **__: ""
+
+    with pytest.raises(ConfigError, match="max_seq_len"):
+        two(TARGET, max_seq_len=9999)
+    assert run(two(TARGET, tokenizer=Own(), **FLOAT32)) == run(alone(TARGET, tokenizer=Own(), **FLOAT32))
 
 
 def test_a_rank_that_goes_its_own_way_follows_rank_0(tmp_path, caplog):

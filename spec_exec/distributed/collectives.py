@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,9 @@ class MpiGroup(Group):
         _await(MPI.COMM_WORLD.Ibcast(x.numpy()))
 
     def exchange(self, value: Value) -> list[Value]:
+        arrival = MPI.COMM_WORLD.Ibarrier()
+        while not arrival.Test():  # a rank may take minutes to load; meanwhile, signals must get through
+            time.sleep(0.001)
         return MPI.COMM_WORLD.allgather(value)
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "SLURM_PROCID")
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK", "SLURM_STEP_ID")
 # Not SLURM_NTASKS, which a batch script has too, though it runs once.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _PREFIXES = (
@@ -18,10 +18,10 @@ def launched_size() -> int:
 
 def outside_the_job() -> dict[str, str]:
     """For a child that must not take itself for a rank."""
-    if not any(name in os.environ for name in _RANKS):
-        return dict(os.environ)
+    # A batch script is no rank, and its tuning stays. mpiexec would spread over its nodes, if it saw them.
+    prefixes = _PREFIXES if any(name in os.environ for name in _RANKS) else "SLURM_"
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(_PREFIXES) or name.startswith("OMPI_ALLOW_RUN_AS_ROOT")
+        if not name.startswith(prefixes) or name.startswith("OMPI_ALLOW_RUN_AS_ROOT")
     }

@@ -9,7 +9,9 @@ import sys
 import sysconfig
 import tempfile
 import time
+import weakref
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -53,6 +55,7 @@ class Job(ExitStack):
         except BaseException:
             self.close()
             raise
+        os.register_at_fork(after_in_child=partial(_let_go, weakref.ref(self)))
 
     def send(self, message: object) -> None:
         data = encode(message)
@@ -80,13 +83,14 @@ class Job(ExitStack):
         handover = Handover.fresh(size)
         self.callback(shutil.rmtree, handover.folder, ignore_errors=True)
         self._output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        output = None if "NCCL_DEBUG" in os.environ else self._output
         rank = [sys.executable, "-P", "-m", "spec_exec.distributed.launch"]
         self._mpiexec = subprocess.Popen(
             [str(_find_mpiexec()), "-n", str(size), "--bind-to", "none", *rank],
             env=_DEFAULTS | environment.outside_the_job() | handover.environment,
             stdin=subprocess.PIPE,
-            stdout=self._output,
-            stderr=self._output,
+            stdout=output,
+            stderr=output,
             start_new_session=True,  # Ctrl-C is for this program, which may want to finish its requests
         )
         self.callback(self._stop, self._mpiexec)
@@ -117,6 +121,14 @@ class Job(ExitStack):
         except subprocess.TimeoutExpired:
             mpiexec.kill()  # its ranks do not outlive it
             mpiexec.wait()
+
+
+def _let_go(reference: "weakref.ref[Job]") -> None:
+    """A forked child must not keep the ranks alive."""
+    if (job := reference()) is not None:
+        job._link.close()
+        if job._mpiexec is not None and job._mpiexec.stdin is not None:
+            job._mpiexec.stdin.close()
 
 
 def _find_mpiexec() -> str | None:

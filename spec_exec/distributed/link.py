@@ -11,6 +11,7 @@ from multiprocessing.connection import Client, Connection, answer_challenge, del
 from typing import Any, NamedTuple, Self
 
 VARIABLE = "SPEC_EXEC_RANKS"
+_LONGEST_PARENT = 75  # bytes; a socket's whole path may have about 100
 
 
 class Handover(NamedTuple):
@@ -22,7 +23,8 @@ class Handover(NamedTuple):
 
     @classmethod
     def fresh(cls, size: int) -> Self:
-        return cls(size, secrets.token_hex(32), tempfile.mkdtemp(prefix="spec-exec-"))
+        parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT else "/tmp"
+        return cls(size, secrets.token_hex(32), tempfile.mkdtemp(prefix="spec-exec-", dir=parent))
 
     @classmethod
     def inherited(cls) -> Self | None:

@@ -144,4 +144,6 @@ def _explained(error: Exception, world: World) -> Exception:
     if isinstance(error, SpecExecError):
         return type(error)(f"On rank {world.rank}: {error}") if world.rank else error
     traceback.print_exception(error)
-    return RankError(f"Rank {world.rank} failed: {type(error).__name__}: {error}")
+    failure = RankError(f"Rank {world.rank} failed: {type(error).__name__}: {error}")
+    failure.add_note("".join(traceback.format_exception(error)))
+    return failure

@@ -19,7 +19,9 @@ class World:
         assert isinstance(node, MPI.Intracomm)
         self.rank, self.size, self.local_rank, self.local_size = self._comm.rank, self._comm.size, node.rank, node.size
         own = host.allowed_processors()  # a launcher may have bound each rank to some already
-        self.num_cores = max(1, host.usable_cores() // sum(bool(own & other) for other in node.allgather(own)))
+        allowed = node.allgather(own)
+        self.num_cores = max(1, host.usable_cores() // sum(bool(own & other) for other in allowed))
+        self.node_processors = own.union(*allowed)
         node.Free()
 
     def tell(self, order: object) -> None:

@@ -146,7 +146,11 @@ class PyExecutor:
                     else:
                         runner.check()
         except BaseException as error:
-            logger.error("The executor stopped: %s", error, exc_info=not isinstance(error, SpecExecError))
+            logger.error(
+                "The executor stopped: %s",
+                error,
+                exc_info=hasattr(error, "__notes__") or not isinstance(error, SpecExecError),
+            )
             self._close(f"it stopped on {type(error).__name__}: {error}")
             for request in [*loop.requests.values(), *self._arrivals]:
                 request.completion.error = request_error("The executor stopped", error)

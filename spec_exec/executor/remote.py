@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.tokenizer import has_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.job import Job
-from spec_exec.errors import RankError
+from spec_exec.errors import ConfigError, RankError, SpecExecError
 from spec_exec.executor.arguments import apply_env_overrides
 from spec_exec.executor.blueprint import Blueprint
 from spec_exec.executor.runner import Order, Runner
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 
 class RemoteRunner(Runner):
     def __init__(self, args: LlmArgs, checkpoints: Sequence[Checkpoint]) -> None:
+        if not isinstance(args.tokenizer, str | os.PathLike | None):  # the ranks may be unable to import its class
+            lacks_own = args.skip_tokenizer_init or not has_tokenizer(checkpoints[0])
+            args = args.model_copy(update={"tokenizer": None, "skip_tokenizer_init": lacks_own})
         self._job, self._num_launched = Job(args.tensor_parallel_size), 0
         try:
             self._job.send(partial(_open_session, args, os.getcwd()))
@@ -94,7 +98,15 @@ def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
     group, checkpoint = join(channel.world, args.device), Checkpoint(args.model, args.revision)
     blueprint = Blueprint.draw(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
-    capacity = blueprint.capacity()
+    try:
+        if len(kinds := {name.split()[0] for name in group.exchange(blueprint.kernels.name)}) > 1:
+            raise ConfigError(
+                f"The ranks have unlike kernels: {', '.join(sorted(kinds))}. Install spec_exec alike on all nodes."
+            )
+        capacity = blueprint.capacity()
+    except SpecExecError as error:  # all ranks agree on these, so they stay in step
+        channel.send(error)
+        return lambda _: None
     channel.send(None)
     if not channel.receive():
         return lambda _: None

@@ -116,10 +116,11 @@ class LatentAttention:
         if latent.query_rank:
             self.query_down = load.linear({f"{name}.q_a_proj": latent.query_rank}, hidden, bias=spec.qkv_bias)
             self.query_norm = load.norm(f"{name}.q_a_layernorm", latent.query_rank)
-        features = torch.arange(heads * (plain + spec.head_dim)).view(heads, -1)
-        queries = {f"{name}.q_b_proj" if latent.query_rank else f"{name}.q_proj": features.numel()}
+        width = plain + spec.head_dim
+        features = torch.arange((own.stop - own.start) * width).view(-1, width)
+        queries = {f"{name}.q_b_proj" if latent.query_rank else f"{name}.q_proj": heads * width}
         self.query_plain, self.query_turned = (
-            load.linear(queries, latent.query_rank or hidden, order=part[own].flatten())
+            load.linear(queries, latent.query_rank or hidden, shares=[scaled(own, width)], order=part.flatten())
             for part in (features[:, :plain], features[:, plain + turned])
         )
 

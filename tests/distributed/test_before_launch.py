@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from multiprocessing import AuthenticationError
 from threading import Thread
 
@@ -60,9 +62,17 @@ def test_the_launcher_names_missing_mpi_too():
 def test_only_a_rank_has_its_variables_stripped(monkeypatch):
     own = {"UCX_TLS": "tcp", "SLURM_NTASKS": "4", "OMPI_ALLOW_RUN_AS_ROOT": "1", "HOME": "/h"}
     monkeypatch.setattr(os, "environ", own)
-    assert (environment.outside_the_job(), environment.launched_size()) == (own, 1)
+    assert (own.keys() - environment.outside_the_job().keys(), environment.launched_size()) == ({"SLURM_NTASKS"}, 1)
     monkeypatch.setattr(os, "environ", own | {"PMIX_RANK": "0"})
     assert environment.outside_the_job().keys() == {"OMPI_ALLOW_RUN_AS_ROOT", "HOME"}
+
+
+def test_a_long_temporary_folder_is_not_used_for_the_socket(tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    with (handover := Handover.fresh(2)).listen() as listener:
+        assert listener.getsockname() == handover.address
+    shutil.rmtree(handover.folder)
 
 
 def test_a_link_needs_the_key(tmp_path, monkeypatch):
