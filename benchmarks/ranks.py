@@ -1,10 +1,12 @@
 """Two ranks of one thread against one rank of two, and the memory that each rank holds."""
 
 import argparse
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import psutil
+from random_weights import TOY, write_pair
 
 from spec_exec import PyExecutor
 from spec_exec.bench.local import Local
@@ -20,6 +22,16 @@ def resident_bytes(options: dict[str, Any]) -> list[int]:
         return [child.memory_info().rss for child in children if "spec_exec.distributed.launch" in child.cmdline()[:4]]
 
 
+def report_memory(options: dict[str, Any]) -> None:
+    """A rank with a toy model shows what the interpreter takes."""
+    stored = sum(path.stat().st_size for path in Checkpoint(options["model"]).weight_files())
+    with tempfile.TemporaryDirectory() as scratch:
+        toy = {"model": write_pair(Path(scratch), TOY)[0], "skip_tokenizer_init": True}
+        empty = resident_bytes(options | toy)
+    for size, base in zip(resident_bytes(options), empty, strict=True):
+        print(f"A rank takes {size / 1e9:.2f} GB; less {base / 1e9:.2f}, {(size - base) / stored:.1%} of the weights.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", type=Path, nargs="?", help="as for spec-exec bench --dataset")
@@ -31,9 +43,7 @@ def main() -> None:
     common: dict[str, Any] = {"model": args.model, "device": "cpu", "kv_cache_config": {"enable_block_reuse": False}}
     layouts = {"1 rank": {"num_threads": 2}, "2 ranks": {"tensor_parallel_size": 2, "num_threads": 1}}
 
-    stored = sum(path.stat().st_size for path in Checkpoint(args.model).weight_files())
-    shares = ", ".join(f"{size / stored:.1%}" for size in resident_bytes(common | layouts["2 ranks"]))
-    print(f"Each rank's whole process, as a share of the target's {stored / 1e9:.2f} GB of weights: {shares}")
+    report_memory(common | layouts["2 ranks"])
 
     with Session() as session:
         drafting = common | {"speculative_config": {"speculative_model": args.draft}}
