@@ -7,12 +7,11 @@ from torch import Tensor
 
 from spec_exec.checkpoints import quarot
 from spec_exec.checkpoints.block_spec import BlockNames, BlockSpec, read_block_spec
+from spec_exec.checkpoints.mask_embedding import read_mask_embedding
 from spec_exec.checkpoints.routing import DrafterKind
-from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.checkpoints.weights import load_pickled
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.errors import ConfigError
 from spec_exec.models.causal_lm import kv_layers
 from spec_exec.models.loading import WeightLoader
 from spec_exec.models.target import Target
@@ -70,7 +69,9 @@ class DFlashMode(NeuralMode):
             quarot.check_own_tensors(load.weights.name, load.weights)
             rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
         backbone = StreamBackbone(load, block) if block.layers.mixing else BlockBackbone(load, block, rotation)
-        drafter = BlockDrafter(load, block, backbone, target, sampler, _stored_mask(self.route.checkpoint, block))
+        drafter = BlockDrafter(
+            load, block, backbone, target, sampler, read_mask_embedding(self.route.checkpoint, block)
+        )
         heads = (f"{block.names.heads}{head}_head." for head in ("markov", "confidence") if self._turns_markov_off)
         load.weights.skip("verifier_", *heads)
         load.weights.check_all_read(block.names.scope)
@@ -143,18 +144,3 @@ class BlockDrafter(Drafter[None]):
             if self.confidence
             else drafts
         )
-
-
-def _stored_mask(checkpoint: Checkpoint, block: BlockSpec) -> Tensor | None:
-    """Some DFlash drafters train the mask's embedding, and keep it in a file of its own."""
-    if (path := checkpoint.find("mask_embedding.pt")) is None:
-        return None
-    stored = load_pickled(path)
-    fields = stored if isinstance(stored, dict) else {"embedding": stored}
-    mask, token = fields.get("embedding"), fields.get("mask_token_id", block.mask_token)
-    if not isinstance(mask, Tensor) or mask.numel() != block.layers.hidden_size or token != block.mask_token:
-        raise CheckpointError(
-            f"{path} should hold one embedding of hidden_size ({block.layers.hidden_size}) for mask_token_id "
-            f"{block.mask_token}, but is for {token} or of another size. Check that it belongs to this drafter."
-        )
-    return mask.to(torch.float32, copy=True)

@@ -11,17 +11,18 @@ _CHUNK_ROWS = 128
 
 def unpack_fp4(packed: Tensor) -> Tensor:
     values, codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16), torch.arange(256)
-    return torch.stack([values[codes & 15], values[codes >> 4]], dim=1)[packed.view(torch.uint8).long()].flatten(-2)
+    pairs = torch.stack([values[codes & 15], values[codes >> 4]], dim=1).view(torch.int32).flatten()
+    return pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(torch.bfloat16).view(len(packed), -1)
 
 
 def dequantise(values: Tensor, scales: Tensor, block: tuple[int, int], rows: slice, columns: slice) -> Tensor:
     """Those rows and columns, in bfloat16. The last block of each dimension may be short."""
-    by_row, by_column = (torch.arange(size) // unit for size, unit in zip(values.shape, block, strict=True))
     scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()
+    by_row, width = (torch.arange(len(values)) // block[0])[rows], values.shape[1]
     values = values[rows, columns]
     result = torch.empty(values.shape, dtype=torch.bfloat16)
-    for stored, blocks, restored in zip(
-        *(each.split(_CHUNK_ROWS) for each in (values, by_row[rows], result)), strict=True
-    ):
-        restored.copy_(stored.float() * scales[blocks][:, by_column[columns]])
+    for first in range(0, len(values), _CHUNK_ROWS):
+        chunk = slice(first, first + _CHUNK_ROWS)
+        each = scales[by_row[chunk], :, None].expand(-1, -1, block[1]).flatten(1)[:, :width]
+        result[chunk] = values[chunk].float() * each[:, columns]
     return result

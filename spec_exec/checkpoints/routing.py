@@ -50,6 +50,7 @@ class Route:
 
 _V4_MTP = "DeepSeekV4MTPModel"
 _NEVER_V4 = ("deepseek_v3", "deepseek_v32", "qwen3_next")
+_UNREAD_MTP = ("glm_moe_dsa",)  # so that they are not picked unasked
 _SPECULATORS = {"dspark": DrafterKind.DSPARK, "dflash": DrafterKind.DFLASH, "eagle3": DrafterKind.EAGLE3}
 _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "text_config.mtp_num_hidden_layers")
 
@@ -66,7 +67,8 @@ def route(target: Checkpoint, draft: Checkpoint | None, requested: DrafterKind |
             f"{target.name} is a {kind} drafter ({reason}). Name its target as the model, and it as the draft."
         )
     if requested is None:
-        return None if draft is None and kind is DrafterKind.LANGUAGE_MODEL else found
+        is_unusable = kind is DrafterKind.MTP and config.raw.get("model_type") in _UNREAD_MTP
+        return None if draft is None and (kind is DrafterKind.LANGUAGE_MODEL or is_unusable) else found
     if requested is not kind:
         _check_can_run_as(found, requested, is_named=draft is not None)
     return replace(found, kind=requested)

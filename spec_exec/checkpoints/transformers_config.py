@@ -29,6 +29,8 @@ def reading_config(name: str) -> Iterator[None]:
 
 def _cleaned(value: Any) -> Any:
     """A deep copy, since transformers edits what it is given."""
+    if isinstance(value, dict) and value.keys() == {"__float__"}:  # how it saves infinities
+        return float(value["__float__"])
     if isinstance(value, dict):
         return {key: _cleaned(item) for key, item in value.items() if not any(word in key for word in _WITHHELD)}
     return [_cleaned(item) for item in value] if isinstance(value, list) else value

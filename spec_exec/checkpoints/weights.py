@@ -46,11 +46,9 @@ class Weights:
         tensor = self._stored(name)
         if block := self._block(name, tensor):
             values = self._take(name, unpack_fp4(tensor) if block is FP4_BLOCK else tensor, shape)
-            scale_name, grid = (
-                self._scale_name(name),
-                (-(-size // unit) for size, unit in zip(shape, block, strict=True)),
-            )
-            return dequantise(values, self._take(scale_name, self._stored(scale_name), (*grid,)), block, rows, columns)
+            scale_name = self._scale_name(name)
+            grid = tuple(-(-size // unit) for size, unit in zip(shape, block, strict=True))
+            return dequantise(values, self._take(scale_name, self._stored(scale_name), grid), block, rows, columns)
         if tensor.dtype not in MODEL_DTYPES:
             raise CheckpointError(
                 f"{self.name} stores {name} in the quantised format {str(tensor.dtype).removeprefix('torch.')}, "
@@ -59,8 +57,12 @@ class Weights:
         return self._take(name, tensor, shape)[(rows, columns)[: len(shape)]]
 
     def read_any(self, name: str) -> Tensor:
-        """In whatever shape it has. Unless it is a weight, it may hold integers."""
-        return self.read(name, *self.shape(name)) if name.endswith("weight") else self._stored(name)
+        """In whatever shape it has. It may be a table of indices, but never values that lack their scale."""
+        if (tensor := self._stored(name)).dtype in (torch.int64, torch.int32, torch.bool) and not name.endswith(
+            "weight"
+        ):
+            return tensor
+        return self.read(name, *self.shape(name))
 
     def read_vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).to(torch.float32, copy=True)

@@ -109,7 +109,10 @@ def _compare(run: TimedRun, plain: TimedRun, may_differ: bool) -> None:
     else:
         pairs = itertools.zip_longest(run.output.token_ids, plain.output.token_ids)
         first = next(index for index, (ours, theirs) in enumerate(pairs) if ours != theirs)
-        _say(f"\n{speed}; the tokens DIFFER from token {first} on. Only the C++ kernels are exact to the bit.")
+        _say(
+            f"\n{speed}; the tokens DIFFER from token {first} on. Only a native target on the C++ kernels is "
+            "exact to the bit. Elsewhere, --dtype float32 makes this rare."
+        )
         raise typer.Exit(1)
 
 

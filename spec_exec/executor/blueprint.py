@@ -63,6 +63,7 @@ class Blueprint:
         if choice is None:
             return cls(args, target, tokenizer, kernels, group, None, _PLAIN_DECODING, False)
 
+        check_rollback(checkpoint.name, target.why_no_rollback)
         page_size = args.kv_cache_config.tokens_per_block
         setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, page_size, choice.route, group)
         mode = choice.mode_class(choice.config, setup)
@@ -137,6 +138,11 @@ class Blueprint:
             max_draft_len=self.needs.max_draft_len,
             max_total_draft_tokens=self.needs.max_total_draft_tokens,
         )
+
+
+def check_rollback(model: str, why_not: str | None) -> None:
+    if why_not:
+        raise ConfigError(f"speculative_config: {model} cannot forget rejected drafts, since {why_not}. Remove it.")
 
 
 def _tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":

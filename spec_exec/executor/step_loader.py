@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from spec_exec.errors import ConfigError
-from spec_exec.executor.blueprint import Blueprint
+from spec_exec.executor.blueprint import Blueprint, check_rollback
 from spec_exec.executor.capacity import Capacity
 from spec_exec.executor.gpu_memory import explaining_out_of_memory, spare_after_profiling
 from spec_exec.executor.graphs import Graphs
@@ -48,12 +47,9 @@ def _load_step(blueprint: Blueprint, max_seq_len: int) -> Step:
     """Without KV pages."""
     args, kernels, group, needs = blueprint.args, blueprint.kernels, blueprint.group, blueprint.needs
     sampler = blueprint.create_sampler(max_seq_len, kernels)
-    target = blueprint.target.load(kernels, group)
-    if target.why_no_rollback and blueprint.mode:
-        raise ConfigError(
-            f"speculative_config: {args.model} cannot forget rejected drafts, since {target.why_no_rollback}. "
-            "Upgrade transformers, or remove speculative_config."
-        )
+    target = blueprint.target.load(kernels, group, needs.weight_bytes)
+    if blueprint.mode:
+        check_rollback(args.model, target.why_no_rollback)
     drafter = blueprint.mode.load_drafter(target, sampler) if blueprint.mode else None
     page_size = args.kv_cache_config.tokens_per_block
     max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)

@@ -38,5 +38,5 @@ class NativePlan(TargetPlan):
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         return sum(map(kernels.kv_bytes_per_token, kv_layers(self.spec, group)))
 
-    def load(self, kernels: Kernels, group: Group) -> CausalLM:
+    def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> CausalLM:
         return CausalLM(self._checkpoint, self.spec, kernels, group, int8=self._int8)

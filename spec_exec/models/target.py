@@ -64,6 +64,7 @@ class TargetPlan(ABC):
     spec: TargetSpec
     supports_trees: bool = True
     supports_graphs: bool = True
+    why_no_rollback: str | None = None  # as far as the config shows
     notice: str | None = None
 
     @abstractmethod
@@ -82,4 +83,5 @@ class TargetPlan(ABC):
         return on_device
 
     @abstractmethod
-    def load(self, kernels: Kernels, group: Group) -> Target: ...
+    def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> Target:
+        """`drafter_bytes` must stay free on the kernels' device."""

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from spec_exec import CheckpointError, ConfigError, InsufficientMemoryError, SamplingParams, host, models
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
+from spec_exec.models.transformers import decoder, trials
 
 from conformance import TRACES, assert_same_rounds, pair
 from foreign_maths import generated
@@ -65,6 +67,8 @@ def assert_generates(llm, model):
             },
         ),
         ("granite", {"logits_scaling": 4.0}),
+        ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}),
+        ("llama4_text", {"head_dim": 12, "intermediate_size_mlp": 40, "num_local_experts": 2}),
     ],
     ids=str,
 )
@@ -73,10 +77,51 @@ def test_speculation_gives_the_tokens_of_generate(load, tmp_path, family, change
     assert_generates(load(tmp_path, speculative_config=SA, max_num_tokens=9), model)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "mistral3"])
 def test_a_multimodal_checkpoint_serves_text(load, tmp_path, family):
     model = write_multimodal(tmp_path, family)
     assert_generates(load(tmp_path, speculative_config=SA), model)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_layers_that_lose_their_state_take_a_prompts_later_chunks_token_by_token(
+    load, tmp_path, monkeypatch, is_listed
+):
+    if not is_listed:
+        monkeypatch.setattr(trials, "_FORGETFUL", ())
+    model = write_target(tmp_path, "falcon_mamba", state_size=4)
+    assert ids(load(tmp_path, max_num_tokens=9).generate(PROMPTS, PARAMS)) == [
+        generated(model, own, 22) for own in PROMPTS
+    ]
+    with pytest.raises(ConfigError, match="lose their state"):
+        load(tmp_path, speculative_config=SA)
+
+
+def test_a_model_whose_cache_changes_its_results_is_refused(load, gemma, monkeypatch):
+    inputs = decoder.Decoder.inputs
+    monkeypatch.setattr(decoder.Decoder, "inputs", lambda self, tokens, start: inputs(self, tokens, 0))
+    with pytest.raises(CheckpointError, match="differ from those of a whole pass"):
+        load(gemma[0])
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen3_5_text"])
+def test_a_long_prompt_goes_in_pieces(load, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(decoder, "_PIECE_LEN", 5)
+    model = write_target(tmp_path, family)
+    assert_generates(load(tmp_path, speculative_config=SA, max_num_tokens=12, device_map="auto"), model)
+
+
+def test_quantised_values_are_never_read_without_their_scale(load, tmp_path):
+    name = "model.layers.0.mlp.experts.down_proj"
+    fused = write_target(tmp_path, "qwen3_5_moe_text").state_dict()[name].to(torch.float8_e4m3fn)
+    tensors = {
+        key: x
+        for key, x in load_file(tmp_path / "model.safetensors").items()
+        if not re.search(r"0.mlp.experts.*down", key)
+    }
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": FP8}
+    with pytest.raises(CheckpointError, match="quantised format float8_e4m3fn"):
+        load(write(tmp_path / "fused", config, tensors | {name: fused}))
 
 
 def test_layers_on_several_devices(load, gemma):
@@ -224,5 +269,8 @@ def test_glms_own_mtp_layer_is_left_out_and_refused_by_name(load, tmp_path, capl
     )
     load(tmp_path)
     assert "not used" not in caplog.text
+    assert load(tmp_path, speculative_config={}).args.speculative_config.decoding_type == "SA"
     with pytest.raises(CheckpointError, match="MTP layers of model_type glm_moe_dsa"):
-        load(tmp_path, speculative_config={})
+        load(tmp_path, speculative_config={"decoding_type": "MTP"})
+    load(extend(tmp_path, {}, num_nextn_predict_layers=0))
+    assert "not used (model.layers.2." in caplog.text

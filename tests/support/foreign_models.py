@@ -177,9 +177,10 @@ def write_multimodal(folder, family):
     towers = {
         "qwen3_5": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": HIDDEN},
         "gemma4": None,
+        "mistral3": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2},
     }
     config = AutoConfig.for_model(
-        family, text_config=CONFIGS[f"{family}_text"] | {"pad_token_id": 0}, vision_config=towers[family]
+        family, text_config=CONFIGS.get(f"{family}_text", TINY) | {"pad_token_id": 0}, vision_config=towers[family]
     )
     model = randomised(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"), 0)
     model.save_pretrained(folder)

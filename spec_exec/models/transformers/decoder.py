@@ -10,6 +10,14 @@ import torch
 from torch import Tensor, nn
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_PIECE_LEN = 512  # eager attention's memory grows with the square of a pass
+
+
+def keeps_states() -> bool:
+    """Whether this version of transformers can roll back recurrent and compressed caches."""
+    from transformers import Cache
+
+    return len(inspect.signature(Cache.activate_past_recording).parameters) > 1
 
 
 @dataclass
@@ -23,7 +31,8 @@ class History:
 
 class Decoder:
     def __init__(self, model: Any, num_layers: int) -> None:
-        self.model, self.body = model, model.get_decoder()
+        self.model, self.body = model, model.model if model.get_decoder() is model else model.get_decoder()
+        self.piece_len = _PIECE_LEN  # the most tokens in one pass over a cache
         stacks = (each for each in self.body.modules() if isinstance(each, nn.ModuleList) and len(each) == num_layers)
         self._layers = next(stacks, None)
         self.device = torch.device("cpu") if model.device.type == "meta" else model.device  # offloaded weights are meta
@@ -31,23 +40,27 @@ class Decoder:
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "")
         if not self._cache_name:
             raise TypeError("its forward pass takes no cache")
-        example = self.body(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=self.device), use_cache=False)
+        self._takes_positions = "position_ids" in parameters
+        example = self.body(**self.inputs(torch.zeros(1, dtype=torch.int64), 0), use_cache=True)
+        if self._cache_name not in example:
+            raise TypeError("its forward pass returns no cache")
         self._output_class, self._state = type(example), example.last_hidden_state
+
+    def inputs(self, tokens: Tensor, start: int) -> dict[str, Tensor]:
+        """As `generate` gives them. Without positions, some families would count from 0 in every pass."""
+        positions = {"position_ids": torch.arange(start, start + len(tokens), device=self.device)[None]}
+        return {"input_ids": tokens[None].to(self.device)} | (positions if self._takes_positions else {})
 
     def run(
         self, tokens: Tensor, history: History, num_drafts: int | None = None, taps: Sequence[int] = ()
     ) -> list[Tensor]:
         """The body's output, then the taps, as `[tokens, features]`. Up to `num_drafts` may then be forgotten."""
-        history.is_recording = num_drafts is not None and history.cache is not None
-        if history.is_recording:
-            activate = history.cache.activate_past_recording
-            activate(**{"recurrent_states_to_keep": num_drafts} if inspect.signature(activate).parameters else {})
-        with self._tapping(taps) as tapped:
-            output = self.body(
-                input_ids=tokens[None].to(self.device), use_cache=True, **{self._cache_name: history.cache}
-            )
-        history.cache, history.length = output[self._cache_name], history.length + len(tokens)
-        return [output.last_hidden_state[0].float(), *(tapped[tap] for tap in taps)]
+        first = len(tokens) if num_drafts else self.piece_len if history.length else _PIECE_LEN
+        passes = [self._pass(tokens[:first], history, num_drafts, taps)]
+        for start in range(first, len(tokens), self.piece_len):
+            self.forget(history, 0)
+            passes.append(self._pass(tokens[start : start + self.piece_len], history, num_drafts, taps))
+        return [torch.cat(parts) for parts in zip(*passes, strict=True)]
 
     def forget(self, history: History, count: int) -> None:
         """Follows every pass, as it also drops what was recorded."""
@@ -68,6 +81,16 @@ class Decoder:
             if own is not None:
                 self.body.forward = own
         return logits[0].float()
+
+    def _pass(self, tokens: Tensor, history: History, num_drafts: int | None, taps: Sequence[int]) -> list[Tensor]:
+        history.is_recording = num_drafts is not None and history.cache is not None
+        if history.is_recording:
+            history.cache.activate_past_recording(**{"recurrent_states_to_keep": num_drafts} if keeps_states() else {})
+        with self._tapping(taps) as tapped:
+            inputs = self.inputs(tokens, history.length) | {self._cache_name: history.cache}
+            output = self.body(**inputs, use_cache=True)
+        history.cache, history.length = output[self._cache_name], history.length + len(tokens)
+        return [output.last_hidden_state[0].float(), *(tapped[tap] for tap in taps)]
 
     @contextmanager
     def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:

@@ -4,7 +4,6 @@ Its own reader of FP8 infers the blocks from the scales' shape, which is wrong w
 """
 
 import logging
-import re
 import tempfile
 import weakref
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.drafter_config import DrafterConfig
+from spec_exec.checkpoints.routing import count_mtp_layers
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.errors import CheckpointError, SpecExecError
@@ -31,9 +32,13 @@ class _Lazy:
         return self.weights.read_any(self.name)[index].clone()
 
 
-def load_model(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, device_map: Any) -> Any:
+def load_model(
+    model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, placement: dict[str, Any]
+) -> Any:
     weights, depth = Weights(checkpoint), config.get_text_config(decoder=True).num_hidden_layers
-    state = {key: _Lazy(weights, name) for name, key in weights.stored_keys().items() if not _is_drafters(name, depth)}
+    num_modules = count_mtp_layers(DrafterConfig(checkpoint.config, checkpoint.name))
+    drafters = "mtp.", *(f"layers.{depth + module}." for module in range(num_modules))
+    state = {key: _Lazy(weights, name) for name, key in weights.stored_keys().items() if not name.startswith(drafters)}
     offloaded = tempfile.TemporaryDirectory(prefix="spec-exec-")
     try:
         model, report = model_class.from_pretrained(
@@ -41,17 +46,17 @@ def load_model(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: tor
             config=config,
             state_dict=state,
             dtype=dtype,
-            device_map=device_map,
             offload_folder=offloaded.name,
             ignore_mismatched_sizes=True,  # they are refused below
             output_loading_info=True,
+            **placement,
         )
     except (SpecExecError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise CheckpointError(
             f"transformers cannot load {checkpoint.name}: {' '.join(str(error).split())[:400]} "
-            f"Check that its weights suit its config.json{', and check device_map' * isinstance(device_map, dict)}."
+            f"Check that its weights suit its config.json{', and check device_map' * bool(placement['device_map'])}."
         ) from error
     weakref.finalize(model, offloaded.cleanup)
     if wrong := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
@@ -64,8 +69,3 @@ def load_model(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: tor
             "%s holds %d tensors that are not used (%s).", checkpoint.name, len(unused), ", ".join(unused[:3])
         )
     return model.eval().requires_grad_(False)
-
-
-def _is_drafters(name: str, depth: int) -> bool:
-    layer = re.match(r"layers\.(\d+)\.", name)
-    return name.startswith("mtp.") or (layer is not None and int(layer[1]) >= depth)

@@ -13,10 +13,13 @@ from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.kernels import Kernels
 from spec_exec.models.target import TargetPlan
+from spec_exec.models.transformers import memory
+from spec_exec.models.transformers.decoder import keeps_states
 from spec_exec.models.transformers.loading import load_model
 from spec_exec.models.transformers.target import TransformersTarget
 
 _UNSTATED_POSITIONS = 1 << 17  # for a recurrent model, which has no limit
+_STATEFUL_LAYERS = {"linear_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
 
 
 class TransformersPlan(TargetPlan):
@@ -38,9 +41,7 @@ class TransformersPlan(TargetPlan):
                 dtype=stated[0] if stated else torch.float32,
                 streams=getattr(text, "hc_mult", 1),
             )
-            self._cached_features: int = (
-                _cached_features(text.to_dict() | {"hidden_size": text.hidden_size}) * text.num_hidden_layers
-            )
+            self._cached_features = memory.cached_features(text)
             with torch.device("meta"):
                 self._num_parameters: int = self._class(self._config).num_parameters()
         why = f"{checkpoint.name} ({checkpoint.config['model_type']}) runs on transformers"
@@ -48,9 +49,11 @@ class TransformersPlan(TargetPlan):
             raise ConfigError(f"tensor_parallel_size: {why}, which has one rank. Spread its layers with device_map.")
         if args.quantization:
             raise ConfigError(f"quantization: {why}, which has no int8 here. Remove it.")
+        if _STATEFUL_LAYERS & {*(getattr(text, "layer_types", None) or ())} and not keeps_states():
+            self.why_no_rollback = "that needs a newer transformers, such as 5.27"
         self.notice = (
             f"{why}, as it has no native code. That gives up batched passes, prefix reuse, CUDA graphs, trees, "
-            "tensor parallelism, int8, and tokens that are the same to the last bit of a near tie."
+            "tensor parallelism, int8, and exactness: unless dtype is float32, speculation may tip a near tie."
         )
 
     def weight_bytes(self, kernels: Kernels, group: Group) -> int:
@@ -63,39 +66,35 @@ class TransformersPlan(TargetPlan):
         return self._cached_features * kernels.dtype.itemsize
 
     def reachable_bytes(self, on_device: int) -> int:
-        if (given := self._args.device_map) is None:
-            return on_device
-        gpus = range(torch.cuda.device_count())
-        places = {*gpus, "cpu"} if isinstance(given, str) else {*given.values()}
-        free = {"cpu": host.available_memory(), "disk": self._num_parameters * torch.float32.itemsize}
-        free |= {f"cuda:{index}": torch.cuda.mem_get_info(index)[0] for index in gpus}
-        names = {
-            f"cuda:{place}" if isinstance(place, int) else "cuda:0" if place == "cuda" else place for place in places
-        }
-        if unknown := names - free.keys():
-            raise ConfigError(f"device_map: there is no device {min(unknown)}. Choose from {', '.join(free)}.")
-        return sum(free[name] for name in names)
+        device_map = self._args.device_map
+        return (
+            memory.reachable_bytes(device_map, 2 * self._num_parameters * torch.float32.itemsize)
+            if device_map
+            else on_device
+        )
 
-    def load(self, kernels: Kernels, group: Group) -> TransformersTarget:
+    def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> TransformersTarget:
         kernels.torch_threads = self._args.num_threads or host.usable_cores()  # torch now does most of the work
-        device_map = self._args.device_map or (None if kernels.device.type == "cpu" else {"": str(kernels.device)})
-        model = load_model(self._class, self._config, self._checkpoint, kernels.dtype, device_map)
+        placement = memory.placement(self._args.device_map, kernels.device, drafter_bytes)
+        model = load_model(self._class, self._config, self._checkpoint, kernels.dtype, placement)
         return TransformersTarget(model, self._checkpoint.name, self.spec, kernels)
 
 
 def _causal_model(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """transformers' own class for it, and the config that this takes."""
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto as auto
 
-    family, declared = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(family))
+    family, declared = str(checkpoint.config.get("model_type")), checkpoint.config.get("architectures")
+    name = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) or auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(
+        family
+    )
     is_causal = name and all(each == name or each.endswith("ForConditionalGeneration") for each in declared or ())
     if not is_causal or (config := parse_config(checkpoint.config)).is_encoder_decoder:
         raise CheckpointError(
             f"{checkpoint.name} has the architecture {declared} (model_type {family}), which is not a causal language "
-            f"model that transformers {transformers.__version__} has. Code in a checkpoint is never run. Upgrade "
-            "transformers, or use another model."
+            f"model that transformers {transformers.__version__} has. Code in a checkpoint is never run. Use another "
+            "model, or for a new family upgrade transformers."
         )
     model_class = getattr(transformers, str(name))
     return model_class, config if isinstance(config, model_class.config_class) else config.get_text_config()
@@ -106,13 +105,3 @@ def _max_positions(config: Any) -> int:
     if (rope := getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
     return getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS
-
-
-def _cached_features(config: dict[str, Any]) -> int:
-    """For a token in one layer. Windows, compression and recurrent layers need less."""
-    heads = config.get("num_attention_heads") or 1
-    if config.get("v_head_dim"):
-        return int(heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"] + config["v_head_dim"]))
-    return int(
-        2 * (config.get("num_key_value_heads") or heads) * (config.get("head_dim") or config["hidden_size"] // heads)
-    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from spec_exec.models.batch import Batch
 from spec_exec.models.sharding import Table
 from spec_exec.models.target import Forward, Target
 from spec_exec.models.transformers.decoder import Decoder, History
-from spec_exec.models.transformers.trials import check_decoding, why_no_rollback
+from spec_exec.models.transformers.trials import Trials
 
 _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
 
@@ -26,12 +27,15 @@ class TransformersTarget(Target):
         self.vocab_size, self.hidden_size, self._spec, self._kernels = spec.vocab_size, spec.hidden_size, spec, kernels
         self._histories: dict[int, History] = {}  # by slot
         self._last_pass: list[tuple[History, slice]] = []
-        self._tables: dict[tuple[object, bool], Table] = {}
+        self._tables = WeakValueDictionary[tuple[object, bool], Table]()  # for as long as a drafter holds them
         try:
             with torch.inference_mode():
                 self._decoder = Decoder(model, spec.num_layers)
-                self._output_size = check_decoding(self._decoder, spec.vocab_size)
-                self.why_no_rollback = why_no_rollback(self._decoder, spec.vocab_size)
+                trials = Trials(self._decoder, spec.vocab_size)
+                trials.check_decoding()
+                self._output_size, self.why_no_rollback = trials.whole.shape[1], trials.why_no_rollback()
+                if not trials.takes_several_tokens:
+                    self._decoder.piece_len = 1
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -48,17 +52,13 @@ class TransformersTarget(Target):
         for sequence, (slot, anchor) in enumerate(zip(batch.slots.tolist(), batch.anchors.tolist(), strict=True)):
             if not (own := (batch.live & (layout.sequence == sequence)).nonzero()[:, 0].tolist()):
                 continue
-            rows, start, history = (
-                slice(own[0], own[-1] + 1),
-                int(layout.positions[own[0]]),
-                self._histories.setdefault(slot, History()),
-            )
+            rows, start = slice(own[0], own[-1] + 1), int(layout.positions[own[0]])
+            history = self._histories.setdefault(slot, History())
             if start != history.length:
                 raise RuntimeError(f"slot {slot} has cached {history.length} positions, and cannot go on from {start}")
             num_drafts = None if self.why_no_rollback else max(0, start + len(own) - 1 - anchor)
-            for output, states in zip(
-                outputs, self._decoder.run(batch.tokens[rows], history, num_drafts, taps), strict=True
-            ):
+            results = self._decoder.run(batch.tokens[rows], history, num_drafts, taps)
+            for output, states in zip(outputs, results, strict=True):
                 output[rows] = states
             self._last_pass.append((history, rows))
         return Forward(hidden, tuple(tapped))
@@ -93,8 +93,9 @@ class TransformersTarget(Target):
         """A copy in the kernels' layout, made once for tied tables."""
         from accelerate.utils import align_module_device
 
-        if (key := (module if module.weight.is_meta else module.weight.data_ptr(), int8)) not in self._tables:
+        key = module if module.weight.is_meta else module.weight.data_ptr(), int8
+        if (table := self._tables.get(key)) is None:
             with align_module_device(module):
                 rows = module.weight.to(self._kernels.device)
-                self._tables[key] = Table(rows, self.vocab_size, self._kernels, int8=int8)
-        return self._tables[key]
+                table = self._tables[key] = Table(rows, self.vocab_size, self._kernels, int8=int8)
+        return table
