@@ -58,6 +58,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     assert "kernels: cpu" in install_and_generate(tmp_path, next(tmp_path.glob("dist/*-abi3-*.whl")))
 
 
+@pytest.mark.slow
 def test_an_install_from_git(source, tmp_path):
     assert "kernels: cpu" in install_and_generate(tmp_path, f"git+file://{source}")
 

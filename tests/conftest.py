@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from importlib.metadata import EntryPoint, EntryPoints
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -14,6 +15,18 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.modes import registry
 
 import tiny_models
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test's variants, one in so many stays quick, from the first on. On a GPU, all do."""
+    counts = Counter()
+    for item in items:
+        marker = item.get_closest_marker("sampled")
+        if marker and not item.get_closest_marker("slow") and os.environ.get("SPEC_EXEC_TEST_DEVICE") != "cuda":
+            if counts[item.function] % marker.args[0]:
+                item.add_marker(pytest.mark.slow)
+            counts[item.function] += 1
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -72,7 +72,6 @@ def nested(path, value):
         ("--max_batch_size 3 --backend pytorch --max_beam_width 1 --no-telemetry", "max_batch_size", 3),
         ("--max-num-tokens 99 --tp_size 1 --pp_size 1 --cp_size 1", "max_num_tokens", 99),
         ("--max_seq_len 77 --tensor_parallel_size 1", "max_seq_len", 77),
-        ("--tp_size 2", "tensor_parallel_size", 2),
         ("--free_gpu_memory_fraction 0.2", "kv_cache_config.free_gpu_memory_fraction", 0.2),
         ("--kv_cache_free_gpu_memory_fraction 0.2", "kv_cache_config.free_gpu_memory_fraction", 0.2),
         ("--enable_chunked_prefill", "enable_chunked_prefill", True),

@@ -181,6 +181,7 @@ def test_unseeded_requests_do_not_share_a_random_stream(make_llm, random_model):
 
 
 @pytest.mark.parametrize("length", range(9))
+@pytest.mark.sampled(4)
 def test_bfloat16_is_exact_at_every_width(make_llm, llms, random_model, length):
     llm = make_llm(random_model, speculative_config={"speculative_model": random_model, "max_draft_len": 8})
     prompts = [PROMPT[:cut] for cut in range(5, 13)]

@@ -45,6 +45,7 @@ def test_a_step_is_launched_before_the_last_is_read_unless_the_host_has_a_part(m
 
 
 @pytest.mark.parametrize("mode", [*EVERY_MODE, "draft-target"])
+@pytest.mark.sampled(4)
 def test_every_draft_is_as_without_overlap(make_llm, mode):
     target, speculation = EVERY_MODE.get(mode, (TARGET, self_drafting()))
     params, runs = [SamplingParams(max_tokens=30), SamplingParams(max_tokens=17, temperature=1.5, seed=3)] * 2, []

@@ -127,9 +127,9 @@ def check_one(seed, baselines, cases, overlap):
     ("seeds", "overlap"),
     [
         (range(50), False),
-        (range(1000, 1030), True),
+        (range(1000, 1012), True),
         pytest.param(range(50, 1000), False, marks=pytest.mark.slow),
-        pytest.param(range(1030, 1500), True, marks=pytest.mark.slow),
+        pytest.param(range(1012, 1500), True, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -25,6 +25,7 @@ def reproduce(make_llm, name, cases, max_tokens=100):
 
 
 @pytest.mark.parametrize("name", ["dspark-deepspec", "mtp-deepseek-v3-k3"])
+@pytest.mark.sampled(2)
 def test_the_first_round(make_llm, name):
     case = TRACES[name]["cases"][0]
     reproduce(make_llm, name, [case | {"rounds": case["rounds"][:1]}], TRACES[name]["num_draft_tokens"] + 2)

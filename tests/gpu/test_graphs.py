@@ -56,6 +56,7 @@ def speculation_stats(outputs):
 
 
 @pytest.mark.parametrize("mode", sample(MODES, ["dspark", "mtp"]))
+@pytest.mark.sampled(2)
 def test_a_graph_gives_the_tokens_and_the_drafts_of_the_function(make_llm, with_graphs, mode):
     target, speculation = MODES[mode]
     options = with_graphs | SMALL | {"speculative_config": speculation and speculation | VARIED.get(mode, {})}
@@ -120,6 +121,7 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
         ({"enable_padding": False, "batch_sizes": [1, 4]}, {1: 1, 2: None, 4: 4, 5: None}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model, config, sizes):
     llm = make_llm(random_model, **with_graphs | SMALL | {"max_batch_size": 12, "cuda_graph_config": config})
     shapes, seen = parts(llm).engine._shapes, {}

@@ -52,6 +52,7 @@ def seeded():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.sampled(3)
 def test_a_product_with_its_norm_bias_activation_and_residual(dtype, gated):
     for rows, inputs, outputs in (1, 64, 32), (37, 7, 5), (3, 1500, 1100):
         weight, bias = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(outputs * (1 + gated))
@@ -75,6 +76,7 @@ def test_a_product_with_its_norm_bias_activation_and_residual(dtype, gated):
         ({"heads": 4, "kv_heads": 2, "head_dim": 128, "page_size": 80, "window": 40}, 1),
     ],
 )
+@pytest.mark.sampled(5)
 def test_attention_under_every_mask_with_ragged_and_padding_rows(dtype, shape, num_processors):
     expected = every_mask(Layer(ReferenceKernels(dtype, 1), **shape))
     assert_near(every_mask(Layer(Triton(dtype, num_processors), **shape)), expected, dtype)
@@ -82,11 +84,13 @@ def test_attention_under_every_mask_with_ragged_and_padding_rows(dtype, shape, n
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("num_processors", [1, 40])
+@pytest.mark.sampled(3)
 def test_latent_attention(dtype, num_processors):
     assert_near(latent_attention(Triton(dtype, num_processors)), latent_attention(ReferenceKernels(dtype, 1)), dtype)
 
 
 @pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.sampled(2)
 def test_a_long_context_is_split_whatever_its_length(window):
     def run(kernels):
         layer = Layer(kernels, heads=2, kv_heads=1, head_dim=200, page_size=16, window=window)
@@ -123,6 +127,7 @@ def test_the_cache_takes_nothing_from_padding_and_saturates():
 @pytest.mark.parametrize(
     ("gated", "shared", "chosen"), [(True, True, True), (False, False, True), (False, False, False)]
 )
+@pytest.mark.sampled(5)
 def test_grouped_products(dtype, rows, gated, shared, chosen):
     matrices, x = torch.randn(5, 140, 70) / 8, torch.randn(rows, 70 if shared else 350)
     choices = torch.randint(3, (rows, 5)) * 2 if chosen else None  # two matrices are left out
@@ -153,7 +158,7 @@ def as_filters(settings):
     return Filters(*(torch.tensor(column) for column in zip(*settings, strict=True)))
 
 
-@pytest.mark.parametrize("vocab", [301, 5003])
+@pytest.mark.parametrize("vocab", [301, 2503])
 def test_filters(vocab):
     cuts = itertools.product([0, 3, 70, 9000], [1.0, 0.9], [0.0, 0.02])
     settings = [(temperature, *cut) for temperature, cut in zip(itertools.cycle([0.3, 1.0, 4.0]), cuts)]

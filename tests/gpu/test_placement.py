@@ -57,6 +57,7 @@ QUICK = ("dspark-fill-in", "eagle3-tree", "mtp-vanilla", "draft-target")
 
 
 @pytest.mark.parametrize("mode", [pytest.param(mode, marks=[pytest.mark.slow] * (mode not in QUICK)) for mode in MODES])
+@pytest.mark.sampled(2)
 def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
     target, speculation = MODES[mode]
     parts = load(target, speculative_config=speculation, cuda_graph_config={"batch_sizes": [2]})

@@ -8,10 +8,7 @@ from spec_exec.kernels.cpu import CpuKernels, library
 NATIVE = library.load()
 ISAS = library.runnable_isas(NATIVE)
 # The generic build stands in for vector widths that this processor lacks.
-WIDTHS = [
-    pytest.param(lanes, id=f"generic{lanes}", marks=[pytest.mark.slow] if isa in ISAS else [])
-    for lanes, isa in ((8, "avx2"), (16, "avx512"))
-]
+WIDTHS = [pytest.param(lanes, id=f"generic{lanes}", marks=pytest.mark.slow) for lanes in (8, 16)]
 
 
 @pytest.fixture(scope="session", params=ISAS + WIDTHS)

@@ -83,6 +83,7 @@ def test_logits_match_transformers(tmp_path, name):
         *(("deepseek-v3-yarn", 2), ("deepseek-v3-full-rank", 4)),
     ],
 )
+@pytest.mark.sampled(2)
 def test_ranks_match_transformers_and_each_other_however_the_text_is_chunked(tmp_path, name, size):
     """Neither the vocabulary nor the MLP divides evenly."""
     family, config = FAMILIES[name]

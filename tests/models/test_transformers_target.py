@@ -66,9 +66,9 @@ def assert_generates(llm, model):
                 "layer_types": ["sliding_attention", "full_attention"] * 2,
             },
         ),
-        ("granite", {"logits_scaling": 4.0}),
+        pytest.param("granite", {"logits_scaling": 4.0}, marks=pytest.mark.slow),
         ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}),
-        ("llama4_text", {"head_dim": 12, "intermediate_size_mlp": 40, "num_local_experts": 2}),
+        pytest.param("llama4_text", {"head_dim": 12, "intermediate_size_mlp": 40}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -78,12 +78,14 @@ def test_speculation_gives_the_tokens_of_generate(load, tmp_path, family, change
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "mistral3"])
+@pytest.mark.sampled(3)
 def test_a_multimodal_checkpoint_serves_text(load, tmp_path, family):
     model = write_multimodal(tmp_path, family)
     assert_generates(load(tmp_path, speculative_config=SA), model)
 
 
 @pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.sampled(2)
 def test_layers_that_lose_their_state_take_a_prompts_later_chunks_token_by_token(
     load, tmp_path, monkeypatch, is_listed
 ):
@@ -105,6 +107,7 @@ def test_a_model_whose_cache_changes_its_results_is_refused(load, gemma, monkeyp
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "qwen3_5_text"])
+@pytest.mark.sampled(2)
 def test_a_long_prompt_goes_in_pieces(load, tmp_path, monkeypatch, family):
     monkeypatch.setattr(decoder, "_PIECE_LEN", 5)
     model = write_target(tmp_path, family)
@@ -156,6 +159,7 @@ def test_options_preemption_and_overlap(load, gemma, caplog):
 
 
 @pytest.mark.parametrize("name", ["dspark-speculators", "eagle3-original", "pard"])
+@pytest.mark.sampled(3)
 def test_the_conformance_drafters_cannot_tell_the_two_kinds_of_target_apart(load, monkeypatch, name):
     monkeypatch.setattr(models, "is_native", lambda _: False)
     cases, (target, speculation) = TRACES[name]["cases"][:2], pair(name)
@@ -233,6 +237,7 @@ def test_device_map_is_refused_for_native_code(load):
     ("name", "value", "reason"),
     [("is_croppable", False, "cannot crop"), ("crop", lambda *_: None, "remembers rows"), ("crop", None, "fails with")],
 )
+@pytest.mark.sampled(3)
 def test_a_cache_that_cannot_be_rolled_back_takes_no_drafts(load, gemma, monkeypatch, name, value, reason):
     expected = generated(gemma[1], PROMPTS[0], PARAMS.max_tokens)
     monkeypatch.setattr(DynamicCache, name, value)

@@ -21,6 +21,7 @@ def drafts_by_anchor(llm, params=PARAMS):
     return found, outputs
 
 
+@pytest.mark.sampled(4)
 def test_drafts_depend_on_the_text_alone(make_llm, mode):
     target, speculation = EVERY_MODE[mode]
 

@@ -98,6 +98,7 @@ def test_every_drafts_logits_after_rounds_that_accept_none_some_and_all(make_llm
 
 
 @pytest.mark.parametrize("name", ["v4-dspark", "v4-mtp", "gemma4-eagle3", "qwen3-next-mtp"])
+@pytest.mark.sampled(4)
 def test_the_defaults_run_a_batch_in_16_bits_with_an_int8_drafter(make_llm, tmp_path, name):
     speculation, *_ = DRAFTERS[name](tmp_path)
     llm = make_llm(tmp_path, speculative_config=speculation, skip_tokenizer_init=True, dtype="bfloat16")

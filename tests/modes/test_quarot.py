@@ -27,6 +27,7 @@ def rotated(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["dspark-deepspec", "dspark-speculators"])
+@pytest.mark.sampled(2)
 def test_with_the_opt_in_the_drafts_are_as_before_and_without_it_they_fail(make_llm, rotated, tmp_path, name, caplog):
     embedding = {"embed_tokens.weight": load_file(TARGET / "model.safetensors")["model.embed_tokens.weight"]}
     drafter = altered(name, tmp_path / "drafter", tensors=lambda own: embedding | own)

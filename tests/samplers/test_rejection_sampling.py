@@ -55,6 +55,7 @@ def with_drafter(drafter, rejection=True):
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.5, "top_k": 3}])
+@pytest.mark.sampled(2)
 def test_rejection_sampling_keeps_the_distribution(make_llm, pair, settings):
     assert p_value(make_llm, pair[0], with_drafter(pair[1]), **settings) > 1e-3
 
@@ -81,6 +82,7 @@ def test_exact_matching_keeps_the_distribution(make_llm, pair):
 
 
 @pytest.mark.parametrize("mode", [{"decoding_type": "SA"}, {"use_sa_spec": True, "sa_spec_threshold": 1}])
+@pytest.mark.sampled(2)
 def test_host_drafts_are_judged_as_one_hot(make_llm, pair, mode):
     speculation = with_drafter(pair[1] if "use_sa_spec" in mode else None) | mode
     assert p_value(make_llm, pair[0], speculation) > 1e-3
@@ -105,6 +107,7 @@ TREE = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2}
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value), "chain"),
 )
+@pytest.mark.sampled(3)
 def test_every_mode_keeps_the_distribution(make_llm, pair, tmp_path, kind, options):
     drafter = {
         "dspark": lambda: write_block_drafter(tmp_path, VOCAB, markov_rank=64),

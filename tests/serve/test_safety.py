@@ -183,7 +183,7 @@ def test_sigterm_lets_a_stream_finish(chat_model, tmp_path):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("examples", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [20, pytest.param(2000, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(make_server, chat_model, examples):
     speculation = self_drafting(3, chat_model)
     server = make_server(

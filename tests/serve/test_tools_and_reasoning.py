@@ -147,6 +147,7 @@ def test_tool_choice_is_enforced(make_server, model, parser):
     )
 
 
+@pytest.mark.sampled(3)
 def test_calls_that_the_model_chooses_to_make(make_server, model):
     server = make_server({}, model, speculative_config={"speculative_model": model, "max_draft_len": 8})
     text = 'ok\n<tool_call>\n{"name": "weather", "arguments": {"city": "Pisa"}}\n</tool_call>\n'
