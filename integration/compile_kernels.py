@@ -89,6 +89,7 @@ def others(kernels):
     dense_layer(kernels, 3584, 28, 4, 128, 18944, window=4096, bias=True)  # Qwen2-7B
     dense_layer(kernels, 5120, 96, 8, 128, 12288, turned=64, qk_norm=True, bias=True)  # GLM-4.5
     dense_layer(kernels, 16384, 64, 8, 256, 53248)  # the widest of several models
+    dense_layer(kernels, 3840, 16, 1, 512, 15360, qk_norm=True)  # the drafters of Gemma 4 12B
     experts(kernels, 2048, 128, 768, Router(8, 1, 1, False, None, True, 1.0))  # Qwen3-30B-A3B
     sampling(kernels, 256)
 
