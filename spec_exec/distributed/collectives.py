@@ -1,5 +1,6 @@
 """Collectives on tensors: MPI's for CPUs, and those of torch.distributed for GPUs."""
 
+import atexit
 import os
 import socket
 import time
@@ -64,6 +65,7 @@ class TorchGroup(MpiGroup):
     def start(cls, world: World, backend: str) -> "TorchGroup":
         if not dist.is_initialized():
             dist.init_process_group(backend, store=_meeting_place(world), rank=world.rank, world_size=world.size)
+            atexit.register(dist.destroy_process_group)  # its threads would else abort the exit
         return cls(world.rank, world.size, world.local_size)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -71,7 +73,8 @@ class TorchGroup(MpiGroup):
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty(self.size, *x.shape)
-        dist.all_gather_into_tensor(parts.view(-1), x.view(-1))
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in newer versions
+        gather(parts.view(-1), x.view(-1))
         return parts
 
     def broadcast(self, x: Tensor) -> None:
