@@ -32,16 +32,17 @@ class DraftVocabulary:
         load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
         self._target_size, is_whole = target.vocab_size, size == target.vocab_size
 
-        def is_targets(name: str, table: Callable[[], Table]) -> bool:
+        def borrow(name: str, lend: Callable[[bool], Table], int8: bool) -> Table | None:
             """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
-            return may_borrow and (f"{name}.weight" not in weights or table().equals(load, name))
+            if not may_borrow or f"{name}.weight" not in weights:
+                return lend(int8) if may_borrow else None
+            exact = lend(False)  # held, so that a target which lends copies need not make this one again
+            return lend(int8) if exact.equals(load, name) else None
 
-        if is_targets(embedding, target.lend_embedding):
-            self._embedding = target.lend_embedding()
-        else:
-            self._embedding = Table.read(load.unquantised, embedding, target.vocab_size, hidden_size)
-        borrows_head = is_whole and is_targets(head, lambda: target.lend_head(int8=False))
-        self.head = target.lend_head(load.int8) if borrows_head else Table.read(load, head, size, hidden_size)
+        lent = borrow(embedding, lambda _: target.lend_embedding(), int8=False)
+        self._embedding = lent or Table.read(load.unquantised, embedding, target.vocab_size, hidden_size)
+        lent = borrow(head, target.lend_head, load.int8) if is_whole else None
+        self.head = lent or Table.read(load, head, size, hidden_size)
         self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
         weights.skip("d2t", "t2d")
 

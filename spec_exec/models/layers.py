@@ -57,8 +57,7 @@ class MixtureOfExperts:
         self.gate = load.unquantised.linear({f"{name}.gate": count}, hidden)
         self.router = experts.router
         if self.router.sigmoid:
-            bias = load.weights.read_vector(f"{name}.gate.e_score_correction_bias", count)
-            self.router = replace(self.router, bias=bias.to(load.kernels.device))
+            self.router = replace(self.router, bias=load.tensor(f"{name}.gate.e_score_correction_bias", count))
         self.gate_up = load.kernels.pack_bank(count, gate_up, gated=True, int8=load.int8)
         self.down = load.kernels.pack_bank(count, down, int8=load.int8)
         shared = f"{name}.shared_expert" if spec.is_gated else f"{name}.shared_experts"
