@@ -58,7 +58,12 @@ kernels = Extension(
 )
 
 setup(
-    packages=[*find_packages(include=["spec_exec*"]), "spec_exec.samplers", "spec_exec.modes"],
+    packages=[
+        *find_packages(include=["spec_exec*"]),
+        "spec_exec.samplers",
+        "spec_exec.modes",
+        "spec_exec.modes.common",
+    ],
     package_dir={"spec_exec": "spec_exec", "spec_exec.samplers": "samplers", "spec_exec.modes": "modes"},
     package_data={"spec_exec": ["py.typed"], "spec_exec.bench": ["prompts.txt"]},
     include_package_data=False,

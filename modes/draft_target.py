@@ -5,16 +5,16 @@ import logging
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import read_decoder_spec
-from spec_exec.checkpoints.routing import DrafterKind
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.checkpoints.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import CausalLM, kv_layers, weight_bytes
 from spec_exec.models.target import Target
-from spec_exec.modes.autoregressive import AutoregressiveDrafter
+from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
+from spec_exec.modes.common.neural import NeuralMode
 from spec_exec.modes.interface import DraftBatch, ModeNeeds, ModeSetup, chain_length
-from spec_exec.modes.neural import NeuralMode
 from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)

@@ -5,22 +5,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints import quarot
-from spec_exec.checkpoints.block_spec import BlockNames, BlockSpec, read_block_spec
-from spec_exec.checkpoints.mask_embedding import read_mask_embedding
-from spec_exec.checkpoints.routing import DrafterKind
+from spec_exec.checkpoints.drafters import quarot
+from spec_exec.checkpoints.drafters.block import BlockNames, BlockSpec, read_block_spec
+from spec_exec.checkpoints.drafters.mask_embedding import read_mask_embedding
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 from spec_exec.models.causal_lm import kv_layers
-from spec_exec.models.loading import WeightLoader
+from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
-from spec_exec.modes.block_backbone import BlockBackbone
-from spec_exec.modes.dspark_heads import ConfidenceHead, MarkovHead
+from spec_exec.modes.common.block_backbone import BlockBackbone
+from spec_exec.modes.common.deepseek_v4 import StreamBackbone
+from spec_exec.modes.common.dspark_heads import ConfidenceHead, MarkovHead
+from spec_exec.modes.common.neural import NeuralMode
+from spec_exec.modes.common.vocabulary import DraftVocabulary
 from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, chain_length
-from spec_exec.modes.neural import NeuralMode
-from spec_exec.modes.stream_drafters import StreamBackbone
-from spec_exec.modes.vocabulary import DraftVocabulary
 from spec_exec.samplers import SpecSampler
 
 

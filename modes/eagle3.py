@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints import quarot
-from spec_exec.checkpoints.eagle_spec import EagleSpec, read_eagle_spec
-from spec_exec.checkpoints.routing import DrafterKind
+from spec_exec.checkpoints.drafters import quarot
+from spec_exec.checkpoints.drafters.eagle import EagleSpec, read_eagle_spec
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.attention import Rope
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import kv_layers
-from spec_exec.models.layers import DecoderLayer
-from spec_exec.models.loading import WeightLoader
+from spec_exec.models.layers.attention import Rope
+from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
-from spec_exec.modes.autoregressive import AutoregressiveDrafter
-from spec_exec.modes.dynamic_tree import DraftShape
+from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
+from spec_exec.modes.common.dynamic_tree import DraftShape
+from spec_exec.modes.common.neural import NeuralMode, load_tap_projection
+from spec_exec.modes.common.vocabulary import DraftVocabulary
 from spec_exec.modes.interface import DraftBatch, Drafter, ModeNeeds, ModeSetup
-from spec_exec.modes.neural import NeuralMode, load_tap_projection
-from spec_exec.modes.vocabulary import DraftVocabulary
 from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.routing import DrafterKind, Route
+from spec_exec.checkpoints.drafters.routing import DrafterKind, Route
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer

@@ -3,17 +3,17 @@
 import logging
 from typing import Any
 
-from spec_exec.checkpoints.mtp_spec import read_mtp_layers
-from spec_exec.checkpoints.routing import DrafterKind, count_mtp_layers
+from spec_exec.checkpoints.drafters.mtp import read_mtp_layers
+from spec_exec.checkpoints.drafters.routing import DrafterKind, count_mtp_layers
 from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.attention import kv_shape
+from spec_exec.models.layers.attention import kv_shape
 from spec_exec.models.target import Target
-from spec_exec.modes.dynamic_tree import DraftShape
+from spec_exec.modes.common.deepseek_v4 import StreamMtpDrafter
+from spec_exec.modes.common.dynamic_tree import DraftShape
+from spec_exec.modes.common.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
+from spec_exec.modes.common.neural import NeuralMode
 from spec_exec.modes.interface import Drafter, ModeNeeds, ModeSetup
-from spec_exec.modes.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
-from spec_exec.modes.neural import NeuralMode
-from spec_exec.modes.stream_drafters import StreamMtpDrafter
 from spec_exec.samplers import RelaxedAcceptance, SpecSampler
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.routing import DrafterKind
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import PARDDecodingConfig
 from spec_exec.kernels import Ragged
 from spec_exec.models.causal_lm import CausalLM

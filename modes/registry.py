@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from spec_exec.checkpoints.routing import DrafterKind, Route, route
+from spec_exec.checkpoints.drafters.routing import DrafterKind, Route, route
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import AutoDecodingConfig, DecodingBaseConfig

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from spec_exec.config.speculative import MAX_POOL_MATCH, DecodingBaseConfig, NGramDecodingConfig, SADecodingConfig
 from spec_exec.errors import ConfigError
+from spec_exec.modes.common.suffix_automaton import SuffixAutomaton
 from spec_exec.modes.interface import HostDrafter, Mode, ModeNeeds, ModeSetup, chain_length
-from spec_exec.modes.suffix_automaton import SuffixAutomaton
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
 from spec_exec.kernels import Filters, Kernels, Ragged
 from spec_exec.models.tree import Tree
-from spec_exec.samplers import acceptance, noise
+from spec_exec.samplers import noise
+from spec_exec.samplers.rejection import draw_by_rejection
 from spec_exec.samplers.relaxed import RelaxedAcceptance
 
 _MIN_CANDIDATES = 64  # tokens whose noise is looked at when drafts are ranked
@@ -255,7 +256,7 @@ class SpecSampler:
             index = rows.offset.clamp(max=self.args.max_draft_len - 1)
             probs = self._draft_probs[slots, index].where(self._has_draft_probs[slots, None], one_hot)
             probs = probs.where(has_draft[:, None], 0)
-            drawn = acceptance.draw_by_rejection(self._kernels, scores, drafts, probs, seeds, offsets)
+            drawn = draw_by_rejection(self._kernels, scores, drafts, probs, seeds, offsets)
         if self._relaxed is None:
             return drawn
         is_relaxed = has_draft & self._is_thinking[slots] & (self._temperature[slots] == 0)

@@ -1,6 +1,6 @@
 """The public names, at the place where TensorRT-LLM scripts import them from."""
 
-from spec_exec.checkpoints.routing import DSparkVariant
+from spec_exec.checkpoints.drafters.routing import DSparkVariant
 from spec_exec.config.drafters import (
     DFlashDecodingConfig,
     DraftTargetDecodingConfig,

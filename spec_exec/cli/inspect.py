@@ -13,7 +13,7 @@ from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 from spec_exec.host import format_bytes
 
 if TYPE_CHECKING:
-    from spec_exec.executor.blueprint import Blueprint
+    from spec_exec.executor.startup.resolved_config import Blueprint
 
 REPORT_VERSION = 1
 
@@ -83,8 +83,8 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     """Fills in `report` step by step, so that a refusal comes with all that was found before it."""
     from spec_exec.checkpoints.source import Checkpoint  # slow, so only once the command line has passed
     from spec_exec.checkpoints.tokenizer import has_tokenizer
-    from spec_exec.executor.arguments import parse_args
-    from spec_exec.executor.blueprint import Blueprint
+    from spec_exec.executor.startup.args import parse_args
+    from spec_exec.executor.startup.resolved_config import Blueprint
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)

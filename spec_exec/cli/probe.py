@@ -10,7 +10,7 @@ from typing import Any
 from spec_exec.cli.options import as_chat
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import CheckpointError, ConfigError
-from spec_exec.executor.blueprint import Blueprint
+from spec_exec.executor.startup.resolved_config import Blueprint
 from spec_exec.llm import LLM
 
 _PROMPTS = (

@@ -12,14 +12,14 @@ import torch
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import RankError, request_error
 from spec_exec.executor import stats
-from spec_exec.executor.acceptance_watch import AcceptanceWatch
-from spec_exec.executor.cutoff import Cutoff
-from spec_exec.executor.engine import Launched
-from spec_exec.executor.loader import Parts
+from spec_exec.executor.batch import Plan, Work
+from spec_exec.executor.batch_io import Launched
 from spec_exec.executor.messages import ExecutorStatus, UncapturedReason
-from spec_exec.executor.plan import Plan, Work
-from spec_exec.executor.proposal import Proposal, Source
-from spec_exec.executor.request import Request
+from spec_exec.executor.requests.draft_record import Proposal, Source
+from spec_exec.executor.requests.request import Request
+from spec_exec.executor.scheduler.acceptance_cutoff import Cutoff
+from spec_exec.executor.scheduler.acceptance_watch import AcceptanceWatch
+from spec_exec.executor.startup.build_executor import Parts
 
 logger = logging.getLogger(__name__)
 

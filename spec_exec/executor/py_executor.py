@@ -13,11 +13,11 @@ import torch
 
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import RequestError, SpecExecError, naming_item, request_error
-from spec_exec.executor import loader
-from spec_exec.executor.arguments import parse_args
 from spec_exec.executor.loop import Loop
 from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, ExecutorStatus
-from spec_exec.executor.request import Listener, Request
+from spec_exec.executor.requests.request import Listener, Request
+from spec_exec.executor.startup import build_executor as loader
+from spec_exec.executor.startup.args import parse_args
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 import psutil
 import torch
 
-from spec_exec.executor.plan import Plan, Work
-from spec_exec.executor.scheduler import Scheduler
+from spec_exec.executor.batch import Plan, Work
+from spec_exec.executor.scheduler.scheduler import Scheduler
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape
-from spec_exec.models.attention import Rope, kv_shape
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers import DecoderLayer
-from spec_exec.models.loading import WeightLoader
-from spec_exec.models.sharding import Table
+from spec_exec.models.layers.attention import Rope, kv_shape
+from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.parallel import Table
 from spec_exec.models.target import Forward, Target
 
 

@@ -10,7 +10,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch
-from spec_exec.models.sharding import Table
+from spec_exec.models.layers.parallel import Table
 
 
 @dataclass(frozen=True, slots=True)

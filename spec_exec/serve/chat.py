@@ -12,7 +12,7 @@ from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.executor import ExecutorResponse
-from spec_exec.executor.reasoning import THINK_END, THINK_START, opens_a_thought, thought_length
+from spec_exec.executor.requests.reasoning import THINK_END, THINK_START, opens_a_thought, thought_length
 from spec_exec.serve.endpoint import Exchange, Json
 from spec_exec.serve.parsers import CALL_START, Parsed, ReasoningParser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Message, text_of

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from spec_exec.executor.reasoning import THINK_END, THINK_START
-from spec_exec.executor.text import safe_length
+from spec_exec.executor.requests.detokenizer import safe_length
+from spec_exec.executor.requests.reasoning import THINK_END, THINK_START
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"

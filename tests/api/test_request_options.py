@@ -11,7 +11,7 @@ import torch
 from transformers import NoBadWordsLogitsProcessor, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spec_exec import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
-from spec_exec.executor.host_rows import HostRows
+from spec_exec.executor.host_logits import HostRows
 
 from probes import assert_all_pages_free, before_each_step, ids
 from tiny_models import PROMPTS, TARGET, copy_model, oracle, self_drafting

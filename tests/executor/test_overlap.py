@@ -1,14 +1,8 @@
 """The overlap scheduler, on the CPU. The same-tokens property test runs with it too."""
 
 import pytest
-import torch
 
 from spec_exec import RequestError, SamplingParams
-from spec_exec.executor.bucket import StepInputs
-from spec_exec.executor.ledger import DraftLedger
-from spec_exec.kernels.reference import ReferenceKernels
-from spec_exec.models.batch import SlotState
-from spec_exec.modes import Drafts
 
 from conformance import EVERY_MODE
 from probes import assert_all_pages_free, before_each_step, ids, parts, price_steps, record_proposals
@@ -123,26 +117,3 @@ def test_the_host_fixes_the_total_of_rows_and_the_device_shares_them(make_llm, p
     full.generate(PROMPTS, LONG)
     assert len(shared := drafts.keys() & expected.keys()) > 15
     assert [drafts[key][0] for key in shared] == [expected[key][0] for key in shared]
-
-
-@pytest.mark.parametrize(
-    ("parents", "spare", "expected"),
-    [
-        (None, 0, [1, 1, 2]),
-        (None, 2, [3, 1, 2]),
-        (None, 4, [3, 3, 2]),
-        (None, 99, [4, 3, 3]),
-        ([0, 1, 0], 4, [4, 2, 2]),
-    ],
-)
-def test_spare_rows_go_to_the_likeliest_drafts(parents, spare, expected):
-    kernels, slots = ReferenceKernels(torch.float32, 1), torch.arange(3)
-    state = SlotState(kernels, 3, 20, 4)
-    state.max_len[:3] = 20
-    ledger = DraftLedger(kernels, state, max_drafts=3, is_planned=True)
-    claims = torch.tensor([[0.9, 0.9, 0.55], [0.6, 0.85, 0.9], [0.1, torch.nan, 1.0]])
-    links = parents and torch.tensor([parents] * 3)
-    ledger.record(slots, Drafts(slots.expand(3, 3), torch.tensor([3, 2, 3]), parents=links, confidences=claims))
-    inputs = StepInputs(slots, torch.tensor([1, 1, 2]), torch.tensor([4, 4, 3]), *[None] * 3)
-    assert ledger.take_rows(inputs, 4 + spare).tolist() == expected
-    assert ledger.take_rows(inputs, 99).tolist() == [1, 1, 1]

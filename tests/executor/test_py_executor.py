@@ -3,7 +3,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spec_exec import ConfigError, ExecutorRequest, LlmArgs, PyExecutor, RequestError, SamplingParams
-from spec_exec.executor.capacity import plan_capacity
 
 from probes import assert_all_pages_free, before_each_step, ids, parts
 from tiny_models import CASES, PROMPTS, TARGET, copy_model, self_drafting
@@ -79,22 +78,6 @@ def test_non_finite_logits_fail_one_request_and_poison_no_page(make_llm, tmp_pat
         bad.result()
     later = llm.generate([PROMPTS[0]] * 2, SamplingParams(max_tokens=8))
     assert ids([good.result(), *later]) == [CASES[0]["continuation"][:8]] * 3
-
-
-@pytest.mark.parametrize(
-    ("cache", "available", "expected"),
-    [
-        ({}, 64, (20_480, 8192)),  # 2 GiB
-        ({}, 5, (3840, 3840)),  # half of what the weights leave, which also limits a sequence
-        ({"max_tokens": 100_000}, 64, (100_000, 8192)),
-        ({"max_tokens": 100_000}, 6, (17_920, 8192)),
-        ({"free_gpu_memory_fraction": 0.1}, 64, (61_184, 8192)),
-    ],
-)
-def test_the_size_of_the_pool(cache, available, expected):
-    spare = int((available - 4.25) * 2**30)
-    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, spare, (1 << 30) // 10_240 * 32, 0)
-    assert (capacity.num_pages * 32, capacity.max_seq_len) == expected
 
 
 def test_a_fault_on_the_device_stops_the_executor(make_llm):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from spec_exec import ConfigError, CudaGraphConfig, SamplingParams
-from spec_exec.executor import graphs as graphs_module
-from spec_exec.executor.bucket import padded_inputs
-from spec_exec.executor.shapes import Shape
+from spec_exec.executor.graph_dispatch import Shape
+from spec_exec.executor.runner import cuda_graphs as graphs_module
+from spec_exec.executor.runner.inputs import padded_inputs
 from spec_exec.modes.draft_target import LanguageModelDrafter
 
 from conformance import EVERY_MODE

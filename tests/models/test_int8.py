@@ -4,13 +4,13 @@ import torch
 from spec_exec import ConfigError, SamplingParams
 
 from conformance import EVERY_MODE
-from probes import accept_length, ids, parts
+from probes import accept_length, ids, step_of
 from tiny_models import PROMPTS, TARGET, oracle
 
 
 def test_an_int8_target_stays_near_transformers(make_llm):
     llm = make_llm(quantization="int8")
-    assert parts(llm).engine.runner.step.target.head.weight.data.dtype is torch.int8
+    assert step_of(llm).target.head.weight.data.dtype is torch.int8
     for output in llm.generate(PROMPTS[:4], SamplingParams(max_tokens=20, logprobs=0)):
         tokens, sample = output.prompt_token_ids + output.outputs[0].token_ids, output.outputs[0]
         exact = oracle(TARGET)(torch.tensor([tokens[:-1]])).logits[0, -sample.length :].log_softmax(-1)

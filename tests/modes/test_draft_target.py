@@ -5,7 +5,7 @@ import torch
 
 from spec_exec import SamplingParams
 
-from probes import accept_length, before_each_step, ids, parts, record_drafts
+from probes import accept_length, before_each_step, ids, record_drafts, step_of
 from tiny_models import PROMPTS, copy_model, oracle, self_drafting, write_model
 
 LONG = SamplingParams(max_tokens=41, ignore_eos=True)
@@ -48,7 +48,7 @@ def test_int8_is_the_default_and_keeps_the_accept_length(make_llm, drafter):
     lengths = {}
     for dtype, weights in ("auto", torch.int8), ("float32", torch.bfloat16):
         llm = make_llm(dtype=dtype, speculative_config={"speculative_model": drafter})
-        assert parts(llm).engine.runner.step.drafter.model.head.weight.data.dtype == weights
+        assert step_of(llm).drafter.model.head.weight.data.dtype == weights
         lengths[dtype] = accept_length(llm.generate(PROMPTS, SamplingParams(max_tokens=64)))
     assert lengths["auto"] > 0.97 * lengths["float32"] > 4
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from spec_exec import SamplingParams
 
-from probes import parts
+from probes import step_of
 from tiny_models import PROMPTS, TARGET, oracle
 
 pytestmark = pytest.mark.usefixtures("probe_modes")
@@ -20,7 +20,7 @@ def test_every_committed_row_is_ingested_once_with_its_states(make_llm, max_draf
     text = output.prompt_token_ids + output.outputs[0].token_ids
     assert (output.outputs[0].speculative_decoding.total_draft_tokens > 0) == (max_draft_len is None)
 
-    positions, following, states = zip(*parts(llm).engine.runner.step.drafter.rows, strict=True)
+    positions, following, states = zip(*step_of(llm).drafter.rows, strict=True)
     assert list(positions) == list(range(len(text) - 1))
     assert list(following) == text[1:]
     model = oracle(TARGET)

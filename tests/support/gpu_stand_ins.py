@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from spec_exec.executor import devices
+from spec_exec.executor.startup import devices
 
 ON_GPU = os.environ.get("SPEC_EXEC_TEST_DEVICE") == "cuda"
 DEVICE = "cuda" if ON_GPU else "cpu"

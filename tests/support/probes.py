@@ -8,13 +8,18 @@ import torch
 
 from spec_exec import DecodingBaseConfig
 from spec_exec.executor.loop import _offer
-from spec_exec.executor.proposal import Source
+from spec_exec.executor.requests.draft_record import Source
 from spec_exec.modes import Drafter, Drafts, Mode, ModeNeeds
 from spec_exec.modes.draft_target import DraftTargetMode
 
 
 def parts(llm):
     return llm._executor._parts
+
+
+def step_of(llm):
+    """The step function, which holds the target, the drafter and the sampler."""
+    return parts(llm).engine.runner.step
 
 
 def assert_all_pages_free(llm):

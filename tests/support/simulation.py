@@ -6,13 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from spec_exec import LlmArgs, SamplingParams
-from spec_exec.executor.completion import Completion
-from spec_exec.executor.page_pool import PagePool
-from spec_exec.executor.plan import Drafting
+from spec_exec.executor.batch import Drafting
 from spec_exec.executor.planner import Planner
-from spec_exec.executor.proposal import Proposal, Source
-from spec_exec.executor.request import Request
-from spec_exec.executor.scheduler import Scheduler
+from spec_exec.executor.requests.draft_record import Proposal, Source
+from spec_exec.executor.requests.output_processor import Completion
+from spec_exec.executor.requests.request import Request
+from spec_exec.executor.scheduler.page_pool import PagePool
+from spec_exec.executor.scheduler.scheduler import Scheduler
 
 RIGHT, WRONG = 0, 1  # the target always yields RIGHT
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spec_exec.executor.plan import Plan
+from spec_exec.executor.batch import Plan
 from spec_exec.executor.planner.online_fit import OnlineFit, Vector
 
 # Cost is linear between these numbers of rows. It is flat while memory is the limit, and jumps where a tile is full.

@@ -11,13 +11,13 @@ from functools import partial
 
 import numpy as np
 
-from spec_exec.executor.plan import Drafting, Plan, Work
+from spec_exec.executor.batch import Drafting, Plan, Work
 from spec_exec.executor.planner.calibration import Calibration, LaterDrafts
 from spec_exec.executor.planner.costs import Costs
-from spec_exec.executor.planner.outlook import Chain, EarlyStop, Market, Outlook, forecast
+from spec_exec.executor.planner.forecast import Chain, EarlyStop, Market, Outlook, forecast
 from spec_exec.executor.planner.selection import Candidate, select
-from spec_exec.executor.proposal import Proposal, Source
-from spec_exec.executor.request import Request
+from spec_exec.executor.requests.draft_record import Proposal, Source
+from spec_exec.executor.requests.request import Request
 
 TRIAL_STEPS = 16  # that verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
 _FIRST_DEPTH = 2  # until drafting has been timed

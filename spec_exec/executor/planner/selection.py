@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from spec_exec.executor.planner.outlook import Market
+from spec_exec.executor.planner.forecast import Market
 
 
 class Candidate(NamedTuple):

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_exec.checkpoints.drafter_config import DrafterConfig
-from spec_exec.checkpoints.routing import count_mtp_layers
+from spec_exec.checkpoints.drafters.config import DrafterConfig
+from spec_exec.checkpoints.drafters.routing import count_mtp_layers
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.errors import CheckpointError, SpecExecError

@@ -11,7 +11,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels import Kernels, KvCache
 from spec_exec.models.batch import Batch
-from spec_exec.models.sharding import Table
+from spec_exec.models.layers.parallel import Table
 from spec_exec.models.target import Forward, Target
 from spec_exec.models.transformers.decoder import Decoder, History
 from spec_exec.models.transformers.trials import Trials

@@ -1,0 +1,1 @@
+"""The parts that several modes share. None of them is a mode itself."""

@@ -1,0 +1,99 @@
+"""DeepSeek-V4's two drafters, which live in the target's own files: DSpark's three stages, or else one MTP module.
+
+They cache one vector for each position and stage, in the floats that a mode may keep with each page.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.drafters.block import BlockSpec
+from spec_exec.checkpoints.drafters.mtp import mtp_names
+from spec_exec.models.batch import Batch
+from spec_exec.models.layers.attention import Rope
+from spec_exec.models.layers.hyper_connections import StreamLayer, StreamWeights, Window
+from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.target import Target
+from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
+from spec_exec.modes.common.block_backbone import block_rows
+from spec_exec.modes.common.neural import load_tap_projection
+from spec_exec.modes.common.vocabulary import DraftVocabulary
+from spec_exec.modes.interface import DraftBatch
+from spec_exec.samplers import SpecSampler
+
+
+class _Stages:
+    def __init__(self, load: WeightLoader, spec: DecoderSpec, count: int) -> None:
+        assert spec.mixing is not None
+        self.kernels, self.spec, self.rope, self.window = (
+            load.kernels,
+            spec,
+            Rope(load.kernels, spec),
+            spec.window(0) or 0,
+        )
+        self.layers = [StreamLayer(load, f"mtp.{index}", spec) for index in range(count)]
+        self.ending = StreamWeights(load, f"mtp.{count - 1}.hc_head", spec, spec.mixing, is_last=True)
+        self.norm = load.norm(f"mtp.{count - 1}.norm", spec.hidden_size)
+
+    def stores(self, batch: DraftBatch) -> tuple[Tensor, ...]:
+        return batch.page_state.view(len(batch.page_state), len(self.layers), -1, self.spec.head_dim).unbind(1)
+
+
+class StreamBackbone(_Stages):
+    """Does what `BlockBackbone` does. Every slot sees the window that ends before the anchor, and the whole block."""
+
+    def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
+        super().__init__(load, block.layers, block.layers.num_layers)
+        size, self.block = block.layers.hidden_size, block
+        self.fc = load_tap_projection(load, block.taps, size, size, block.names.fc)
+        self.context_norm = load.norm(block.names.context_norm, size)
+        load.weights.skip(*(f"mtp.{index}.{part}." for index in range(len(self.layers)) for part in ("emb", "head")))
+
+    def cache_context(self, batch: DraftBatch) -> None:
+        means = [tap.unflatten(1, (self.spec.streams, -1)).mean(1) for tap in batch.taps]
+        context, layout = self.kernels.linear(torch.cat(means, dim=1), self.fc), batch.rows.layout
+        rotary = self.rope(layout)
+        for layer, store in zip(self.layers, self.stores(batch), strict=True):
+            layer.attention.fill_cache(context, self.context_norm, store, layout, rotary)
+
+    def run_block(self, batch: DraftBatch, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        (rows, anchors), width = block_rows(batch, self.block), self.block.draft_width
+        layout, rotary = replace(rows.layout, key_end=(anchors + width) * rows.live), self.rope(rows.layout)
+        streams = embedded.flatten(0, 1)[:, None].expand(-1, self.spec.streams, -1)
+        for layer, store in zip(self.layers, self.stores(batch), strict=True):
+            streams = layer(streams, Window(store, layout, rotary, anchors - self.window, self.window + width))
+        states, _ = self.ending.collapse(streams)
+        return self.kernels.rms_norm(states, self.norm).view_as(embedded), states.view_as(embedded)
+
+
+class StreamMtpDrafter(AutoregressiveDrafter):
+    """Its states are all streams, end to end, before any final norm."""
+
+    shift = 1
+
+    def __init__(self, load: WeightLoader, spec: DecoderSpec, target: Target, sampler: SpecSampler) -> None:
+        super().__init__(sampler)
+        size, names, self.stages = spec.hidden_size, mtp_names(spec, 0), _Stages(load, spec, 1)
+        self.token_norm, self.state_norm = load.norm(names.token_norm, size), load.norm(names.state_norm, size)
+        self.token_projection = load.linear({f"{names.layer}.e_proj": size}, size)
+        self.state_projection = load.linear({names.projection: size}, size)
+        self.vocabulary = DraftVocabulary(load, target, spec, spec.vocab_size, names.embedding, names.head)
+        load.weights.check_all_read(f"{names.layer}.")
+
+    def ingest(self, batch: DraftBatch) -> Tensor:
+        return self.advance(batch, Batch(batch.next_tokens(), batch.rows.layout), batch.taps[0])[batch.last_rows]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        states, _ = self.stages.ending.collapse(hidden.unflatten(1, (self.stages.spec.streams, -1)))
+        return self.vocabulary.logits(states, self.stages.norm)
+
+    def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
+        stages, linear, layout = self.stages, self.stages.kernels.linear, rows.layout
+        tokens = linear(self.vocabulary.embed(rows.tokens), self.token_projection, self.token_norm)
+        states = linear(hidden.view(-1, tokens.shape[1]), self.state_projection, self.state_norm)
+        window = Window(
+            stages.stores(batch)[0], layout, stages.rope(layout), layout.key_end - stages.window, stages.window
+        )
+        return stages.layers[0](states.view(len(tokens), -1, tokens.shape[1]) + tokens[:, None], window).flatten(1)

@@ -1,0 +1,1 @@
+"""The scheduler, which chooses each step's batch and applies each step's result."""

@@ -1,0 +1,1 @@
+"""The layers that native targets and drafters are built from."""

@@ -1,0 +1,175 @@
+"""The CUDA path from loading to launch, with the meta device in the GPU's place."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from spec_exec import ConfigError, ExecutorRequest, InsufficientMemoryError, SamplingParams
+from spec_exec.executor.runner.cuda_graphs import Graphs
+from spec_exec.executor.runner.step import Step
+from spec_exec.executor.startup import build_executor as loader
+from spec_exec.executor.startup.args import parse_args
+from spec_exec.kernels.reference import ReferenceKernels
+from spec_exec.models.causal_lm import CausalLM
+
+from conformance import EVERY_MODE
+from gpu_stand_ins import ON_GPU, MetaGpu
+from tiny_models import PROMPTS, TARGET, self_drafting
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(ON_GPU, reason="needs no GPU")
+
+MODES = {
+    **EVERY_MODE,
+    "draft-target": (TARGET, self_drafting(2, adaptive=True, use_rejection_sampling=True)),
+    "plain": (TARGET, None),
+}
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    from spec_exec.kernels.triton import TritonKernels
+
+    monkeypatch.setattr(TritonKernels, "is_interpreted", lambda _: False)
+    with MetaGpu(monkeypatch) as mode:
+        yield mode
+
+
+def load(model=TARGET, **options):
+    return loader.load(parse_args({"model": model, "max_batch_size": 2, "cuda_graph_config": None} | options))
+
+
+def launch_three_steps(gpu, parts):
+    """Each behind the last, which is never read. The third is of a new shape."""
+    gpu.is_strict, plans = True, [None]
+    for number, prompt in enumerate(PROMPTS[:2]):
+        request = ExecutorRequest(prompt, SamplingParams(temperature=0.8, top_k=5, max_draft_len=1))
+        parts.scheduler.add(parts.intake.accept(number, request, parts.intake.prepare(request.sampling_params)))
+    with torch.inference_mode():
+        for _ in range(3):
+            plans.append(parts.scheduler.schedule(plans[-1]))
+            parts.engine.launch(plans[-1])
+    return plans[1:]
+
+
+QUICK = ("dspark-fill-in", "eagle3-tree", "mtp-vanilla", "draft-target")
+
+
+@pytest.mark.parametrize("mode", [pytest.param(mode, marks=[pytest.mark.slow] * (mode not in QUICK)) for mode in MODES])
+@pytest.mark.sampled(2)
+def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
+    target, speculation = MODES[mode]
+    parts = load(target, speculative_config=speculation, cuda_graph_config={"batch_sizes": [2]})
+    plans = launch_three_steps(gpu, parts)
+    assert [plan.uncaptured for plan in plans[:2]] == ["prefill", None]
+    assert {"_attend", "_read_clock", "_pick_winners"} <= {*gpu.launches}
+    assert gpu.strays == []
+
+
+def test_a_tensor_that_is_left_behind_is_noticed(gpu):
+    parts = load()
+    target = parts.engine.runner.step.target
+    target.norm = replace(target.norm, gain=torch.ones(target.hidden_size))
+    launch_three_steps(gpu, parts)
+    assert set(gpu.strays) == {"_rms_norm"}
+
+
+def test_auto_picks_the_gpu_with_its_own_defaults(gpu, random_model):
+    args = parse_args({"model": random_model})
+    assert (args.device, args.max_batch_size, args.token_budget) == ("cuda", 128, 8192)
+    assert (args.disable_overlap_scheduler, args.cuda_graph_config.enable_padding) == (False, True)
+    assert parse_args({"model": random_model, "backend_kernels": "cpu"}).device == "cpu"
+    parts = load(random_model, disable_overlap_scheduler=True)
+    assert (parts.kernels.name, parts.engine.runner.graphs, parts.engine.runner.step.ledger) == ("triton", None, None)
+    with pytest.raises(ConfigError, match=r"no int8.*device cpu"):
+        load(quantization="int8")
+
+
+def test_an_old_gpu_is_not_used(gpu, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    assert parse_args({"model": "m"}).device == "cpu"
+    assert "capability 7.5" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda"}, "without CUDA|finds no GPU"),
+        ({"device": "cuda", "backend_kernels": "cpu"}, "Remove one"),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"backend_kernels": "triton"}, "bfloat16 wrongly"),
+    ],
+)
+def test_what_cannot_run_is_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        load(**options)
+
+
+@pytest.fixture
+def shrinking(gpu, monkeypatch):
+    """Call it with the memory that is free once the weights are loaded. A step takes 1 MB."""
+
+    def leave(free_bytes):
+        original = CausalLM.__init__
+
+        def loaded(*args, **kwargs):
+            original(*args, **kwargs)
+            gpu.free_bytes = free_bytes
+
+        monkeypatch.setattr(CausalLM, "__init__", loaded)
+
+    return leave
+
+
+@pytest.mark.parametrize(
+    ("options", "pool_bytes"),
+    [
+        ({}, 0.9 * 9),
+        ({"kv_cache_config": {"free_gpu_memory_fraction": 0.5}}, 0.5 * 9),
+        ({"cuda_graph_config": {"batch_sizes": [1]}}, 0.9 * 8),
+    ],
+)
+def test_the_pool_is_a_share_of_what_the_profiled_step_leaves(shrinking, random_model, options, pool_bytes):
+    shrinking(10 << 20)
+    parts = load(random_model, max_batch_size=1000, **options)
+    page_bytes = 32 * 2 * 2 * 2 * 12 * 2  # tokens, layers, keys and values, heads, features, bytes
+    assert parts.scheduler.pool.num_pages == int(pool_bytes * 2**20) // page_bytes
+    assert parts.engine.runner.step.target_caches[0].num_pages == parts.scheduler.pool.num_pages
+
+
+def test_a_small_pool_limits_the_sequence(shrinking, random_model, caplog):
+    shrinking((1 << 20) + 30_000)
+    parts = load(random_model)
+    assert parts.args.max_seq_len == parts.intake._sampler.args.max_seq_len == 128
+    assert ["max_seq_len was cut to 128" in message for message in caplog.messages] == [True]
+
+
+def test_steps_that_leave_no_room_are_refused(shrinking, random_model):
+    shrinking(1 << 19)
+    with pytest.raises(
+        InsufficientMemoryError, match=r"Steps need 1.0 MB of the 0.5 MB.*Lower max_num_tokens \(8192\)"
+    ):
+        load(random_model)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "remedy"),
+    [
+        (ReferenceKernels, "pack", "the weights.*smaller model"),
+        (Step, "__call__", "a step of the largest size. Lower max_num_tokens"),
+        (ReferenceKernels, "allocate_kv", "the KV cache. Lower kv_cache_config.free_gpu_memory_fraction"),
+        (Graphs, "_capture", "CUDA graphs.*cuda_graph_config.max_batch_size"),
+    ],
+)
+def test_running_out_of_memory_says_what_to_lower(gpu, monkeypatch, random_model, owner, name, remedy):
+    original = getattr(owner, name)
+
+    def exhausted(*args, **kwargs):
+        if name == "allocate_kv" and args[2] == 1:  # the profiling pass's one page
+            return original(*args)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(owner, name, exhausted)
+    with pytest.raises(InsufficientMemoryError, match=remedy):
+        load(random_model, cuda_graph_config={})
