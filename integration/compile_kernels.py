@@ -47,14 +47,14 @@ def dense_layer(kernels, hidden, heads, kv_heads, dim, mlp, *, turned=None, wind
 
 
 def bank(kernels, count, outputs, inputs, gated=False):
-    return kernels.pack_bank(count, lambda _: torch.zeros(outputs * (1 + gated), inputs), gated=gated)
+    return kernels.pack_grouped(count, lambda _: torch.zeros(outputs * (1 + gated), inputs), gated=gated)
 
 
 def experts(kernels, hidden, count, size, router):
     gate_up, down = bank(kernels, count, size, hidden, gated=True), bank(kernels, count, hidden, size)
     for _, rows in DECODE, PREFILL:
         x, (choices, weights) = torch.zeros(rows, hidden), kernels.route(torch.zeros(rows, count), router)
-        kernels.mix(kernels.bank_linear(kernels.bank_linear(x, gate_up, choices), down, choices), weights, x)
+        kernels.mix(kernels.grouped_linear(kernels.grouped_linear(x, gate_up, choices), down, choices), weights, x)
 
 
 def sampling(kernels, vocab):
@@ -77,10 +77,10 @@ def deepseek_v3(kernels):
     cache = kernels.allocate_kv(KvShape(1, 576, 512), PAGES, 32)
     for batch in layout(*DECODE), layout(*PREFILL, nodes=3):
         rows = len(batch.sequence)
-        absorbed = kernels.bank_linear(torch.zeros(rows, 128 * 128), bank(kernels, 128, 512, 128))
+        absorbed = kernels.grouped_linear(torch.zeros(rows, 128 * 128), bank(kernels, 128, 512, 128))
         queries, key = (absorbed, torch.zeros(rows, 128 * 64)), (torch.zeros(rows, 512), torch.zeros(rows, 64))
         joined = kernels.cache_latent(queries, key, norm(512), torch.zeros(rows, 64), cache, batch)
-        kernels.bank_linear(kernels.attention(joined, cache, batch, 0.1, None), bank(kernels, 128, 128, 512))
+        kernels.grouped_linear(kernels.attention(joined, cache, batch, 0.1, None), bank(kernels, 128, 128, 512))
     experts(kernels, 7168, 256, 2048, Router(8, 8, 4, True, torch.zeros(256), True, 2.5))
 
 

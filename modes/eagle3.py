@@ -15,7 +15,7 @@ from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import kv_layers
-from spec_exec.models.layers.attention import Rope
+from spec_exec.models.layers.attention import RotaryEmbedding
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
@@ -105,7 +105,12 @@ class Eagle3Drafter(AutoregressiveDrafter):
     def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
         spec, size, tap_size, count = eagle.layers, eagle.layers.hidden_size, eagle.target_hidden_size, len(eagle.taps)
-        self.kernels, self.eagle, self.target, self.rope = load.kernels, eagle, target, Rope(load.kernels, spec)
+        self.kernels, self.eagle, self.target, self.rope = (
+            load.kernels,
+            eagle,
+            target,
+            RotaryEmbedding(load.kernels, spec),
+        )
         self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
         self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
         self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]

@@ -12,7 +12,7 @@ from torch import Tensor
 from spec_exec.checkpoints.drafters.block import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import LatentAttention, QkvProjection, Rope
+from spec_exec.models.layers.attention import LatentAttention, QkvProjection, RotaryEmbedding
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.modes.common.neural import load_tap_projection
@@ -27,7 +27,7 @@ class BlockBackbone:
             window and window + mask.window_from_anchor for window, mask in zip(spec.windows, block.masks, strict=True)
         )
         self.kernels, self.block, self.spec = load.kernels, block, replace(spec, windows=tuple(windows))
-        self.rope = Rope(load.kernels, spec)
+        self.rope = RotaryEmbedding(load.kernels, spec)
         self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size, block.names.fc, rotation)
         self.context_norm, self.norm = load.norm(block.names.context_norm, size), load.norm(block.names.norm, size)
         self.layers = [DecoderLayer(load, self.spec, index) for index in range(spec.num_layers)]

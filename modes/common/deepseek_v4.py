@@ -12,7 +12,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockSpec
 from spec_exec.checkpoints.drafters.mtp import mtp_names
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import Rope
+from spec_exec.models.layers.attention import RotaryEmbedding
 from spec_exec.models.layers.hyper_connections import StreamLayer, StreamWeights, Window
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
@@ -30,7 +30,7 @@ class _Stages:
         self.kernels, self.spec, self.rope, self.window = (
             load.kernels,
             spec,
-            Rope(load.kernels, spec),
+            RotaryEmbedding(load.kernels, spec),
             spec.window(0) or 0,
         )
         self.layers = [StreamLayer(load, f"mtp.{index}", spec) for index in range(count)]

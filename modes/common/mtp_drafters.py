@@ -10,7 +10,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.mtp import mtp_names
 from spec_exec.kernels import KvCache, TreeMask
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import Rope
+from spec_exec.models.layers.attention import RotaryEmbedding
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
@@ -25,7 +25,7 @@ class MtpModule:
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int, target: Target) -> None:
         names, size = mtp_names(spec, index), spec.hidden_size
-        self.kernels, self.rope = load.kernels, Rope(load.kernels, spec)
+        self.kernels, self.rope = load.kernels, RotaryEmbedding(load.kernels, spec)
         self.token_norm, self.state_norm, self.norm = (
             load.norm(name, size) for name in (names.token_norm, names.state_norm, names.norm)
         )

@@ -42,7 +42,7 @@ class NeuralMode(Mode):
 
     def spread(self, spec: DecoderSpec) -> Group:
         """Settles which ranks share the drafter's layers: the target's, unless its heads do not divide."""
-        self.group = self.setup.group if spec.splits_over(self.setup.group.size) else ALONE
+        self.group = self.setup.group if spec.shards_over(self.setup.group.size) else ALONE
         if self.group is not self.setup.group:
             logger.warning(
                 "The drafter's %d heads (%d for KV) do not divide among %d ranks, so each runs all of its layers.",

@@ -10,7 +10,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels import Norm
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import Table
+from spec_exec.models.layers.parallel import VocabParallelEmbedding
 from spec_exec.models.target import Target
 
 
@@ -32,7 +32,9 @@ class DraftVocabulary:
         load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
         self._target_size, is_whole = target.vocab_size, size == target.vocab_size
 
-        def borrow(name: str, lend: Callable[[bool], Table], int8: bool) -> Table | None:
+        def borrow(
+            name: str, lend: Callable[[bool], VocabParallelEmbedding], int8: bool
+        ) -> VocabParallelEmbedding | None:
             """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
             if not may_borrow or f"{name}.weight" not in weights:
                 return lend(int8) if may_borrow else None
@@ -40,9 +42,11 @@ class DraftVocabulary:
             return lend(int8) if exact.equals(load, name) else None
 
         lent = borrow(embedding, lambda _: target.lend_embedding(), int8=False)
-        self._embedding = lent or Table.read(load.unquantised, embedding, target.vocab_size, hidden_size)
+        self._embedding = lent or VocabParallelEmbedding.read(
+            load.unquantised, embedding, target.vocab_size, hidden_size
+        )
         lent = borrow(head, target.lend_head, load.int8) if is_whole else None
-        self.head = lent or Table.read(load, head, size, hidden_size)
+        self.head = lent or VocabParallelEmbedding.read(load, head, size, hidden_size)
         self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
         weights.skip("d2t", "t2d")
 

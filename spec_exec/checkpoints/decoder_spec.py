@@ -103,7 +103,7 @@ class DecoderSpec(TargetSpec):
         idle = sum(3 * experts.size * (experts.count - experts.router.top_k) for experts in mixtures)
         return self.hidden_size * (self.vocab_size - idle) + sum(map(self.layer_parameters, range(self.num_layers)))
 
-    def splits_over(self, ranks: int) -> bool:
+    def shards_over(self, ranks: int) -> bool:
         """Each rank needs as many heads as any other, in whole groups or within one group."""
         kv_heads = 1 if self.latent else self.num_kv_heads
         return self.num_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)

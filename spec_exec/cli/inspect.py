@@ -13,7 +13,7 @@ from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 from spec_exec.host import format_bytes
 
 if TYPE_CHECKING:
-    from spec_exec.executor.startup.resolved_config import Blueprint
+    from spec_exec.executor.startup.resolved_config import ResolvedConfig
 
 REPORT_VERSION = 1
 
@@ -61,13 +61,13 @@ def inspect(
             dtype=dtype,
             quantization=quantization,
         )
-        blueprint = _describe(options, report)
+        resolved = _describe(options, report)
         show()
         if probe:
             from spec_exec.cli.probe import Workload, run_probe
 
             workload = Workload(prompt, 64 if max_tokens is None else max_tokens, None if raw else template_kwargs)
-            report["probe"] = run_probe(options, blueprint, workload)
+            report["probe"] = run_probe(options, resolved, workload)
     except SpecExecError as error:
         report["error"] = str(error)
         shown.add("error")
@@ -79,12 +79,12 @@ def inspect(
             print()
 
 
-def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
+def _describe(options: dict[str, Any], report: dict[str, Any]) -> "ResolvedConfig":
     """Fills in `report` step by step, so that a refusal comes with all that was found before it."""
     from spec_exec.checkpoints.source import Checkpoint  # slow, so only once the command line has passed
     from spec_exec.checkpoints.tokenizer import has_tokenizer
     from spec_exec.executor.startup.args import parse_args
-    from spec_exec.executor.startup.resolved_config import Blueprint
+    from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
@@ -100,12 +100,12 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
     )
     if args.tokenizer is None and not has_tokenizer(checkpoint):  # config.json alone is enough
         args = args.model_copy(update={"skip_tokenizer_init": True})
-    blueprint = Blueprint.draw(args, checkpoint, choice)
-    needs, page_size = blueprint.needs, args.kv_cache_config.tokens_per_block
-    report.update({"convention": None, "gamma": None} | (blueprint.mode.describe() if blueprint.mode else {}))
-    limits = blueprint.sampler_args(blueprint.spec.max_positions)
+    resolved = ResolvedConfig.resolve(args, checkpoint, choice)
+    needs, page_size = resolved.needs, args.kv_cache_config.tokens_per_block
+    report.update({"convention": None, "gamma": None} | (resolved.mode.describe() if resolved.mode else {}))
+    limits = resolved.sampler_args(resolved.spec.max_positions)
     report.update(
-        target_runs_on=blueprint.target.runs_on,
+        target_runs_on=resolved.target.runs_on,
         max_draft_len=needs.max_draft_len,
         taps=list(needs.taps),
         target_layer_ids=[tap - 1 for tap in needs.taps],
@@ -114,18 +114,18 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "Blueprint":
         accepted_width=limits.accepted_width,
     )
     try:
-        (capacity := blueprint.capacity()).announce()
-        pool_bytes = capacity.num_pages * blueprint.page_bytes
+        (capacity := resolved.capacity()).announce()
+        pool_bytes = capacity.num_pages * resolved.page_bytes
     except InsufficientMemoryError:  # it may well be meant for another machine
         pool_bytes = None
     report["memory"] = {
-        "target_bytes": blueprint.target_bytes,
+        "target_bytes": resolved.target_bytes,
         "draft_bytes": needs.weight_bytes,
-        "kv_bytes_per_token": blueprint.page_bytes // page_size,
+        "kv_bytes_per_token": resolved.page_bytes // page_size,
         "kv_pool_bytes": pool_bytes,
-        "available_bytes": blueprint.available_bytes(),
+        "available_bytes": resolved.available_bytes(),
     }
-    return blueprint
+    return resolved
 
 
 def _line(key: str, value: object) -> str:

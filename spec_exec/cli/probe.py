@@ -10,7 +10,7 @@ from typing import Any
 from spec_exec.cli.options import as_chat
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import CheckpointError, ConfigError
-from spec_exec.executor.startup.resolved_config import Blueprint
+from spec_exec.executor.startup.resolved_config import ResolvedConfig
 from spec_exec.llm import LLM
 
 _PROMPTS = (
@@ -49,12 +49,12 @@ class Trial:
         return min(shares[0], sum(shares) / (1 + sum(shares[:-1]))) >= _GOOD_SHARE
 
 
-def run_probe(options: dict[str, Any], blueprint: Blueprint, workload: Workload) -> dict[str, Any]:
+def run_probe(options: dict[str, Any], resolved: ResolvedConfig, workload: Workload) -> dict[str, Any]:
     given = dict(options["speculative_config"])
     trials = [own := _measure(options, given, {}, workload)]
     is_good = own.is_good
     with _without_notices():
-        for changes in [] if is_good or blueprint.mode is None else blueprint.mode.alternatives():
+        for changes in [] if is_good or resolved.mode is None else resolved.mode.alternatives():
             # The other layout may be a draft short of the length that was asked for, or ruled out by the config.
             for attempt in changes, changes | dict.fromkeys(("max_draft_len", "draft_len_schedule")):
                 with suppress(ConfigError, CheckpointError):

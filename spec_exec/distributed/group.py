@@ -19,7 +19,7 @@ class Group:
     size: int = 1
     local_size: int = 1  # ranks that share this node's memory
 
-    def share(self, count: int, unit: int = 1) -> slice:
+    def shard(self, count: int, unit: int = 1) -> slice:
         """This rank's part of `count` items, in whole units if there are enough of those."""
         unit = unit if count % unit == 0 and count >= unit * self.size else 1
         return slice(*(count // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1)))

@@ -5,21 +5,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spec_exec.executor.messages import DraftlessReason, UncapturedReason
-from spec_exec.executor.requests.draft_record import Proposal
-from spec_exec.executor.requests.request import Request, Residence, Unsettled
+from spec_exec.executor.requests.draft_record import DraftRecord
+from spec_exec.executor.requests.request import Allocation, Request, Unsettled
 
 
 @dataclass(slots=True)
-class Work:
+class ScheduledRequest:
     """One request's part in a step."""
 
     request: Request
-    residence: Residence
+    residence: Allocation
     start: int  # the first row's position
     num_rows: int  # a prompt chunk, or the anchor and its drafts
     num_logits: int  # the last rows, which yield tokens; 0 in the middle of a prompt
     is_context: bool
-    proposal: Proposal | None = None  # all drafts that were at hand
+    proposal: DraftRecord | None = None  # all drafts that were at hand
     draftless: DraftlessReason | None = None  # why it decodes without any
     num_ingest_rows: int = 0  # an upper bound on the rows for the drafter's cache
     draft_len: int = 0  # drafts to make for the next step
@@ -92,8 +92,8 @@ class DeviceTimes(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
-    work: list[Work] = field(default_factory=list)
+class ScheduledBatch:
+    work: list[ScheduledRequest] = field(default_factory=list)
     num_admitted: int = 0
     num_preempted: int = 0
     go_on: Callable[[Sequence[float]], bool] | None = None  # asked after each drafting pass, with its confidences
@@ -108,7 +108,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftingSpec:
     """The defaults are plain decoding."""
 
     max_draft_len: int = 0
@@ -118,4 +118,4 @@ class Drafting:
     width: int = 0  # cache positions that drafting writes, counted from the anchor
     overhang: int = 0  # positions that drafts may take up past a request's last token
     tree_nodes: int = 0  # the most drafts of a tree; 0 for chains
-    stops_early: bool = False  # the drafter heeds `Plan.go_on`
+    stops_early: bool = False  # the drafter heeds `ScheduledBatch.go_on`

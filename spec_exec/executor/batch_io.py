@@ -4,27 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import repeat
 
-from spec_exec.executor.batch import DeviceTimes, Plan, Work
-from spec_exec.executor.graph_dispatch import Shape, Shapes
-from spec_exec.executor.host_logits import HostRows
-from spec_exec.executor.requests.draft_record import UNSTATED_CONFIDENCE, Proposal, Source
-from spec_exec.executor.runner.inputs import Bucket, inputs_of, padded_inputs
-from spec_exec.executor.runner.model_runner import Changes, Order, Runner
+from spec_exec.executor.batch import DeviceTimes, ScheduledBatch, ScheduledRequest
+from spec_exec.executor.graph_dispatch import GraphDispatcher, GraphKey
+from spec_exec.executor.host_logits import HostLogits
+from spec_exec.executor.requests.draft_record import UNSTATED_CONFIDENCE, DraftRecord, DraftSource
+from spec_exec.executor.runner.inputs import StepSizes, inputs_of, padded_inputs
+from spec_exec.executor.runner.model_runner import Runner, SlotUpdates, StepCommand
 from spec_exec.executor.runner.step import Drafted, StepOutputs
 from spec_exec.samplers import SampleState, SpecSampler
 
 
 @dataclass(frozen=True, slots=True)
 class Launched:
-    plan: Plan
+    plan: ScheduledBatch
     outputs: Callable[[], StepOutputs]  # waits for them
-    host_rows: HostRows
+    host_rows: HostLogits
 
 
-class Engine:
-    def __init__(self, runner: Runner, sampler: SpecSampler, shapes: Shapes | None, is_tree: bool) -> None:
+class BatchIO:
+    def __init__(self, runner: Runner, sampler: SpecSampler, shapes: GraphDispatcher | None, is_tree: bool) -> None:
         self.runner, self._sampler, self._shapes, self._is_tree = runner, sampler, shapes, is_tree
-        self._changes = Changes()
+        self._changes = SlotUpdates()
         self._last_end: int | None = None  # on the device's clock
 
     def release(self, slot: int) -> None:
@@ -34,17 +34,19 @@ class Engine:
         """The time until the next step does not count as the device's waiting for the host."""
         self._last_end = None
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, plan: ScheduledBatch) -> Launched:
         """Starts a step, and reads nothing back unless the host has to see its logits or its confidences."""
-        changes, self._changes, host_rows = self._changes, Changes(), HostRows(plan.work)
+        changes, self._changes, host_rows = self._changes, SlotUpdates(), HostLogits(plan.work)
         for work in plan.work:
             self._note_changes(changes, work)
         shape = self._shapes.of(plan.work) if self._shapes else "no_graphs"
-        if isinstance(shape, Shape) and not host_rows:
-            order = Order(changes, shape, padded_inputs(plan.work, shape.num_requests, self._sampler.padding_slot))
+        if isinstance(shape, GraphKey) and not host_rows:
+            order = StepCommand(
+                changes, shape, padded_inputs(plan.work, shape.num_requests, self._sampler.padding_slot)
+            )
         else:
-            plan.uncaptured = "host_logits" if isinstance(shape, Shape) else shape
-            order = Order(changes, Bucket.fitting(plan.work), inputs_of(plan.work))
+            plan.uncaptured = "host_logits" if isinstance(shape, GraphKey) else shape
+            order = StepCommand(changes, StepSizes.fitting(plan.work), inputs_of(plan.work))
         return Launched(plan, self.runner.launch(order, host_rows or None, plan.go_on), host_rows)
 
     def settle(self, launched: Launched) -> None:
@@ -69,7 +71,7 @@ class Engine:
         idle, self._last_end = max(0, start - (self._last_end or start)), end
         plan.times = DeviceTimes(busy=(end - start) / 1e9, drafting=(end - committed) / 1e9, idle=idle / 1e9)
 
-    def _settle_drafts(self, plan: Plan, drafted: Drafted) -> None:
+    def _settle_drafts(self, plan: ScheduledBatch, drafted: Drafted) -> None:
         batch = [work for work in plan.work if work.num_ingest_rows]
         for work, num_cached in zip(batch, drafted.num_cached.tolist(), strict=False):
             work.residence.num_draft_cached = num_cached
@@ -85,9 +87,9 @@ class Engine:
         for work, count, tokens, claims, links in zip(*columns, strict=False):
             if count:
                 work.residence.num_drafts = count
-                work.residence.proposal = Proposal(Source.DEVICE, tokens[:count], claims[:count], links[:count])
+                work.residence.proposal = DraftRecord(DraftSource.DEVICE, tokens[:count], claims[:count], links[:count])
 
-    def _note_changes(self, changes: Changes, work: Work) -> None:
+    def _note_changes(self, changes: SlotUpdates, work: ScheduledRequest) -> None:
         """A new request, new pages, and drafts made on the host."""
         request, held = work.request, work.residence
         slot, num_tokens = held.slot, len(request.tokens)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spec_exec.config.llm_args import LlmArgs
-from spec_exec.executor.batch import Work
+from spec_exec.executor.batch import ScheduledRequest
 from spec_exec.executor.messages import UncapturedReason
 from spec_exec.modes import ModeNeeds
 
@@ -13,7 +13,7 @@ _FREE_ROWS = 8  # a GPU verifies so many for the price of one
 _UNPADDED_SIZES = 32  # without padding, each batch size up to this has a graph
 
 
-class Shape(NamedTuple):
+class GraphKey(NamedTuple):
     """What tells one graph from another. The length of the context does not: the kernels read it on the device."""
 
     num_requests: int
@@ -21,11 +21,11 @@ class Shape(NamedTuple):
     num_ingest_rows: int
     draft_len: int
 
-    def covers(self, other: "Shape") -> bool:
+    def covers(self, other: "GraphKey") -> bool:
         return self.num_requests == other.num_requests and all(map(int.__ge__, self, other))
 
 
-class Shapes:
+class GraphDispatcher:
     def __init__(self, args: LlmArgs, needs: ModeNeeds, has_drafter: bool) -> None:
         config = args.cuda_graph_config
         assert config is not None
@@ -36,7 +36,7 @@ class Shapes:
         ]
         self._sizes = sorted({min(size, most) for size in listed})
 
-    def widest(self) -> list[Shape]:
+    def widest(self) -> list[GraphKey]:
         """For each batch size, one that covers all others. The largest is first: the rest then fit in its memory."""
         needs, drafts, lags = self._needs, self._has_drafter, not self._needs.taps
         return [
@@ -44,7 +44,7 @@ class Shapes:
             for size in reversed(self._sizes)
         ]
 
-    def of(self, batch: Sequence[Work]) -> Shape | UncapturedReason:
+    def of(self, batch: Sequence[ScheduledRequest]) -> GraphKey | UncapturedReason:
         if any(work.is_context for work in batch):
             return "prefill"
         if any(work.request.num_predicted for work in batch):
@@ -63,12 +63,12 @@ class Shapes:
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
         return size if self._pads or size == count else None
 
-    def _shape(self, size: int, rows: int, ingests: bool, has_backlog: bool, draft_len: int) -> Shape:
+    def _shape(self, size: int, rows: int, ingests: bool, has_backlog: bool, draft_len: int) -> GraphKey:
         """Only the total of rows counts, so ragged lengths need no graphs of their own."""
         needs = self._needs
         rows = rows if rows == size else min(_round_up(rows), size * (needs.max_drafts + 1), self._budget)
         ingest_rows = min(rows, size * (needs.max_draft_len + 1)) + size * has_backlog
-        return Shape(size, rows, ingest_rows * ingests, draft_len)
+        return GraphKey(size, rows, ingest_rows * ingests, draft_len)
 
 
 def _round_up(count: int) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import SpecExecError, request_error
-from spec_exec.executor.batch import Work
+from spec_exec.executor.batch import ScheduledRequest
 from spec_exec.executor.runner.step import StepLogits
 from spec_exec.samplers.logits_processing import LogitEditor
 from spec_exec.samplers.logprobs import score_tokens
@@ -22,7 +22,7 @@ _PROMPT_ROWS = 64  # whose logits are held at once
 class _Rows:
     """One request's rows of a step. Node 0 is the anchor's, and node j that of draft j."""
 
-    work: Work
+    work: ScheduledRequest
     first_row: int
     logits: slice
     num_output: int  # tokens before the step
@@ -32,8 +32,8 @@ class _Rows:
     errors: dict[int, Exception] = field(default_factory=dict)  # by node
 
 
-class HostRows:
-    def __init__(self, batch: Sequence[Work]) -> None:
+class HostLogits:
+    def __init__(self, batch: Sequence[ScheduledRequest]) -> None:
         self._rows = dict[int, _Rows]()  # by place in the batch
         first_row = first_logit = 0  # exact, as no request with a `row_range` comes before one that needs the host
         for index, work in enumerate(batch):
@@ -94,7 +94,7 @@ class HostRows:
                 )
                 row.fill_(torch.nan)
 
-    def _score_prompt(self, work: Work, first_row: int, logits: StepLogits) -> None:
+    def _score_prompt(self, work: ScheduledRequest, first_row: int, logits: StepLogits) -> None:
         """After preemption a chunk may repeat rows that are scored already."""
         request, start = work.request, work.start
         scored, top_k = request.completion.prompt_logprobs, request.params.prompt_logprobs or 0

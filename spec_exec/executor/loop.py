@@ -12,14 +12,14 @@ import torch
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import RankError, request_error
 from spec_exec.executor import stats
-from spec_exec.executor.batch import Plan, Work
+from spec_exec.executor.batch import ScheduledBatch, ScheduledRequest
 from spec_exec.executor.batch_io import Launched
 from spec_exec.executor.messages import ExecutorStatus, UncapturedReason
-from spec_exec.executor.requests.draft_record import Proposal, Source
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler.acceptance_cutoff import Cutoff
 from spec_exec.executor.scheduler.acceptance_watch import AcceptanceWatch
-from spec_exec.executor.startup.build_executor import Parts
+from spec_exec.executor.startup.build_executor import Components
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ class _Flight(NamedTuple):
     """A step between its launch and its settling."""
 
     number: int
-    plan: Plan
+    plan: ScheduledBatch
     started: float
     launched: Launched | Exception
 
 
 class Loop:
-    def __init__(self, parts: Parts, on_stats: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, parts: Components, on_stats: Callable[[dict[str, Any]], None]) -> None:
         self.requests: dict[int, Request] = {}  # waiting or running
         self._args, self._on_stats = parts.args, on_stats
         self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
@@ -82,7 +82,7 @@ class Loop:
             uncaptured_steps={reason: count for reason, count in self._launches.items() if reason},
         )
 
-    def _launch(self, plan: Plan, started: float) -> _Flight:
+    def _launch(self, plan: ScheduledBatch, started: float) -> _Flight:
         self._num_steps += 1
         for work in plan.work:
             self._note_scheduled(work)
@@ -166,20 +166,20 @@ class Loop:
             self._host_drafter.observe(request.id, request.tokens, request.cache_salt)
             if not completion.is_finished and (draft_len := min(allowed, request.useful_drafts(len(request.tokens)))):
                 drafts = self._host_drafter.propose(request.id, draft_len)[:draft_len]
-                _offer(request, Source.HOST, drafts, self._host_drafter.match_length(request.id))
+                _offer(request, DraftSource.HOST, drafts, self._host_drafter.match_length(request.id))
         if request.prediction is not None and not completion.is_finished:
             room = request.max_len - len(request.tokens) - 1
             drafts = request.prediction.propose(completion.token_ids, room, has_rival=bool(held.num_drafts))
-            _offer(request, Source.PREDICTION, drafts, request.prediction.match_length)
+            _offer(request, DraftSource.PREDICTION, drafts, request.prediction.match_length)
 
-    def _learn_from(self, plan: Plan, seconds: float) -> None:
+    def _learn_from(self, plan: ScheduledBatch, seconds: float) -> None:
         scheduler = self._scheduler
         if self._cutoff is not None and not scheduler.is_cut_off:
             scheduler.is_cut_off = self._cutoff.is_reached(plan)
         if scheduler.planner is not None:
             scheduler.planner.observe(plan, seconds, plan.times.drafting)
 
-    def _note_scheduled(self, work: Work) -> None:
+    def _note_scheduled(self, work: ScheduledRequest) -> None:
         request, metrics, pool = work.request, work.request.completion.metrics, self._scheduler.pool
         if metrics.first_iter is None:
             metrics.first_iter, metrics.first_scheduled_time = self._num_steps, time.monotonic()
@@ -204,8 +204,8 @@ class Loop:
             self._on_stats(record)
 
 
-def _offer(request: Request, source: Source, drafts: list[int], match_length: int) -> None:
+def _offer(request: Request, source: DraftSource, drafts: list[int], match_length: int) -> None:
     if drafts:
         held = request.running
-        held.proposal, held.num_drafts = Proposal.after_match(source, drafts, match_length), len(drafts)
+        held.proposal, held.num_drafts = DraftRecord.after_match(source, drafts, match_length), len(drafts)
         held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced

@@ -36,7 +36,7 @@ class PyExecutor:
         self.drafter_always_runs = not parts.scheduler.drafting.may_lag  # even for a request that wants no drafts
         self.sampling_defaults = parts.intake.defaults
 
-        self._parts: loader.Parts | None = parts  # dropped when the loop ends, which frees weights and caches
+        self._parts: loader.Components | None = parts  # dropped when the loop ends, which frees weights and caches
         self._ids = itertools.count(1)
         self._changed = threading.Condition()  # guards everything below
         self._arrivals: list[Request] = []
@@ -177,7 +177,7 @@ class PyExecutor:
             loop.cancel(request_id)
         return is_open
 
-    def _open_parts(self) -> loader.Parts:
+    def _open_parts(self) -> loader.Components:
         parts = self._parts
         if parts is None or self._closed_because:
             raise RequestError(f"The executor takes no more requests: {self._closed_because}. Create a new one.")

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from spec_exec.executor.batch import Plan, Work
+from spec_exec.executor.batch import ScheduledBatch, ScheduledRequest
 from spec_exec.executor.scheduler.scheduler import Scheduler
 
 
@@ -21,7 +21,7 @@ class Totals:
     accepted: int
 
     @staticmethod
-    def of(plan: Plan) -> "Totals":
+    def of(plan: ScheduledBatch) -> "Totals":
         completions = [work.request.completion for work in plan.work if not work.is_context]
         return Totals(
             tokens=sum(len(completion.token_ids) for completion in completions),
@@ -33,7 +33,9 @@ class Totals:
         return Totals(self.tokens - other.tokens, self.drafted - other.drafted, self.accepted - other.accepted)
 
 
-def step_record(index: int, seconds: float, plan: Plan, delivered: Totals, scheduler: Scheduler) -> dict[str, Any]:
+def step_record(
+    index: int, seconds: float, plan: ScheduledBatch, delivered: Totals, scheduler: Scheduler
+) -> dict[str, Any]:
     pool, draft_seconds, accepted = scheduler.pool, plan.times.drafting, delivered.accepted
     context = [work for work in plan.work if work.is_context]
     num_generating = len(plan.work) - len(context)
@@ -91,8 +93,8 @@ def step_record(index: int, seconds: float, plan: Plan, delivered: Totals, sched
     }
 
 
-def request_records(plan: Plan) -> dict[str, Any]:
-    def stage(work: Work) -> str:
+def request_records(plan: ScheduledBatch) -> dict[str, Any]:
+    def stage(work: ScheduledRequest) -> str:
         if work.request.completion.is_finished:
             return "GENERATION_COMPLETE"
         return "CONTEXT_IN_PROGRESS" if work.is_context else "GENERATION_IN_PROGRESS"

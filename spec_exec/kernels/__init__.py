@@ -10,6 +10,7 @@ from spec_exec.kernels.cpu import CpuKernels, library
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
+    GroupedWeight,
     Kernels,
     KvCache,
     KvShape,
@@ -17,7 +18,6 @@ from spec_exec.kernels.interface import (
     Norm,
     Router,
     TreeMask,
-    WeightBank,
 )
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
@@ -25,6 +25,7 @@ from spec_exec.kernels.reference import ReferenceKernels
 __all__ = [
     "AttentionLayout",
     "Filters",
+    "GroupedWeight",
     "Kernels",
     "KvCache",
     "KvShape",
@@ -33,7 +34,6 @@ __all__ = [
     "Ragged",
     "Router",
     "TreeMask",
-    "WeightBank",
     "create_kernels",
 ]
 

@@ -29,7 +29,7 @@ class LinearWeight:
 
 
 @dataclass(frozen=True, slots=True)
-class WeightBank:
+class GroupedWeight:
     """Matrices of one shape, stacked along the first dimension of `data`: one per expert, or per head."""
 
     data: Tensor
@@ -138,7 +138,7 @@ class Kernels(ABC):
         """Lets the back end run a pass as one unit. The pass may use its tensors only as arguments of kernels."""
         return layers
 
-    def in_turn(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
+    def host_call(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
         """Has `function` edit `x` in place, and returns that. It may be part of a fused pass, as collectives are."""
         function(x)
         return x
@@ -167,9 +167,9 @@ class Kernels(ABC):
         """Takes a copy of an `[out, in]` matrix. A gated one is the gate's rows, then the up projection's."""
 
     @abstractmethod
-    def pack_bank(
+    def pack_grouped(
         self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
-    ) -> WeightBank:
+    ) -> GroupedWeight:
         """Like `pack`, for matrices that are read one at a time."""
 
     @abstractmethod
@@ -190,7 +190,7 @@ class Kernels(ABC):
         """`residual + norm(x) @ weight.T + bias`; a gated weight yields `silu(gate) * up`."""
 
     @abstractmethod
-    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         """`[rows, k * out]`: part j is a product with matrix `choices[row, j]`, or without choices with matrix j.
 
         `x` holds one input for all parts, `[rows, in]`, or one for each, `[rows, k * in]`.

@@ -14,6 +14,7 @@ from spec_exec.kernels import philox
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
+    GroupedWeight,
     Kernels,
     KvCache,
     KvShape,
@@ -21,7 +22,6 @@ from spec_exec.kernels.interface import (
     LinearWeight,
     Norm,
     Router,
-    WeightBank,
 )
 
 
@@ -46,14 +46,14 @@ class ReferenceKernels(Kernels):
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
 
-    def pack_bank(
+    def pack_grouped(
         self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
-    ) -> WeightBank:
+    ) -> GroupedWeight:
         first = self.pack(read(0), gated=gated, int8=int8)
         data = first.data.new_empty(count, *first.data.shape)
         for index, matrix in enumerate(data):
             matrix.copy_(read(index) if index else first.data)
-        return WeightBank(data, None, first.in_features, first.out_features, gated)
+        return GroupedWeight(data, None, first.in_features, first.out_features, gated)
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         size = (num_pages * page_size + 1, shape.num_heads)  # padding rows write to the last slot
@@ -78,7 +78,7 @@ class ReferenceKernels(Kernels):
         y = _gate(y) if weight.gated else y
         return y if residual is None else residual + y
 
-    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         inputs = x.view(len(x), -1, bank.in_features).to(self.dtype)
         if choices is None:
             y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(bank.data), -1), bank.data)

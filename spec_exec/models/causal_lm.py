@@ -12,10 +12,10 @@ from spec_exec.checkpoints.weights import Weights
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import Rope, kv_shape
+from spec_exec.models.layers.attention import RotaryEmbedding, kv_shape
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import Table
+from spec_exec.models.layers.parallel import VocabParallelEmbedding
 from spec_exec.models.target import Forward, Target
 
 
@@ -38,7 +38,9 @@ class CausalLM(Target):
         self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec, group)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8, group)
         # The tables go first, while there is most room for the copy that is being read.
-        self.embedding = Table.read(load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size)
+        self.embedding = VocabParallelEmbedding.read(
+            load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size
+        )
         self.head = self._load_head(load)
         self._heads = {int8: self.head}  # by whether it is quantised
         self.norm = load.norm("norm", spec.hidden_size)
@@ -46,7 +48,7 @@ class CausalLM(Target):
             layers = [DecoderLayer(load, spec, index) for index in bar]
         load.weights.skip(*(f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)))
         load.weights.check_all_read()
-        self._run_layers = kernels.fuse(partial(_run_layers, Rope(kernels, spec), layers))
+        self._run_layers = kernels.fuse(partial(_run_layers, RotaryEmbedding(kernels, spec), layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
         embedded = self.embedding.look_up(batch.tokens)
@@ -59,10 +61,10 @@ class CausalLM(Target):
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, self.norm)
 
-    def lend_embedding(self) -> Table:
+    def lend_embedding(self) -> VocabParallelEmbedding:
         return self.embedding
 
-    def lend_head(self, int8: bool) -> Table:
+    def lend_head(self, int8: bool) -> VocabParallelEmbedding:
         if int8 not in self._heads:
             load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8, self.group)
             self._heads[int8] = self._load_head(load)
@@ -71,18 +73,20 @@ class CausalLM(Target):
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         self.kernels.copy_kv(caches, sources, destinations)
 
-    def _load_head(self, load: WeightLoader) -> Table:
+    def _load_head(self, load: WeightLoader) -> VocabParallelEmbedding:
         # As in transformers, a stored head that differs from the embedding outranks the config.
         tied = self.spec.tied_embeddings and (
             "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")
         )
         if tied and not load.int8:
             return self.embedding
-        return Table.read(load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size)
+        return VocabParallelEmbedding.read(
+            load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size
+        )
 
 
 def _run_layers(
-    rope: Rope,
+    rope: RotaryEmbedding,
     layers: Sequence[DecoderLayer],
     x: Tensor,
     layout: AttentionLayout,

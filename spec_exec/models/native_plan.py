@@ -22,8 +22,8 @@ class NativePlan(TargetPlan):
                 f"device_map: is for models that run on transformers, and {checkpoint.name} runs on native code. "
                 "Spread it with tensor_parallel_size."
             )
-        if not spec.splits_over(args.tensor_parallel_size):
-            sizes = [str(size) for size in range(1, spec.num_heads + 1) if spec.splits_over(size)]
+        if not spec.shards_over(args.tensor_parallel_size):
+            sizes = [str(size) for size in range(1, spec.num_heads + 1) if spec.shards_over(size)]
             raise ConfigError(
                 f"tensor_parallel_size: the model's {spec.num_heads} heads ({spec.num_kv_heads} for KV) do not divide "
                 f"among {args.tensor_parallel_size} ranks. Choose from {', '.join(sizes)}."

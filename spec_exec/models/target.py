@@ -10,7 +10,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, KvCache, KvShape
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.parallel import Table
+from spec_exec.models.layers.parallel import VocabParallelEmbedding
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +39,11 @@ class Target(ABC):
     def final_norm(self, hidden: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def lend_embedding(self) -> Table:
+    def lend_embedding(self) -> VocabParallelEmbedding:
         """As it is stored, without any scale that the target applies."""
 
     @abstractmethod
-    def lend_head(self, int8: bool) -> Table:
+    def lend_head(self, int8: bool) -> VocabParallelEmbedding:
         """The output matrix, for a drafter that borrows it; a copy if the target's own is not as `int8` asks."""
 
     @abstractmethod

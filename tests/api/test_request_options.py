@@ -11,7 +11,7 @@ import torch
 from transformers import NoBadWordsLogitsProcessor, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spec_exec import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
-from spec_exec.executor.host_logits import HostRows
+from spec_exec.executor.host_logits import HostLogits
 
 from probes import assert_all_pages_free, before_each_step, ids
 from tiny_models import PROMPTS, TARGET, copy_model, oracle, self_drafting
@@ -317,7 +317,7 @@ def test_the_checkpoints_sampling_defaults_are_opt_in(make_llm, random_model, tm
 
 def test_a_step_without_such_options_never_visits_the_host(make_llm, monkeypatch):
     llm, visits = make_llm(speculative_config=self_drafting()), []
-    monkeypatch.setattr(HostRows, "__call__", lambda *_: visits.append(True))
+    monkeypatch.setattr(HostLogits, "__call__", lambda *_: visits.append(True))
     llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=1, prediction=[1]))
     assert not visits
     assert llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=2)).decoding_iter == len(visits)

@@ -96,4 +96,4 @@ def test_a_link_needs_the_key(tmp_path, monkeypatch):
     ("count", "unit", "cuts"), [(10, 1, [3, 6, 10]), (320, 64, [64, 192, 320]), (128, 64, [42, 85, 128])]
 )
 def test_shares_cover_everything_once(count, unit, cuts):
-    assert [Group(rank, 3).share(count, unit) for rank in range(3)] == list(map(slice, [0, *cuts], cuts))
+    assert [Group(rank, 3).shard(count, unit) for rank in range(3)] == list(map(slice, [0, *cuts], cuts))

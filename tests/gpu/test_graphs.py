@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spec_exec import ConfigError, CudaGraphConfig, SamplingParams
-from spec_exec.executor.graph_dispatch import Shape
+from spec_exec.executor.graph_dispatch import GraphKey
 from spec_exec.executor.runner import cuda_graphs as graphs_module
 from spec_exec.executor.runner.inputs import padded_inputs
 from spec_exec.modes.draft_target import LanguageModelDrafter
@@ -128,7 +128,7 @@ def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model,
     before_each_step(llm, lambda _, plan: seen.update({len(plan.work): shapes.of(plan.work)}))
     for count, size in sizes.items():
         llm.generate([[1]] * count, SamplingParams(max_tokens=2, ignore_eos=True))
-        assert seen[count] == (Shape(size, size, 0, 0) if size else "batch_size")
+        assert seen[count] == (GraphKey(size, size, 0, 0) if size else "batch_size")
 
 
 @pytest.mark.parametrize("has_memory", [True, False])

@@ -132,7 +132,7 @@ def test_grouped_products(dtype, rows, gated, shared, chosen):
     matrices, x = torch.randn(5, 140, 70) / 8, torch.randn(rows, 70 if shared else 350)
     choices = torch.randint(3, (rows, 5)) * 2 if chosen else None  # two matrices are left out
     ours, expected = (
-        kernels.bank_linear(x, kernels.pack_bank(5, matrices.__getitem__, gated=gated), choices)
+        kernels.grouped_linear(x, kernels.pack_grouped(5, matrices.__getitem__, gated=gated), choices)
         for kernels in (Triton(dtype), ReferenceKernels(dtype, 1))
     )
     assert_near(ours, expected, dtype)

@@ -20,8 +20,8 @@ def test_a_banks_products_have_the_bits_of_single_ones(cpu, stored, gated, share
     x = torch.randn(150, 1 if shared else 5, 70)
 
     def run(kernels, int8):
-        bank = kernels.pack_bank(5, matrices.__getitem__, gated=gated, int8=int8)
-        return kernels.bank_linear(x.flatten(1), bank, choices if chosen else None).view(150, 5, -1)
+        bank = kernels.pack_grouped(5, matrices.__getitem__, gated=gated, int8=int8)
+        return kernels.grouped_linear(x.flatten(1), bank, choices if chosen else None).view(150, 5, -1)
 
     result = run(kernels, int8)
     assert_close(result, run(REFERENCE, False), atol=0.2 if int8 else 1e-4, rtol=0)
@@ -50,4 +50,6 @@ def test_routing_and_mixing_match_the_reference(cpu, router):
 def test_a_choice_outside_the_bank_is_an_error(cpu):
     kernels = cpu(torch.float32)
     with pytest.raises(RuntimeError, match="outside the bank"):
-        kernels.bank_linear(torch.ones(1, 4), kernels.pack_bank(2, lambda _: torch.ones(4, 4)), torch.tensor([[2]]))
+        kernels.grouped_linear(
+            torch.ones(1, 4), kernels.pack_grouped(2, lambda _: torch.ones(4, 4)), torch.tensor([[2]])
+        )

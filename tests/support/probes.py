@@ -8,7 +8,7 @@ import torch
 
 from spec_exec import DecodingBaseConfig
 from spec_exec.executor.loop import _offer
-from spec_exec.executor.requests.draft_record import Source
+from spec_exec.executor.requests.draft_record import DraftSource
 from spec_exec.modes import Drafter, Drafts, Mode, ModeNeeds
 from spec_exec.modes.draft_target import DraftTargetMode
 
@@ -186,7 +186,7 @@ def script_drafts(llm, texts, accepted=(0, 3, 1, 2, 3)):
             if work.is_current and work.num_logits and (room := work.request.useful_drafts(len(tokens))):
                 text, count = next(text for text in texts if text[: len(tokens)] == tokens), next(turns)
                 drafts = [token ^ (index >= count) for index, token in enumerate(text[len(tokens) :][: min(3, room)])]
-                _offer(work.request, Source.HOST, drafts, 9)
+                _offer(work.request, DraftSource.HOST, drafts, 9)
 
     engine = parts(llm).engine
     settle = engine.settle

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from spec_exec import LlmArgs, SamplingParams
-from spec_exec.executor.batch import Drafting
+from spec_exec.executor.batch import DraftingSpec
 from spec_exec.executor.planner import Planner
-from spec_exec.executor.requests.draft_record import Proposal, Source
-from spec_exec.executor.requests.output_processor import Completion
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler.page_pool import PagePool
 from spec_exec.executor.scheduler.scheduler import Scheduler
@@ -50,7 +50,7 @@ class Simulation:
         self, machine, drafter=honest, *, fixed=None, stops_early=True, num_pages=4000, policy="MAX_UTILIZATION", seed=0
     ):
         depth = 11 if fixed is None else fixed
-        drafting = Drafting(depth, lambda _: depth, on_device=depth > 0, width=depth, stops_early=stops_early)
+        drafting = DraftingSpec(depth, lambda _: depth, on_device=depth > 0, width=depth, stops_early=stops_early)
         self.planner = Planner(drafting) if fixed is None else None
         pool = PagePool(num_pages, page_size=32, reuse=False)
         args = LlmArgs(model="m", scheduler_config={"capacity_scheduler_policy": policy})
@@ -87,7 +87,7 @@ class Simulation:
                 max_draft_len=self.scheduler.drafting.max_draft_len,
                 params=params,
                 seed=0,
-                completion=Completion(params, max_tokens, frozenset(), None),
+                completion=OutputProcessor(params, max_tokens, frozenset(), None),
             )
         )
 
@@ -128,7 +128,7 @@ class Simulation:
             if count:
                 claims, hits = zip(*(guesses[index] for guesses in by_depth[:count]), strict=True)
                 tokens = [RIGHT if hit else WRONG for hit in hits]
-                held.num_drafts, held.proposal = count, Proposal(Source.DEVICE, tokens, claims, range(count))
+                held.num_drafts, held.proposal = count, DraftRecord(DraftSource.DEVICE, tokens, claims, range(count))
         rows = sum(work.num_ingest_rows for work in batch) + max(0, plan.depth - 1) * len(batch)
         return self.machine.draft(max(1, plan.depth), rows)
 

@@ -59,7 +59,7 @@ class LaterDrafts:
         return (self._hits + _PRIOR_DRAFTS * first_chance) / (self._drafts + _PRIOR_DRAFTS)
 
     def observe(self, outcomes: Sequence[tuple[int, float, bool]]) -> None:
-        """Takes `Proposal.outcomes`. Siblings count as one draft."""
+        """Takes `DraftRecord.outcomes`. Siblings count as one draft."""
         self._hits += sum(was_right for depth, _, was_right in outcomes if depth)
         self._drafts += len({depth for depth, _, _ in outcomes if depth})
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spec_exec.executor.batch import Plan
+from spec_exec.executor.batch import ScheduledBatch
 from spec_exec.executor.planner.online_fit import OnlineFit, Vector
 
 # Cost is linear between these numbers of rows. It is flat while memory is the limit, and jumps where a tile is full.
@@ -98,7 +98,7 @@ class Costs:
         """For a step without any. A price that was measured at a bad moment would otherwise stand for good."""
         self._draft.doubt_scale(_DOUBT)
 
-    def observe(self, plan: Plan, verify_seconds: float, draft_seconds: float) -> None:
+    def observe(self, plan: ScheduledBatch, verify_seconds: float, draft_seconds: float) -> None:
         """A step with a prompt in it would set a scale that is far off, so it never comes first."""
         is_decode = not any(work.is_context for work in plan.work)
         if is_decode or self._verify.is_known:
@@ -107,7 +107,7 @@ class Costs:
             self._draft.observe(_draft_features(plan), draft_seconds)
 
 
-def _verify_features(plan: Plan) -> Vector:
+def _verify_features(plan: ScheduledBatch) -> Vector:
     rows = logits = keys = scores = 0.0
     for work in plan.work:
         rows, logits, keys = rows + work.num_rows, logits + work.num_logits, keys + work.start
@@ -115,7 +115,7 @@ def _verify_features(plan: Plan) -> Vector:
     return np.concatenate([VerifyTerms(1, len(plan.work), logits, keys, scores), (rows - _STARTS).clip(0, _WIDTHS)])
 
 
-def _draft_features(plan: Plan) -> Vector:
+def _draft_features(plan: ScheduledBatch) -> Vector:
     batch, depth = [work for work in plan.work if work.num_ingest_rows], plan.depth
     terms = DraftTerms(
         ingests=1,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spec_exec.executor.batch import Drafting
+from spec_exec.executor.batch import DraftingSpec
 from spec_exec.executor.planner.calibration import LaterDrafts
 from spec_exec.executor.planner.costs import Prices
 
@@ -15,7 +15,7 @@ Chances = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Market:
+class CostContext:
     """The terms on which rows and drafts are bought. A choice gains its tokens, less `rate` times its seconds."""
 
     prices: Prices
@@ -29,12 +29,12 @@ class Market:
         return self.rate * (self.prices.row(num_before) + self.prices.verify.scores * context)
 
 
-class Outlook(NamedTuple):
+class Forecast(NamedTuple):
     depth: int  # 0 if drafting does not pay
     seconds_saved: float  # for each request and step
 
 
-def forecast(market: Market, drafting: Drafting, later_drafts: LaterDrafts) -> Outlook:
+def forecast(market: CostContext, drafting: DraftingSpec, later_drafts: LaterDrafts) -> Forecast:
     """Tries every depth, and at each every number of rows, on drafts like the recent ones."""
     prices, count, keys = market.prices, market.num_requests, market.num_keys
     first, shares = np.array(market.chances).T
@@ -52,8 +52,8 @@ def forecast(market: Market, drafting: Drafting, later_drafts: LaterDrafts) -> O
         passes += prices.draft.ingests + prices.ingest(count, keys / count)
     gains = (tokens - market.rate * verifying).max(1) - market.rate * passes
     if (best := float(gains.max())) <= 0:
-        return Outlook(0, 0.0)
-    return Outlook(int(depths[gains.argmax()]), best / market.rate / count)
+        return Forecast(0, 0.0)
+    return Forecast(int(depths[gains.argmax()]), best / market.rate / count)
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ class Chain:
 class EarlyStop:
     """Is told the confidences of each drafting pass, and says whether another is worth its time."""
 
-    def __init__(self, market: Market, chains: Sequence[Chain]) -> None:
+    def __init__(self, market: CostContext, chains: Sequence[Chain]) -> None:
         self._market, self._chains = market, chains
         self._depth, self._rows = 0, market.num_requests
 

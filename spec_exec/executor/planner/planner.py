@@ -11,12 +11,12 @@ from functools import partial
 
 import numpy as np
 
-from spec_exec.executor.batch import Drafting, Plan, Work
+from spec_exec.executor.batch import DraftingSpec, ScheduledBatch, ScheduledRequest
 from spec_exec.executor.planner.calibration import Calibration, LaterDrafts
 from spec_exec.executor.planner.costs import Costs
-from spec_exec.executor.planner.forecast import Chain, EarlyStop, Market, Outlook, forecast
+from spec_exec.executor.planner.forecast import Chain, CostContext, EarlyStop, Forecast, forecast
 from spec_exec.executor.planner.selection import Candidate, select
-from spec_exec.executor.requests.draft_record import Proposal, Source
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
 
 TRIAL_STEPS = 16  # that verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
@@ -30,12 +30,14 @@ _PAYBACK = 1.5  # times over that catching up must pay for itself
 
 
 class Planner:
-    def __init__(self, drafting: Drafting) -> None:
+    def __init__(self, drafting: DraftingSpec) -> None:
         self._drafting, self._costs, self._rng = drafting, Costs(), np.random.default_rng(0)
-        self._calibrations = defaultdict[tuple[Source, bool], Calibration](Calibration)  # by whether it is greedy, too
+        self._calibrations = defaultdict[tuple[DraftSource, bool], Calibration](
+            Calibration
+        )  # by whether it is greedy, too
         self._prices = self._expected = self._costs.expected()
-        self._market, self._is_market_stale = Market(self._prices, 0.0, 0, 0, ()), True
-        self._outlook: Outlook | None = None
+        self._market, self._is_market_stale = CostContext(self._prices, 0.0, 0, 0, ()), True
+        self._outlook: Forecast | None = None
         self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
         self._tokens = self._plain_steps = 2.0  # of recent steps: what they yielded, and what they cost
@@ -49,10 +51,12 @@ class Planner:
         keys = count * sum(len(request.tokens) for request in running) // max(1, len(running))
         chances = [*_HOPE]
         for (source, _), calibration in self._calibrations.items():
-            chances += calibration.recent_chances() if source is Source.DEVICE else ()
+            chances += calibration.recent_chances() if source is DraftSource.DEVICE else ()
         total = sum(weight for _, weight in chances)
         rate = self._speed_up * count / self._prices.plain_step(count, keys)
-        self._market = Market(self._prices, rate, count, keys, [(chance, weight / total) for chance, weight in chances])
+        self._market = CostContext(
+            self._prices, rate, count, keys, [(chance, weight / total) for chance, weight in chances]
+        )
         self._outlook, self._is_market_stale = None, False
 
     def choose_rows(self, decoding: Sequence[Request], prompt_rows: int) -> list[int]:
@@ -89,7 +93,7 @@ class Planner:
         pays = self._outlook.depth and self._catching_up_pays(request, self._outlook)
         return min(most, self._outlook.depth) if pays else 0
 
-    def watch_drafting(self, plan: Plan) -> None:
+    def watch_drafting(self, plan: ScheduledBatch) -> None:
         """Lets a drafter that can stop early go as far as its confidences warrant, instead of a depth fixed now.
 
         Not under rejection sampling: how far all go would depend on one request's drafts, and bias its output.
@@ -102,10 +106,12 @@ class Planner:
         chains = []
         for work in batch:
             work.draft_len = work.max_draft_len if work.draft_len else 0
-            chains.append(Chain(work.draft_len, self._need(work), partial(self._chance, work.request, Source.DEVICE)))
+            chains.append(
+                Chain(work.draft_len, self._need(work), partial(self._chance, work.request, DraftSource.DEVICE))
+            )
         plan.go_on = EarlyStop(self._market, chains)
 
-    def observe(self, plan: Plan, seconds: float, draft_seconds: float) -> None:
+    def observe(self, plan: ScheduledBatch, seconds: float, draft_seconds: float) -> None:
         self._costs.observe(plan, seconds - draft_seconds, draft_seconds)
         if not any(work.request.max_draft_len for work in plan.work):
             return  # it says nothing about speculation, and so must not wear down what is known of that
@@ -134,20 +140,20 @@ class Planner:
         """Plain decoding is always on offer, so time is never worth less than that."""
         return max(1.0, self._tokens / self._plain_steps)
 
-    def _chance(self, request: Request, source: Source, claim: float) -> float:
+    def _chance(self, request: Request, source: DraftSource, claim: float) -> float:
         """Some requests are harder than their drafter thinks, such as those under a grammar."""
         trust = (request.draft_hits + _TRUST_PRIOR) / (request.expected_draft_hits + _TRUST_PRIOR)
         return min(0.99, trust * self._calibrations[source, request.params.is_greedy].chance(_as_chance(claim)))
 
-    def _need(self, work: Work) -> float:
+    def _need(self, work: ScheduledRequest) -> float:
         """The chance that the device's next drafts are used, as a run of the host's may well go on."""
-        if work.proposal is None or work.proposal.source is Source.DEVICE or not work.num_drafts:
+        if work.proposal is None or work.proposal.source is DraftSource.DEVICE or not work.num_drafts:
             return 1.0
         return (
             1 - work.proposal.survival(partial(self._chance, work.request, work.proposal.source))[work.num_drafts - 1]
         )
 
-    def _catching_up_pays(self, request: Request, outlook: Outlook) -> bool:
+    def _catching_up_pays(self, request: Request, outlook: Forecast) -> bool:
         length, held = request.least_tokens, request.running
         backlog = length - 2 - held.next_start + held.draft_lag
         if backlog <= 0 or not self._drafting.may_lag:
@@ -156,12 +162,12 @@ class Planner:
         saved = outlook.seconds_saved * horizon / self._speed_up
         return saved > _PAYBACK * self._expected.ingest(backlog, length - backlog / 2)
 
-    def _learn(self, work: Work, proposal: Proposal) -> None:
+    def _learn(self, work: ScheduledRequest, proposal: DraftRecord) -> None:
         request = work.request
         calibration = self._calibrations[proposal.source, request.params.is_greedy]
         calibration.note_first(_as_chance(proposal.confidences[0]))
         outcomes = list(proposal.outcomes(work.tokens, work.num_judged))
-        if proposal.source is Source.DEVICE:
+        if proposal.source is DraftSource.DEVICE:
             self._later_drafts.observe(outcomes)
         for _, claim, was_right in outcomes:
             request.draft_hits += was_right - request.draft_hits / _RATE_MEMORY
@@ -169,7 +175,7 @@ class Planner:
                 calibration.chance(_as_chance(claim)) - request.expected_draft_hits / _RATE_MEMORY
             )
             calibration.observe(_as_chance(claim), was_right)
-        self._trials_left = max(0, self._trials_left - (proposal.source is Source.DEVICE and work.num_judged > 0))
+        self._trials_left = max(0, self._trials_left - (proposal.source is DraftSource.DEVICE and work.num_judged > 0))
 
 
 def _as_chance(claim: float) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from spec_exec.executor.planner.forecast import Market
+from spec_exec.executor.planner.forecast import CostContext
 
 
 class Candidate(NamedTuple):
@@ -15,7 +15,7 @@ class Candidate(NamedTuple):
     survival: Sequence[float]  # of each: the chance that it is accepted
 
 
-def select(market: Market, candidates: Sequence[Candidate], num_rows: int, is_blind: bool) -> list[int]:
+def select(market: CostContext, candidates: Sequence[Candidate], num_rows: int, is_blind: bool) -> list[int]:
     """Rows go to the likeliest drafts first, up to where the total gain is highest. Returns each row's request.
 
     A blind choice stops at the first row that loses. Looking past it would let a draft's successors, which depend on

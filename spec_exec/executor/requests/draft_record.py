@@ -8,21 +8,21 @@ from typing import Self
 UNSTATED_CONFIDENCE = 0.7  # for a drafter that gives none; calibration finds the true share
 
 
-class Source(enum.Enum):
+class DraftSource(enum.Enum):
     DEVICE = enum.auto()
     HOST = enum.auto()
     PREDICTION = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
-class Proposal:
-    source: Source
+class DraftRecord:
+    source: DraftSource
     tokens: list[int]
     confidences: Sequence[float]  # what the source claims for each, if its parent is accepted
     parents: Sequence[int]  # 0 for the anchor, j for the j-th draft
 
     @classmethod
-    def after_match(cls, source: Source, tokens: list[int], match_len: int) -> Self:
+    def after_match(cls, source: DraftSource, tokens: list[int], match_len: int) -> Self:
         """A chain that continues a repeat. The longer one has lasted, the likelier it is to go on."""
         lengths = range(match_len, match_len + len(tokens))
         return cls(source, tokens, [(length + 0.5) / (length + 3) for length in lengths], range(len(tokens)))

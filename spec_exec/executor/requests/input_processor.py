@@ -13,7 +13,7 @@ from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
-from spec_exec.executor.requests.output_processor import Completion
+from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.prediction import Prediction
 from spec_exec.executor.requests.reasoning import text_preamble, thought_preamble
 from spec_exec.executor.requests.request import Request
@@ -51,7 +51,7 @@ class Prepared(NamedTuple):
     prediction: Prediction | None
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         args: LlmArgs,
@@ -97,7 +97,7 @@ class Intake:
             max_draft_len=self._max_draft_len(params),
             params=params,
             seed=sample_seed(params.seed, given.sample_index),
-            completion=Completion(params, max_tokens, end_ids, self.tokenizer),
+            completion=OutputProcessor(params, max_tokens, end_ids, self.tokenizer),
             priority=given.priority,
             cache_salt=given.cache_salt,
             streaming=given.streaming,

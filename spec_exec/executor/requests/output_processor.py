@@ -18,7 +18,7 @@ from spec_exec.executor.requests.detokenizer import Detokenizer, find_stop, safe
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 
-class Completion:
+class OutputProcessor:
     """Judges tokens one at a time, so that a block of accepted drafts stops exactly where plain decoding would."""
 
     def __init__(

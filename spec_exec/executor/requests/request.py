@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.executor.messages import DEFAULT_PRIORITY, DraftlessReason, ExecutorResponse
-from spec_exec.executor.requests.draft_record import Proposal, Source
-from spec_exec.executor.requests.output_processor import Completion
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.prediction import Prediction
 from spec_exec.samplers.logits_processing import LogitEditor
 
@@ -27,7 +27,7 @@ class Unsettled(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Residence:
+class Allocation:
     """A request's hold on the device, from admission until it finishes or is preempted."""
 
     slot: int
@@ -40,7 +40,7 @@ class Residence:
     num_pages_published: int = 0
     num_draft_pages_published: int = 0
     num_drafts: int = 0  # ready for the next step; once it is scheduled, those that it verifies
-    proposal: Proposal | None = None  # those drafts, and any that were cut
+    proposal: DraftRecord | None = None  # those drafts, and any that were cut
     why_no_drafts: DraftlessReason = "no_match"
     unsettled: Unsettled | None = None  # for the scheduler: the fields above do not show that step yet
     num_spare_drafts: int = 0  # past `num_drafts`: the planner pays for no row for them, but the device may find one
@@ -66,11 +66,11 @@ class Residence:
 
     @property
     def host_drafts(self) -> list[int] | None:
-        return self.proposal.tokens if self.proposal and self.proposal.source is not Source.DEVICE else None
+        return self.proposal.tokens if self.proposal and self.proposal.source is not DraftSource.DEVICE else None
 
     @property
     def are_predicted(self) -> bool:
-        return self.proposal is not None and self.proposal.source is Source.PREDICTION
+        return self.proposal is not None and self.proposal.source is DraftSource.PREDICTION
 
     def cut_drafts(self, count: int, reason: DraftlessReason) -> None:
         if count < self.num_drafts:
@@ -87,14 +87,14 @@ class Request:
     max_draft_len: int
     params: SamplingParams
     seed: int
-    completion: Completion
+    completion: OutputProcessor
     editor: LogitEditor | None = None
     prediction: Prediction | None = None
     priority: float = DEFAULT_PRIORITY
     cache_salt: str | None = None
     streaming: bool = False
     listener: Listener | None = None
-    residence: Residence | None = None
+    residence: Allocation | None = None
     page_keys: list[bytes] = field(default_factory=list)  # filled in as far as they were needed
     drafts_shape_output: bool = False  # as under rejection sampling
     draft_hits: float = 0.0  # fading sums, which the planner keeps
@@ -106,7 +106,7 @@ class Request:
         return self.drafts_shape_output and (self.params.seed is not None or self.params.is_greedy)
 
     @property
-    def running(self) -> Residence:
+    def running(self) -> Allocation:
         if self.residence is None:
             raise RuntimeError(f"request {self.id} is not running")
         return self.residence

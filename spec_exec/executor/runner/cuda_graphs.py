@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spec_exec.executor.graph_dispatch import Shape
-from spec_exec.executor.runner.inputs import Bucket, StepInputs, padded_inputs
+from spec_exec.executor.graph_dispatch import GraphKey
+from spec_exec.executor.runner.inputs import StepInputs, StepSizes, padded_inputs
 from spec_exec.executor.runner.step import Step, StepOutputs
 from spec_exec.executor.runner.transfer import stage
 from spec_exec.executor.startup.devices import CAPTURE_LOCK
@@ -29,16 +29,16 @@ class _Graph(NamedTuple):
     outputs: StepOutputs
 
 
-class Graphs:
+class CudaGraphs:
     """All share one memory pool, so a replay's outputs last only until the next replay of any of them."""
 
-    def __init__(self, step: Step, widest: Iterable[Shape]) -> None:
-        self._step, self._uses, self._may_grow = step, Counter[Shape](), True
+    def __init__(self, step: Step, widest: Iterable[GraphKey]) -> None:
+        self._step, self._uses, self._may_grow = step, Counter[GraphKey](), True
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._attempts: list[torch.cuda.CUDAGraph] = []  # a failed one is kept too: it may own what the others use
         self._graphs = {shape: self._capture(shape) for shape in widest}
 
-    def replay(self, shape: Shape, inputs: Sequence[Sequence[int]]) -> StepOutputs:
+    def replay(self, shape: GraphKey, inputs: Sequence[Sequence[int]]) -> StepOutputs:
         """Until a shape has a graph of its own, it is padded to the cheapest that covers it."""
         if shape not in self._graphs:
             self._note_use(shape)
@@ -47,7 +47,7 @@ class Graphs:
         graph.graph.replay()
         return graph.outputs
 
-    def _note_use(self, shape: Shape) -> None:
+    def _note_use(self, shape: GraphKey) -> None:
         self._uses[shape] += 1
         if self._may_grow and self._uses[shape] >= USES_BEFORE_CAPTURE and len(self._graphs) < MAX_GRAPHS:
             try:
@@ -64,13 +64,13 @@ class Graphs:
     def _staged(self, inputs: Sequence[Sequence[int]]) -> Tensor:
         return stage(inputs, self._step.kernels.device).view(len(inputs), -1)
 
-    def _capture(self, shape: Shape) -> _Graph:
+    def _capture(self, shape: GraphKey) -> _Graph:
         """Runs on padding alone, and so is safe between any two steps."""
         step, (size, rows, ingest_rows, draft_len) = self._step, shape
         inputs = self._staged(padded_inputs([], size, step.state.padding_slot)).to(
             step.kernels.device, non_blocking=True
         )
-        arguments = Bucket(rows, rows, step.state.page_table.shape[1], ingest_rows, draft_len), StepInputs(*inputs)
+        arguments = StepSizes(rows, rows, step.state.page_table.shape[1], ingest_rows, draft_len), StepInputs(*inputs)
         self._attempts.append(graph := torch.cuda.CUDAGraph())
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

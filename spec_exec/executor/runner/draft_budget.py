@@ -15,7 +15,7 @@ from spec_exec.models.batch import SlotState
 from spec_exec.modes import Drafts
 
 
-class DraftLedger:
+class DeviceDraftBudget:
     def __init__(self, kernels: Kernels, state: SlotState, max_drafts: int, is_planned: bool) -> None:
         self._state, num_slots = state, len(state.num_tokens)
         self._num_drafts = kernels.zeros((num_slots,), torch.int64)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from spec_exec.executor.batch import Work
+from spec_exec.executor.batch import ScheduledRequest
 
 Column = TypeVar("Column")
 
 
-class Bucket(NamedTuple):
+class StepSizes(NamedTuple):
     """Sizes that the host fixes before launch. Each may be above what the inputs use; the rest is padding."""
 
     num_rows: int
@@ -19,7 +19,7 @@ class Bucket(NamedTuple):
     max_predicted: int = 0  # the most drafts that a request has from its prediction
 
     @classmethod
-    def fitting(cls, batch: Sequence[Work]) -> "Bucket":
+    def fitting(cls, batch: Sequence[ScheduledRequest]) -> "StepSizes":
         num_rows, num_ingest_rows = sum(work.num_rows for work in batch), sum(work.num_ingest_rows for work in batch)
         if num_ingest_rows and any(work.row_range for work in batch):  # any row may go to a request that ingests
             num_ingest_rows = num_rows + sum(work.backlog for work in batch)
@@ -44,7 +44,7 @@ class StepInputs(NamedTuple, Generic[Column]):
     draft_lens: Column  # [drafting requests]
 
 
-def inputs_of(batch: Sequence[Work]) -> StepInputs[list[int]]:
+def inputs_of(batch: Sequence[ScheduledRequest]) -> StepInputs[list[int]]:
     drafting = [work for work in batch if work.num_ingest_rows]
     return StepInputs(
         slots=[work.residence.slot for work in batch],
@@ -56,7 +56,7 @@ def inputs_of(batch: Sequence[Work]) -> StepInputs[list[int]]:
     )
 
 
-def padded_inputs(batch: Sequence[Work], size: int, padding_slot: int) -> list[list[int]]:
+def padded_inputs(batch: Sequence[ScheduledRequest], size: int, padding_slot: int) -> list[list[int]]:
     """The columns of `StepInputs` for `size` requests. Those that are added have no rows, and draft nothing."""
     fills = StepInputs(padding_slot, 0, 0, padding_slot, 0, 0)
     return [column + [fill] * (size - len(column)) for column, fill in zip(inputs_of(batch), fills, strict=True)]

@@ -16,7 +16,7 @@ DEFAULT_GPU_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class Capacity:
+class KvCapacity:
     num_pages: int
     max_seq_len: int
     notices: tuple[str, ...]  # of what had to be cut
@@ -26,7 +26,7 @@ class Capacity:
             logger.warning(notice)
 
 
-def plan_capacity(args: LlmArgs, max_positions: int, spare_bytes: int, page_bytes: int, overhang: int) -> Capacity:
+def plan_capacity(args: LlmArgs, max_positions: int, spare_bytes: int, page_bytes: int, overhang: int) -> KvCapacity:
     config, page_size, on_gpu = args.kv_cache_config, args.kv_cache_config.tokens_per_block, args.device == "cuda"
     max_seq_len, notices = args.max_seq_len or max_positions, []
     if max_seq_len > max_positions:
@@ -59,4 +59,4 @@ def plan_capacity(args: LlmArgs, max_positions: int, spare_bytes: int, page_byte
             f"max_seq_len was cut to {max_seq_len}, the size of the KV cache. For longer sequences, raise "
             "kv_cache_config.max_tokens or free_gpu_memory_fraction."
         )
-    return Capacity(num_pages + extra_pages, max_seq_len, tuple(notices))
+    return KvCapacity(num_pages + extra_pages, max_seq_len, tuple(notices))

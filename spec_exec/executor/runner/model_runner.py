@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from spec_exec.executor.graph_dispatch import Shape
-from spec_exec.executor.runner.cuda_graphs import Graphs
-from spec_exec.executor.runner.inputs import Bucket, StepInputs
-from spec_exec.executor.runner.kv_capacity import Capacity
+from spec_exec.executor.graph_dispatch import GraphKey
+from spec_exec.executor.runner.cuda_graphs import CudaGraphs
+from spec_exec.executor.runner.inputs import StepInputs, StepSizes
+from spec_exec.executor.runner.kv_capacity import KvCapacity
 from spec_exec.executor.runner.step import HostPass, Step, StepOutputs
 from spec_exec.executor.runner.transfer import Download, Upload, send
 from spec_exec.modes import GoOn
@@ -20,7 +20,7 @@ TableName = Literal["tokens", "num_tokens", "max_len", "num_cached", "num_draft_
 
 
 @dataclass(slots=True)
-class Changes:
+class SlotUpdates:
     """What only the host knows. The device takes it in before the step, in this order."""
 
     released: list[int] = field(default_factory=list)  # slots
@@ -33,16 +33,16 @@ class Changes:
         self.writes.append((table, slot, values, column))
 
 
-class Order(NamedTuple):
-    changes: Changes
-    size: Shape | Bucket  # a shape is replayed as a graph, and its inputs are padded to it
+class StepCommand(NamedTuple):
+    changes: SlotUpdates
+    size: GraphKey | StepSizes  # a shape is replayed as a graph, and its inputs are padded to it
     inputs: Sequence[Sequence[int]]  # the columns of `StepInputs`
 
 
-class Traits(NamedTuple):
+class RunnerInfo(NamedTuple):
     """What is known only once the models are loaded."""
 
-    capacity: Capacity
+    capacity: KvCapacity
     num_threads: int
     has_drafter: bool
     stops_early: bool
@@ -51,10 +51,10 @@ class Traits(NamedTuple):
 
 
 class Runner(ABC):
-    traits: Traits
+    traits: RunnerInfo
 
     @abstractmethod
-    def launch(self, order: Order, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
+    def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
         """Returns a call that waits for the outputs. It must come before the next launch but one."""
 
     def check(self) -> None:  # noqa: B027
@@ -65,22 +65,22 @@ class Runner(ABC):
 
 
 class LocalRunner(Runner):
-    def __init__(self, step: Step, graphs: Graphs | None, traits: Traits) -> None:
+    def __init__(self, step: Step, graphs: CudaGraphs | None, traits: RunnerInfo) -> None:
         self.step, self.graphs, self.traits = step, graphs, traits
 
-    def launch(self, order: Order, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
+    def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
         device = self.step.kernels.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # each thread has its own current one
         self._take_in(order.changes)
-        if isinstance(order.size, Bucket):
+        if isinstance(order.size, StepSizes):
             outputs = self.step(order.size, StepInputs(*send(order.inputs, device)), host, go_on)
         else:
             assert self.graphs is not None
             outputs = self.graphs.replay(order.size, order.inputs)
         return Download(outputs, device).wait
 
-    def _take_in(self, changes: Changes) -> None:
+    def _take_in(self, changes: SlotUpdates) -> None:
         step, upload = self.step, Upload()
         for slot in changes.released:
             step.target.release(slot)

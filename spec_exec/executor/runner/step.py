@@ -1,6 +1,6 @@
 """One step as one function of tensors: target forward, sample and accept, commit, draft.
 
-Its shapes depend on the `Bucket` alone. It reads nothing back and takes no branch on data, so a trace of it
+Its shapes depend on the `StepSizes` alone. It reads nothing back and takes no branch on data, so a trace of it
 holds for every later step of the same bucket, and a GPU can replay it as one graph.
 """
 
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from spec_exec.distributed.group import Group
-from spec_exec.executor.runner.draft_budget import DraftLedger
-from spec_exec.executor.runner.inputs import Bucket, StepInputs
+from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
+from spec_exec.executor.runner.inputs import StepInputs, StepSizes
 from spec_exec.kernels import Kernels, KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Target
@@ -81,10 +81,10 @@ class Step:
     drafter: Drafter[Any] | None
     draft_caches: Sequence[KvCache]
     page_state: Tensor
-    ledger: DraftLedger | None  # with the overlap scheduler
+    ledger: DeviceDraftBudget | None  # with the overlap scheduler
 
     def __call__(
-        self, bucket: Bucket, inputs: StepInputs[Tensor], host: HostPass | None = None, go_on: GoOn | None = None
+        self, bucket: StepSizes, inputs: StepInputs[Tensor], host: HostPass | None = None, go_on: GoOn | None = None
     ) -> StepOutputs:
         state, slots, started = self.state, inputs.slots, self.kernels.clock()
         num_rows = self.ledger.take_rows(inputs, bucket.num_rows) if self.ledger else inputs.num_rows
@@ -120,7 +120,7 @@ class Step:
         clock = torch.stack([started, committed, self.kernels.clock()])
         return StepOutputs(sampled.tokens, sampled.counts, sampled.path, drafted, num_rows, clock)
 
-    def _logits(self, bucket: Bucket, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
+    def _logits(self, bucket: StepSizes, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
         """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
         judged = Ragged.of((rows.lengths - skipped).clamp(min=0) * (rows.lengths > 0), bucket.num_logits)
         return judged, self.target.logits(hidden[rows.row(judged.sequence, skipped[judged.sequence] + judged.offset)])
@@ -144,7 +144,7 @@ class Step:
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
         self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
-    def _unseen_rows(self, bucket: Bucket, inputs: StepInputs[Tensor], first_row: Tensor) -> tuple[Tensor, Ragged]:
+    def _unseen_rows(self, bucket: StepSizes, inputs: StepInputs[Tensor], first_row: Tensor) -> tuple[Tensor, Ragged]:
         """Where they start, too. With taps, they are the target's own less the rejected; without, up to the anchor."""
         state, slots = self.state, inputs.draft_slots
         if self.needs.taps:
@@ -155,7 +155,7 @@ class Step:
 
     def _draft_batch(
         self,
-        bucket: Bucket,
+        bucket: StepSizes,
         inputs: StepInputs[Tensor],
         rows: Ragged,
         start: Tensor,

@@ -4,8 +4,8 @@ import logging
 from collections import deque
 
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.executor.batch import Plan, Work
-from spec_exec.executor.requests.draft_record import Source
+from spec_exec.executor.batch import ScheduledBatch, ScheduledRequest
+from spec_exec.executor.requests.draft_record import DraftSource
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Cutoff:
         self._window = deque[float](maxlen=config.acceptance_rate_window_size if self._threshold else 0)
         self._total = 0.0
 
-    def is_reached(self, plan: Plan) -> bool:
+    def is_reached(self, plan: ScheduledBatch) -> bool:
         window = self._window
         batch = [work for work in plan.work if window.maxlen and _verifies_the_mode(work)]
         if not batch:
@@ -38,11 +38,13 @@ class Cutoff:
         )
         return True
 
-    def _accept_length(self, work: Work) -> int:
+    def _accept_length(self, work: ScheduledRequest) -> int:
         """A draft that was right as far as the planner let it go gets the benefit of the doubt."""
         was_cut_short = self._is_planned and len(work.tokens) > work.num_drafts
         return work.request.max_draft_len + 1 if was_cut_short else len(work.tokens)
 
 
-def _verifies_the_mode(work: Work) -> bool:
-    return bool(work.num_drafts and work.tokens and work.proposal and work.proposal.source is not Source.PREDICTION)
+def _verifies_the_mode(work: ScheduledRequest) -> bool:
+    return bool(
+        work.num_drafts and work.tokens and work.proposal and work.proposal.source is not DraftSource.PREDICTION
+    )

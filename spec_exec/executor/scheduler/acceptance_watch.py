@@ -3,9 +3,9 @@
 import logging
 import math
 
-from spec_exec.executor.batch import Work
+from spec_exec.executor.batch import ScheduledRequest
 from spec_exec.executor.planner import TRIAL_STEPS
-from spec_exec.executor.requests.draft_record import Source
+from spec_exec.executor.requests.draft_record import DraftSource
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ class AcceptanceWatch:
         self._steps = self._hits = self._tokens = 0
         self._has_warned = False
 
-    def observe(self, work: Work) -> None:
+    def observe(self, work: ScheduledRequest) -> None:
         """Counts only steps that test the drafter fairly: its own drafts, and no request option that thwarts them."""
         request, proposal = work.request, work.proposal
-        if self._has_warned or proposal is None or proposal.source is not Source.DEVICE or not work.num_judged:
+        if self._has_warned or proposal is None or proposal.source is not DraftSource.DEVICE or not work.num_judged:
             return
         if request.editor or (request.params.temperature or 0) > 1:
             return

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, LlmArgs
-from spec_exec.executor.batch import Drafting, Plan, Work
+from spec_exec.executor.batch import DraftingSpec, ScheduledBatch, ScheduledRequest
 from spec_exec.executor.messages import DraftlessReason
 from spec_exec.executor.planner import Planner
-from spec_exec.executor.requests.request import Request, Residence
+from spec_exec.executor.requests.request import Allocation, Request
 from spec_exec.executor.scheduler.page_pool import PagePool
 
 
@@ -25,7 +25,7 @@ class Scheduler:
         self,
         args: LlmArgs,
         pool: PagePool,
-        drafting: Drafting,
+        drafting: DraftingSpec,
         on_release: Callable[[int], None],
         planner: Planner | None = None,
     ) -> None:
@@ -64,9 +64,9 @@ class Scheduler:
             self._free_slots.append(held.slot)
             self._on_release(held.slot)
 
-    def schedule(self, in_flight: Plan | None = None) -> Plan:
+    def schedule(self, in_flight: ScheduledBatch | None = None) -> ScheduledBatch:
         """The plan holds whatever the outcome of the step `in_flight`. It is empty if all must wait for that step."""
-        plan = Plan()
+        plan = ScheduledBatch()
         self._foresee(in_flight)
         self._grow_or_preempt(plan)
         decoding = [
@@ -99,7 +99,7 @@ class Scheduler:
     def _rank(self, request: Request) -> tuple[float, int]:
         return -request.priority if self._by_priority else 0, request.id
 
-    def _foresee(self, in_flight: Plan | None) -> None:
+    def _foresee(self, in_flight: ScheduledBatch | None) -> None:
         for request in self.running:
             request.running.unsettled, request.running.num_spare_drafts = None, 0
         for work in in_flight.work if in_flight else ():
@@ -118,7 +118,7 @@ class Scheduler:
     def _most_pages(self, request: Request) -> int:
         return self.pool.pages_for(request.max_len + self.drafting.overhang)
 
-    def _grow_or_preempt(self, plan: Plan) -> None:
+    def _grow_or_preempt(self, plan: ScheduledBatch) -> None:
         for request in list(self.running):
             while (held := request.residence) is not None:
                 missing = self._pages_for_step(request, held.most_new_tokens + held.num_drafts) - len(held.pages)
@@ -164,19 +164,23 @@ class Scheduler:
             return "cut_off" if self.is_cut_off else "schedule"
         return request.running.why_no_drafts
 
-    def _add_decode(self, plan: Plan, request: Request) -> None:
+    def _add_decode(self, plan: ScheduledBatch, request: Request) -> None:
         held, rows = request.running, 1 + request.running.num_drafts
         reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
-        plan.work.append(work := Work(request, held, held.next_start, rows, rows, False, held.proposal, reason))
+        plan.work.append(
+            work := ScheduledRequest(request, held, held.next_start, rows, rows, False, held.proposal, reason)
+        )
         if held.unsettled is not None:
             least = 1 + self.planner.least_drafts(request) if self.planner else rows
             work.row_range = range(least, rows + held.num_spare_drafts + 1)
         held.why_no_drafts = "no_match"
 
-    def _add_chunk(self, plan: Plan, request: Request, budget: int) -> int:
+    def _add_chunk(self, plan: ScheduledBatch, request: Request, budget: int) -> int:
         held = request.running
         rows = min(left := len(request.tokens) - held.next_start, budget)
-        plan.work.append(Work(request, held, held.next_start, rows, num_logits=int(rows == left), is_context=True))
+        plan.work.append(
+            ScheduledRequest(request, held, held.next_start, rows, num_logits=int(rows == left), is_context=True)
+        )
         return rows
 
     def _next_to_admit(self) -> _Arrival | None:
@@ -204,7 +208,7 @@ class Scheduler:
         pool.hold_prefix(request, prefix)
         pages = prefix + pool.allocate(self._pages_for_step(request, 0) - len(prefix))
         num_draft_cached = pool.num_with_draft_kv(prefix) * pool.page_size
-        request.residence = Residence(self._free_slots.pop(), pages, num_cached, num_draft_cached)
+        request.residence = Allocation(self._free_slots.pop(), pages, num_cached, num_draft_cached)
         if not is_resumed:
             request.completion.cached_tokens = num_cached
         heapq.heappop(self._queue)
@@ -219,7 +223,7 @@ class Scheduler:
             return self._pages_for_step(request, 0) + sum(pages > 0 for pages in owed)
         return self._most_pages(request) + sum(owed)
 
-    def _plan_drafting(self, plan: Plan) -> None:
+    def _plan_drafting(self, plan: ScheduledBatch) -> None:
         """Sets what the drafter ingests after this step, and how far it drafts for the next."""
         allowed = self.allowed_draft_len
         spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else

@@ -8,17 +8,17 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.job import check_ranks
-from spec_exec.executor.batch import Drafting
-from spec_exec.executor.batch_io import Engine
-from spec_exec.executor.graph_dispatch import Shapes
+from spec_exec.executor.batch import DraftingSpec
+from spec_exec.executor.batch_io import BatchIO
+from spec_exec.executor.graph_dispatch import GraphDispatcher
 from spec_exec.executor.planner import Planner
-from spec_exec.executor.requests.input_processor import Intake, sampling_defaults
+from spec_exec.executor.requests.input_processor import InputProcessor, sampling_defaults
 from spec_exec.executor.runner.model_runner import Runner
 from spec_exec.executor.scheduler.page_pool import PagePool
 from spec_exec.executor.scheduler.scheduler import Scheduler
 from spec_exec.executor.startup.build_runner import load_runner
 from spec_exec.executor.startup.remote_runner import RemoteRunner
-from spec_exec.executor.startup.resolved_config import Blueprint
+from spec_exec.executor.startup.resolved_config import ResolvedConfig
 from spec_exec.kernels import Kernels
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.modes import HostDrafter
@@ -26,43 +26,46 @@ from spec_exec.modes.registry import choose_mode
 
 
 @dataclass(frozen=True)
-class Parts:
+class Components:
     args: LlmArgs  # with the choices that were left open filled in
     kernels: Kernels
-    intake: Intake
+    intake: InputProcessor
     scheduler: Scheduler
-    engine: Engine
+    engine: BatchIO
     host_drafter: HostDrafter | None
     streamed_bytes: int
 
 
-def load(args: LlmArgs) -> Parts:
+def load(args: LlmArgs) -> Components:
     check_ranks(args.tensor_parallel_size)
     checkpoint = Checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
-    blueprint = Blueprint.draw(args, checkpoint, choice)
-    needs, tokenizer = blueprint.needs, blueprint.tokenizer
+    resolved = ResolvedConfig.resolve(args, checkpoint, choice)
+    needs, tokenizer = resolved.needs, resolved.tokenizer
     eos_ids = end_of_sequence_ids(checkpoint, tokenizer)
     defaults = sampling_defaults(checkpoint) if args.generation_config == "auto" else {}
-    host_drafter = blueprint.mode.create_host_drafter() if blueprint.mode else None
+    host_drafter = resolved.mode.create_host_drafter() if resolved.mode else None
 
     runner: Runner
     if args.tensor_parallel_size == 1:
-        runner = load_runner(blueprint, blueprint.capacity())
+        runner = load_runner(resolved, resolved.capacity())
     else:
         runner = RemoteRunner(args, [checkpoint, *([choice.route.checkpoint] if choice and choice.route else [])])
     traits, capacity = runner.traits, runner.traits.capacity
     capacity.announce()
-    args = blueprint.args.model_copy(update={"max_seq_len": capacity.max_seq_len, "num_threads": traits.num_threads})
+    args = resolved.args.model_copy(update={"max_seq_len": capacity.max_seq_len, "num_threads": traits.num_threads})
 
     # The host's sampler only checks requests and hands them their tokens, so it needs no memory.
-    sampler = blueprint.create_sampler(capacity.max_seq_len, ReferenceKernels(torch.float32, 1, torch.device("meta")))
-    engine = Engine(
-        runner, sampler, Shapes(args, needs, traits.has_drafter) if args.cuda_graph_config else None, needs.tree
+    sampler = resolved.create_sampler(capacity.max_seq_len, ReferenceKernels(torch.float32, 1, torch.device("meta")))
+    engine = BatchIO(
+        runner,
+        sampler,
+        GraphDispatcher(args, needs, traits.has_drafter) if args.cuda_graph_config else None,
+        needs.tree,
     )
     reuse = args.kv_cache_config.enable_block_reuse and traits.supports_prefix_reuse
     pool = PagePool(capacity.num_pages, args.kv_cache_config.tokens_per_block, reuse=reuse, lookahead=needs.lookahead)
-    drafting = Drafting(
+    drafting = DraftingSpec(
         max_draft_len=needs.max_draft_len,
         draft_len_at=lambda batch_size: choice.config.draft_len_at(batch_size, needs.max_draft_len) if choice else 0,
         on_device=traits.has_drafter,
@@ -72,12 +75,14 @@ def load(args: LlmArgs) -> Parts:
         tree_nodes=needs.max_drafts * needs.tree,
         stops_early=traits.stops_early and bool(args.disable_overlap_scheduler) and args.cuda_graph_config is None,
     )
-    return Parts(
+    return Components(
         args=args,
-        kernels=blueprint.kernels,
-        intake=Intake(args, sampler, blueprint.spec.vocab_size, tokenizer, eos_ids, defaults, traits.takes_drafts),
-        scheduler=Scheduler(args, pool, drafting, engine.release, Planner(drafting) if blueprint.is_adaptive else None),
+        kernels=resolved.kernels,
+        intake=InputProcessor(
+            args, sampler, resolved.spec.vocab_size, tokenizer, eos_ids, defaults, traits.takes_drafts
+        ),
+        scheduler=Scheduler(args, pool, drafting, engine.release, Planner(drafting) if resolved.is_adaptive else None),
         engine=engine,
         host_drafter=host_drafter,
-        streamed_bytes=blueprint.streamed_bytes,
+        streamed_bytes=resolved.streamed_bytes,
     )

@@ -4,35 +4,35 @@ from dataclasses import replace
 
 import torch
 
-from spec_exec.executor.graph_dispatch import Shapes
-from spec_exec.executor.runner.cuda_graphs import Graphs
-from spec_exec.executor.runner.draft_budget import DraftLedger
-from spec_exec.executor.runner.kv_capacity import Capacity
-from spec_exec.executor.runner.model_runner import LocalRunner, Traits
+from spec_exec.executor.graph_dispatch import GraphDispatcher
+from spec_exec.executor.runner.cuda_graphs import CudaGraphs
+from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
+from spec_exec.executor.runner.kv_capacity import KvCapacity
+from spec_exec.executor.runner.model_runner import LocalRunner, RunnerInfo
 from spec_exec.executor.runner.step import Step
 from spec_exec.executor.startup.gpu_memory import explaining_out_of_memory, spare_after_profiling
-from spec_exec.executor.startup.resolved_config import Blueprint, check_rollback
+from spec_exec.executor.startup.resolved_config import ResolvedConfig, check_rollback
 from spec_exec.models.batch import SlotState
 
 _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
 
 
-def load_runner(blueprint: Blueprint, capacity: Capacity) -> LocalRunner:
-    args, graphs = blueprint.args, None
+def load_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
+    args, graphs = resolved.args, None
     with explaining_out_of_memory("the weights", "Free some, lower max_batch_size, or use a smaller model."):
-        step = _load_step(blueprint, capacity.max_seq_len)
-    blueprint.group.exchange(None)  # here ranks may wait for long, which NCCL would take for a failure
+        step = _load_step(resolved, capacity.max_seq_len)
+    resolved.group.exchange(None)  # here ranks may wait for long, which NCCL would take for a failure
     if args.device == "cuda":  # so far, the capacity was an estimate
         with torch.inference_mode():
-            spare = min(blueprint.group.exchange(spare_after_profiling(_with_pages(step, 1), args)))
-        capacity = min(capacity, blueprint.capacity_within(spare), key=lambda each: each.num_pages)
+            spare = min(resolved.group.exchange(spare_after_profiling(_with_pages(step, 1), args)))
+        capacity = min(capacity, resolved.capacity_within(spare), key=lambda each: each.num_pages)
     with explaining_out_of_memory("the KV cache", _SMALLER_POOL):
         step = _with_pages(step, capacity.num_pages)
     if args.cuda_graph_config is not None:
         remedy = f"{_SMALLER_POOL} Or lower cuda_graph_config.max_batch_size."
         with explaining_out_of_memory("CUDA graphs", remedy), torch.inference_mode():
-            graphs = Graphs(step, Shapes(args, step.needs, step.drafter is not None).widest())
-    traits = Traits(
+            graphs = CudaGraphs(step, GraphDispatcher(args, step.needs, step.drafter is not None).widest())
+    traits = RunnerInfo(
         capacity=capacity,
         num_threads=args.num_threads or 1,
         has_drafter=step.drafter is not None,
@@ -43,20 +43,20 @@ def load_runner(blueprint: Blueprint, capacity: Capacity) -> LocalRunner:
     return LocalRunner(step, graphs, traits)
 
 
-def _load_step(blueprint: Blueprint, max_seq_len: int) -> Step:
+def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
     """Without KV pages."""
-    args, kernels, group, needs = blueprint.args, blueprint.kernels, blueprint.group, blueprint.needs
-    sampler = blueprint.create_sampler(max_seq_len, kernels)
-    target = blueprint.target.load(kernels, group, needs.weight_bytes)
-    if blueprint.mode:
+    args, kernels, group, needs = resolved.args, resolved.kernels, resolved.group, resolved.needs
+    sampler = resolved.create_sampler(max_seq_len, kernels)
+    target = resolved.target.load(kernels, group, needs.weight_bytes)
+    if resolved.mode:
         check_rollback(args.model, target.why_no_rollback)
-    drafter = blueprint.mode.load_drafter(target, sampler) if blueprint.mode else None
+    drafter = resolved.mode.load_drafter(target, sampler) if resolved.mode else None
     page_size = args.kv_cache_config.tokens_per_block
     max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)
     state = SlotState(kernels, args.max_batch_size, max_seq_len, page_size, max_drafts, needs.overhang)
     ledger = None
     if not args.disable_overlap_scheduler:
-        ledger = DraftLedger(kernels, state, needs.max_drafts if drafter else 0, blueprint.is_adaptive)
+        ledger = DeviceDraftBudget(kernels, state, needs.max_drafts if drafter else 0, resolved.is_adaptive)
     return Step(kernels, group, state, sampler, target, (), needs, drafter, (), torch.empty(0), ledger)
 
 

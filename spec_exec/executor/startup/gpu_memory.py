@@ -8,7 +8,7 @@ import torch
 from spec_exec import host
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import InsufficientMemoryError
-from spec_exec.executor.runner.inputs import Bucket, StepInputs, padded_inputs
+from spec_exec.executor.runner.inputs import StepInputs, StepSizes, padded_inputs
 from spec_exec.executor.runner.step import Step
 from spec_exec.executor.runner.transfer import send
 from spec_exec.executor.startup import devices
@@ -18,7 +18,7 @@ def spare_after_profiling(step: Step, args: LlmArgs) -> int:
     """Runs the largest step that can be scheduled, on padding, and sets its memory aside. Graphs get as much again."""
     state, needs, rows = step.state, step.needs, args.token_budget
     size, drafts = args.num_slots, step.drafter is not None
-    bucket = Bucket(
+    bucket = StepSizes(
         num_rows=rows,
         num_logits=min(rows, size + args.draft_budget(needs.max_drafts)),
         num_pages=state.page_table.shape[1],

@@ -19,11 +19,11 @@ from spec_exec.checkpoints.tokenizer import has_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.job import Job
 from spec_exec.errors import ConfigError, RankError, SpecExecError
-from spec_exec.executor.runner.model_runner import Order, Runner
+from spec_exec.executor.runner.model_runner import Runner, StepCommand
 from spec_exec.executor.runner.step import HostPass, StepLogits, StepOutputs
 from spec_exec.executor.startup.args import apply_env_overrides
 from spec_exec.executor.startup.build_runner import load_runner
-from spec_exec.executor.startup.resolved_config import Blueprint
+from spec_exec.executor.startup.resolved_config import ResolvedConfig
 from spec_exec.modes import GoOn
 from spec_exec.modes.registry import choose_mode
 
@@ -48,7 +48,7 @@ class RemoteRunner(Runner):
             self.close()
             raise
 
-    def launch(self, order: Order, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
+    def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
         job, self._num_launched = self._job, self._num_launched + 1
         try:
             job.send(methodcaller("launch", self._num_launched, order, host is not None, go_on is not None))
@@ -97,21 +97,21 @@ def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
     apply_env_overrides(args)
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
     group, checkpoint = join(channel.world, args.device), Checkpoint(args.model, args.revision)
-    blueprint = Blueprint.draw(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
+    resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
     try:
-        if len(kinds := {name.split()[0] for name in group.exchange(blueprint.kernels.name)}) > 1:
+        if len(kinds := {name.split()[0] for name in group.exchange(resolved.kernels.name)}) > 1:
             raise ConfigError(
                 f"The ranks have unlike kernels: {', '.join(sorted(kinds))}. Install spec_exec alike on all nodes."
             )
-        capacity = blueprint.capacity()
+        capacity = resolved.capacity()
     except SpecExecError as error:  # all ranks agree on these, so they stay in step
         channel.send(error)
         return lambda _: None
     channel.send(None)
     if not channel.receive():
         return lambda _: None
-    rank = _Rank(load_runner(blueprint, capacity), channel)
-    torch.set_num_threads(blueprint.kernels.torch_threads)
+    rank = _Rank(load_runner(resolved, capacity), channel)
+    torch.set_num_threads(resolved.kernels.torch_threads)
     channel.send(rank.runner.traits)
     return torch.inference_mode()(lambda call: call(rank))
 
@@ -123,7 +123,7 @@ class _Rank:
         self.runner, self._channel = runner, channel
         self._launched = deque[tuple[int, Callable[[], StepOutputs]]](maxlen=2)
 
-    def launch(self, number: int, order: Order, has_host_pass: bool, may_stop_early: bool) -> None:
+    def launch(self, number: int, order: StepCommand, has_host_pass: bool, may_stop_early: bool) -> None:
         host, go_on = self._host_pass if has_host_pass else None, self._go_on if may_stop_early else None
         self._launched.append((number, self.runner.launch(order, host, go_on)))
         if may_stop_early:

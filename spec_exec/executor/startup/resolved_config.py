@@ -15,7 +15,7 @@ from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
-from spec_exec.executor.runner.kv_capacity import Capacity, plan_capacity
+from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
 from spec_exec.kernels import Kernels, create_kernels
 from spec_exec.models import plan_target
@@ -31,7 +31,7 @@ _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ResolvedConfig:
     args: LlmArgs  # with most of the choices that were left open filled in
     target: TargetPlan
     tokenizer: "Tokenizer | None"
@@ -42,7 +42,9 @@ class Blueprint:
     use_rejection_sampling: bool
 
     @classmethod
-    def draw(cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None) -> Self:
+    def resolve(
+        cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None
+    ) -> Self:
         """Only a rank has a `group`."""
         target, group = plan_target(checkpoint, args), group or Group(size=args.tensor_parallel_size)
         spec, tokenizer = target.spec, _tokenizer(args, checkpoint)
@@ -104,7 +106,7 @@ class Blueprint:
     def available_bytes(self) -> int:
         return self.target.reachable_bytes(devices.available_memory(self.args.device, self.group.local_size))
 
-    def capacity(self) -> Capacity:
+    def capacity(self) -> KvCapacity:
         """Depends on the memory that is free right now."""
         weights = self.target_bytes + self.needs.weight_bytes
         available = min(self.group.exchange(self.available_bytes()))
@@ -117,7 +119,7 @@ class Blueprint:
             )
         return self.capacity_within(spare)
 
-    def capacity_within(self, spare_bytes: int) -> Capacity:
+    def capacity_within(self, spare_bytes: int) -> KvCapacity:
         return plan_capacity(self.args, self.spec.max_positions, spare_bytes, self.page_bytes, self.needs.overhang)
 
     def create_sampler(self, max_seq_len: int, kernels: Kernels) -> SpecSampler:

@@ -12,6 +12,7 @@ from spec_exec.kernels.cpu.replay import ReplayedLayers
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
+    GroupedWeight,
     Kernels,
     KvCache,
     KvShape,
@@ -20,7 +21,6 @@ from spec_exec.kernels.interface import (
     LinearWeight,
     Norm,
     Router,
-    WeightBank,
 )
 from spec_exec.kernels.memory import Arena, lazy_zeros
 
@@ -41,7 +41,7 @@ class CpuKernels(Kernels):
     def fuse(self, layers: Layers) -> Layers:
         return ReplayedLayers(self._runtime, layers)
 
-    def in_turn(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
+    def host_call(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
         self._runtime.interrupt(partial(function, x.detach()))  # holding `x` itself would keep its buffer from reuse
         return x
 
@@ -53,9 +53,9 @@ class CpuKernels(Kernels):
     ) -> LinearWeight:
         return packing.pack(self._arena, weight, bias, torch.int8 if int8 else self.weight_dtype(weight.dtype), gated)
 
-    def pack_bank(
+    def pack_grouped(
         self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
-    ) -> WeightBank:
+    ) -> GroupedWeight:
         first = read(0)
         dtype = torch.int8 if int8 else self.weight_dtype(first.dtype)
         bank = packing.allocate_bank(self._arena, count, first, dtype, gated)
@@ -103,7 +103,7 @@ class CpuKernels(Kernels):
             norm.eps if norm else 0.0,
         )  # fmt: skip
 
-    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         pointer, rows, count, scales = self._runtime.pointer, x.shape[0], bank.data.shape[0], bank.scales
         parts, shared = count if choices is None else choices.shape[1], x.shape[1] == bank.in_features
         output = self._allocate((rows, parts * bank.out_features))

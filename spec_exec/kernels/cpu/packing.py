@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels.interface import LinearWeight, WeightBank
+from spec_exec.kernels.interface import GroupedWeight, LinearWeight
 from spec_exec.kernels.memory import Arena
 
 PANEL = 32  # outputs per panel
@@ -21,7 +21,7 @@ def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, 
     return LinearWeight(bank.data[0], scales, bias, bank.in_features, bank.out_features, gated)
 
 
-def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool) -> WeightBank:
+def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool) -> GroupedWeight:
     in_features, out_features = example.shape[1], example.shape[0] // (2 if gated else 1)
     outputs_per_panel = PANEL // 2 if gated else PANEL
     num_panels, num_groups = -(-out_features // outputs_per_panel), -(-in_features // GROUP)
@@ -29,10 +29,10 @@ def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype,
     step = (step_inputs, PANEL) if dtype is torch.float16 else (PANEL, step_inputs)
     data = arena.allocate((count, num_panels, num_groups * GROUP // step_inputs, *step), dtype)
     scales = arena.allocate((count, num_panels, num_groups, PANEL), torch.bfloat16) if dtype is torch.int8 else None
-    return WeightBank(data, scales, in_features, out_features, gated)
+    return GroupedWeight(data, scales, in_features, out_features, gated)
 
 
-def fill(bank: WeightBank, index: int, weight: Tensor) -> None:
+def fill(bank: GroupedWeight, index: int, weight: Tensor) -> None:
     data, dtype = by_output(bank.data[index]), bank.data.dtype
     chunk = max(1, _CHUNK_ELEMENTS // (PANEL * bank.in_features))
     for first in range(0, len(data), chunk):

@@ -11,13 +11,13 @@ from torch import Tensor
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
+    GroupedWeight,
     KvCache,
     KvShape,
     Latent,
     LinearWeight,
     Norm,
     Router,
-    WeightBank,
 )
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.kernels.triton import acceptance, attention, draws, experts, pointwise, rope
@@ -68,9 +68,9 @@ class TritonKernels(ReferenceKernels):
             return pointwise.finish_product(y, weight, None, self.dtype if weight.gated else torch.float32)
         return pointwise.finish_product(y, weight, residual.contiguous(), torch.float32)
 
-    def bank_linear(self, x: Tensor, bank: WeightBank, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         grouping = None if choices is None else self._grouping(choices, len(bank.data))
-        return experts.bank_linear(x.contiguous(), bank, grouping, self.dtype if bank.gated else torch.float32)
+        return experts.grouped_linear(x.contiguous(), bank, grouping, self.dtype if bank.gated else torch.float32)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return experts.route(logits.contiguous(), router)

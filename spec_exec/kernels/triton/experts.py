@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from spec_exec.kernels.interface import Router, WeightBank
+from spec_exec.kernels.interface import GroupedWeight, Router
 from spec_exec.kernels.triton.launch import block_of, blocks, find_tile, kernel, power_of_two, ragged_tiles
 from spec_exec.kernels.triton.pointwise import gated
 
@@ -26,7 +26,7 @@ class Grouping(NamedTuple):
         return cls(order, torch.searchsorted(chosen, torch.arange(count + 1, device=order.device)), choices.shape[1])
 
 
-def bank_linear(x: Tensor, bank: WeightBank, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
+def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
     count, inputs, outputs = len(bank.data), bank.in_features, bank.out_features
     order, starts, parts = grouping or (None, None, count)
     num_pairs, out = len(x) * parts, x.new_empty(len(x), parts * outputs, dtype=dtype)

@@ -10,7 +10,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
 from spec_exec.distributed.group import Group
 from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, Norm
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import RankSum, scaled
+from spec_exec.models.layers.parallel import AllReduce, scaled
 
 
 def kv_shape(spec: DecoderSpec, group: Group) -> KvShape:
@@ -26,7 +26,7 @@ def _rope_order(spec: DecoderSpec) -> Tensor:
     return features.view(-1, 2).T.flatten() if spec.rope_interleaved else features
 
 
-class Rope:
+class RotaryEmbedding:
     """Makes the cosines and sines that all layers of a pass share."""
 
     def __init__(self, kernels: Kernels, spec: DecoderSpec) -> None:
@@ -40,11 +40,11 @@ class QkvProjection:
     """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
-        dim, first_kv = spec.head_dim, load.group.share(spec.num_kv_heads).start
+        dim, first_kv = spec.head_dim, load.group.shard(spec.num_kv_heads).start
         kv_size, query_width = kv_shape(spec, load.group).num_heads * dim, dim * (1 + spec.is_gated)
         self.kernels, self.gemma, self.kv_size = load.kernels, spec.gemma, kv_size
         sizes = {f"{name}.q_proj": spec.num_heads * query_width} if queries else {}
-        shares = [scaled(load.group.share(spec.num_heads), query_width)] * queries
+        shares = [scaled(load.group.shard(spec.num_heads), query_width)] * queries
         for part in "k" if spec.gemma and spec.gemma.value_is_key else "kv":
             sizes[f"{name}.{part}_proj"] = spec.num_kv_heads * dim
             shares.append(slice(first_kv * dim, first_kv * dim + kv_size))
@@ -73,13 +73,15 @@ class Attention:
     def __init__(
         self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
     ) -> None:
-        query_size, share = spec.num_heads * spec.head_dim, scaled(load.group.share(spec.num_heads), spec.head_dim)
-        self.kernels, self.sum, inputs = load.kernels, RankSum(load.kernels, load.group), inputs or spec.hidden_size
+        query_size, share = spec.num_heads * spec.head_dim, scaled(load.group.shard(spec.num_heads), spec.head_dim)
+        self.kernels, self.sum, inputs = load.kernels, AllReduce(load.kernels, load.group), inputs or spec.hidden_size
         self.qkv, self.gate = QkvProjection(load, name, spec, inputs), None
         if spec.is_gated:
             gates = torch.arange(2 * query_size).view(-1, 2, spec.head_dim)[:, 1].flatten()[share]
             self.gate = load.linear({f"{name}.q_proj": 2 * query_size}, inputs, bias=spec.qkv_bias, order=gates)
-        self.output = load.closing_linear(f"{name}.o_proj", spec.hidden_size, query_size, share, bias=spec.output_bias)
+        self.output = load.row_parallel_linear(
+            f"{name}.o_proj", spec.hidden_size, query_size, share, bias=spec.output_bias
+        )
         self.scale = spec.attention_scale
         self.window = window
 
@@ -109,8 +111,8 @@ class LatentAttention:
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
         hidden, heads, plain, rank = spec.hidden_size, spec.num_heads, latent.plain_dim, latent.rank
         load, turned = replace(load, norm_eps=latent.norm_eps), _rope_order(spec)
-        self.kernels, self.scale, self.sum = load.kernels, spec.attention_scale, RankSum(load.kernels, load.group)
-        own, up_size = load.group.share(heads), plain + latent.value_dim
+        self.kernels, self.scale, self.sum = load.kernels, spec.attention_scale, AllReduce(load.kernels, load.group)
+        own, up_size = load.group.shard(heads), plain + latent.value_dim
 
         self.query_down = self.query_norm = None
         if latent.query_rank:
@@ -132,9 +134,9 @@ class LatentAttention:
         up = load.weights.read(f"{name}.kv_b_proj.weight", heads * up_size, rank, rows=scaled(own, up_size)).split(
             up_size
         )
-        self.key_up = load.kernels.pack_bank(len(up), lambda head: up[head][:plain].T, int8=load.int8)
-        self.value_up = load.kernels.pack_bank(len(up), lambda head: up[head][plain:], int8=load.int8)
-        self.output = load.closing_linear(
+        self.key_up = load.kernels.pack_grouped(len(up), lambda head: up[head][:plain].T, int8=load.int8)
+        self.value_up = load.kernels.pack_grouped(len(up), lambda head: up[head][plain:], int8=load.int8)
+        self.output = load.row_parallel_linear(
             f"{name}.o_proj", hidden, heads * latent.value_dim, scaled(own, latent.value_dim), bias=spec.output_bias
         )
 
@@ -143,14 +145,14 @@ class LatentAttention:
     ) -> Tensor:
         kernels, linear = self.kernels, self.kernels.linear
         query, query_norm = (linear(x, self.query_down, norm), self.query_norm) if self.query_down else (x, norm)
-        absorbed = kernels.bank_linear(linear(query, self.query_plain, query_norm), self.key_up)
+        absorbed = kernels.grouped_linear(linear(query, self.query_plain, query_norm), self.key_up)
         key = linear(x, self.key_latent, norm), linear(x, self.key_turned, norm)
         queries = kernels.cache_latent(
             (absorbed, linear(query, self.query_turned, query_norm)), key, self.key_norm, rotary, cache, layout
         )
         mixed = kernels.attention(queries, cache, layout, self.scale, None)
         return self.sum(
-            linear(kernels.bank_linear(mixed, self.value_up), self.output, residual=self.sum.once(residual))
+            linear(kernels.grouped_linear(mixed, self.value_up), self.output, residual=self.sum.once(residual))
         )
 
     def fill_cache(

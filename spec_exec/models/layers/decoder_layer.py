@@ -10,7 +10,7 @@ from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.layers.attention import Attention, LatentAttention
 from spec_exec.models.layers.gemma import GemmaAttention, GemmaMlp
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import RankSum
+from spec_exec.models.layers.parallel import AllReduce
 
 _FEATURE_UNIT = 64  # that share an int8 scale; ranks cut between such units
 
@@ -20,10 +20,10 @@ class Mlp:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
         size = size or spec.intermediate_size
-        halves, share = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, load.group.share(size, _FEATURE_UNIT)
-        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
+        halves, share = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, load.group.shard(size, _FEATURE_UNIT)
+        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
         self.gate_up = load.linear(halves, spec.hidden_size, bias=spec.mlp_bias, gated=True, shares=[share] * 2)
-        self.down = load.closing_linear(f"{name}.down_proj", spec.hidden_size, size, share, bias=spec.mlp_bias)
+        self.down = load.row_parallel_linear(f"{name}.down_proj", spec.hidden_size, size, share, bias=spec.mlp_bias)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         return self.sum(self.partial(x, norm, self.sum.once(x)))
@@ -37,7 +37,7 @@ class MixtureOfExperts:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, experts: ExpertSpec) -> None:
         hidden, size, count = spec.hidden_size, experts.size, experts.count
-        share, read = load.group.share(size, _FEATURE_UNIT), load.weights.read
+        share, read = load.group.shard(size, _FEATURE_UNIT), load.weights.read
 
         is_fused = f"{name}.experts.gate_up_proj" in load.weights  # all experts in one tensor, as Qwen3.5 may have them
 
@@ -53,13 +53,13 @@ class MixtureOfExperts:
                 return read(f"{name}.experts.down_proj", count, hidden, size)[index, :, share]
             return read(f"{name}.experts.{index}.down_proj.weight", hidden, size, columns=share)
 
-        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
+        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
         self.gate = load.unquantised.linear({f"{name}.gate": count}, hidden)
         self.router = experts.router
         if self.router.sigmoid:
             self.router = replace(self.router, bias=load.tensor(f"{name}.gate.e_score_correction_bias", count))
-        self.gate_up = load.kernels.pack_bank(count, gate_up, gated=True, int8=load.int8)
-        self.down = load.kernels.pack_bank(count, down, int8=load.int8)
+        self.gate_up = load.kernels.pack_grouped(count, gate_up, gated=True, int8=load.int8)
+        self.down = load.kernels.pack_grouped(count, down, int8=load.int8)
         shared = f"{name}.shared_expert" if spec.is_gated else f"{name}.shared_experts"
         self.shared = Mlp(load, shared, spec, experts.shared_size) if experts.shared_size else None
         self.shared_gate = load.unquantised.linear({f"{shared}_gate": 1}, hidden) if spec.is_gated else None
@@ -67,7 +67,7 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         kernels, normed = self.kernels, self.kernels.rms_norm(x, norm)
         choices, weights = kernels.route(kernels.linear(normed, self.gate), self.router)
-        outputs = kernels.bank_linear(kernels.bank_linear(normed, self.gate_up, choices), self.down, choices)
+        outputs = kernels.grouped_linear(kernels.grouped_linear(normed, self.gate_up, choices), self.down, choices)
         rest = self.sum.once(x)
         if self.shared and self.shared_gate:
             gated = self.shared.partial(x, norm, None) * kernels.linear(normed, self.shared_gate).sigmoid()

@@ -7,7 +7,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.layers.attention import Attention
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import RankSum
+from spec_exec.models.layers.parallel import AllReduce
 
 
 class GemmaAttention:
@@ -23,11 +23,11 @@ class GemmaAttention:
 
 class GemmaMlp:
     def __init__(self, load: WeightLoader, layer: str, spec: DecoderSpec) -> None:
-        hidden, size, share = spec.hidden_size, spec.intermediate_size, load.group.share(spec.intermediate_size)
+        hidden, size, share = spec.hidden_size, spec.intermediate_size, load.group.shard(spec.intermediate_size)
         halves = dict.fromkeys((f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), size)
-        self.kernels, self.sum = load.kernels, RankSum(load.kernels, load.group)
+        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
         self.gate_up = load.linear(halves, hidden, shares=[share] * 2)
-        self.down = load.closing_linear(f"{layer}.mlp.down_proj", hidden, size, share)
+        self.down = load.row_parallel_linear(f"{layer}.mlp.down_proj", hidden, size, share)
         self.output_norm = load.norm(f"{layer}.post_feedforward_layernorm", hidden)
         self.scalar = load.tensor(f"{layer}.layer_scalar", 1)
 

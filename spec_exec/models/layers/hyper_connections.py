@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec, ExpertSpec, StreamSpec
-from spec_exec.kernels import AttentionLayout, Norm, WeightBank
+from spec_exec.kernels import AttentionLayout, GroupedWeight, Norm
 from spec_exec.models.layers.loader import WeightLoader
 
 _ATTENDED_ROWS = 256  # whose windows are gathered at once
@@ -69,7 +69,7 @@ class WindowAttention:
         self.key, self.key_norm = load.linear({f"{name}.wkv": dim}, hidden), load.norm(f"{name}.kv_norm", dim)
         self.sinks = load.tensor(f"{name}.attn_sink", spec.num_heads)  # a score for each head that carries no value
         down = load.weights.read(f"{name}.wo_a.weight", groups * mixing.output_rank, size // groups).chunk(groups)
-        self.output_down = load.kernels.pack_bank(groups, down.__getitem__, int8=load.int8)
+        self.output_down = load.kernels.pack_grouped(groups, down.__getitem__, int8=load.int8)
         self.output_up = load.linear({f"{name}.wo_b": hidden}, groups * mixing.output_rank)
 
     def fill_cache(self, x: Tensor, norm: Norm, store: Tensor, layout: AttentionLayout, rotary: Tensor) -> None:
@@ -84,7 +84,7 @@ class WindowAttention:
         queries = _turn(F.rms_norm(queries.unflatten(1, (-1, dim)), (dim,), eps=norm.eps), window.rotary, 1)
         parts = (slice(first, first + _ATTENDED_ROWS) for first in range(0, len(x), _ATTENDED_ROWS))
         mixed = _turn(torch.cat([self._attend(queries[rows], window, rows) for rows in parts]), window.rotary, -1)
-        return kernels.linear(kernels.bank_linear(mixed.flatten(1), self.output_down), self.output_up)
+        return kernels.linear(kernels.grouped_linear(mixed.flatten(1), self.output_down), self.output_up)
 
     def _attend(self, queries: Tensor, window: Window, rows: slice) -> Tensor:
         layout, page_size = window.layout, window.store.shape[1]
@@ -101,11 +101,11 @@ class ClampedExperts:
     def __init__(self, load: WeightLoader, name: str, hidden: int, experts: ExpertSpec, limit: float) -> None:
         names = [*(f"{name}.experts.{index}" for index in range(experts.count)), f"{name}.shared_experts"]
 
-        def bank(parts: tuple[str, ...], *shape: int) -> WeightBank:
+        def bank(parts: tuple[str, ...], *shape: int) -> GroupedWeight:
             def read(index: int) -> Tensor:
                 return torch.cat([load.weights.read(f"{names[index]}.{part}.weight", *shape) for part in parts])
 
-            return load.kernels.pack_bank(len(names), read, int8=load.int8)
+            return load.kernels.pack_grouped(len(names), read, int8=load.int8)
 
         self.kernels, self.experts, self.limit = load.kernels, experts, limit
         self.gate = load.unquantised.linear({f"{name}.gate": experts.count}, hidden)
@@ -119,9 +119,9 @@ class ClampedExperts:
         choices = (scores + self.bias).topk(router.top_k).indices
         weights = F.normalize(scores.gather(1, choices), p=1, eps=1e-20) * router.scale
         choices, weights = F.pad(choices, (0, 1), value=self.experts.count), F.pad(weights, (0, 1), value=1.0)
-        gate, up = kernels.bank_linear(x, self.gate_up, choices).unflatten(1, (-1, 2, self.experts.size)).unbind(2)
+        gate, up = kernels.grouped_linear(x, self.gate_up, choices).unflatten(1, (-1, 2, self.experts.size)).unbind(2)
         inner = F.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
-        return kernels.mix(kernels.bank_linear(inner.flatten(1), self.down, choices), weights, None)
+        return kernels.mix(kernels.grouped_linear(inner.flatten(1), self.down, choices), weights, None)
 
 
 class StreamLayer:

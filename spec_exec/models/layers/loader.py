@@ -54,7 +54,9 @@ class WeightLoader:
         weight, rows = torch.cat(parts) if len(parts) > 1 else parts[0], ALL if order is None else order
         return self.kernels.pack(weight[rows], torch.cat(biases)[rows] if bias else None, gated=gated, int8=self.int8)
 
-    def closing_linear(self, name: str, outputs: int, inputs: int, share: slice, *, bias: bool = False) -> LinearWeight:
+    def row_parallel_linear(
+        self, name: str, outputs: int, inputs: int, share: slice, *, bias: bool = False
+    ) -> LinearWeight:
         """Takes this rank's share of the inputs, and so yields a partial sum. Only rank 0 adds the bias."""
         weight = self.weights.read(f"{name}.weight", outputs, inputs, columns=share)
         stored = self.weights.read_vector(f"{name}.bias", outputs) if bias else None

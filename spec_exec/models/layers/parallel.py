@@ -18,7 +18,7 @@ def scaled(share: slice, width: int) -> slice:
     return slice(share.start * width, share.stop * width)
 
 
-class RankSum:
+class AllReduce:
     """Closes a block: each rank yields a partial sum, and all get the total."""
 
     def __init__(self, kernels: Kernels, group: Group) -> None:
@@ -29,10 +29,10 @@ class RankSum:
         return None if self._group.rank else residual
 
     def __call__(self, partial: Tensor) -> Tensor:
-        return self._kernels.in_turn(self._group.all_reduce, partial) if self._group.size > 1 else partial
+        return self._kernels.host_call(self._group.all_reduce, partial) if self._group.size > 1 else partial
 
 
-class Table:
+class VocabParallelEmbedding:
     """An embedding, a head, or both. Each rank holds as many of its rows, and the last's are padded with zeros."""
 
     def __init__(self, rows: Tensor, size: int, kernels: Kernels, group: Group = ALONE, *, int8: bool = False) -> None:

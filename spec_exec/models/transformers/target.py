@@ -11,7 +11,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels import Kernels, KvCache
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.parallel import Table
+from spec_exec.models.layers.parallel import VocabParallelEmbedding
 from spec_exec.models.target import Forward, Target
 from spec_exec.models.transformers.decoder import Decoder, History
 from spec_exec.models.transformers.trials import Trials
@@ -27,7 +27,9 @@ class TransformersTarget(Target):
         self.vocab_size, self.hidden_size, self._spec, self._kernels = spec.vocab_size, spec.hidden_size, spec, kernels
         self._histories: dict[int, History] = {}  # by slot
         self._last_pass: list[tuple[History, slice]] = []
-        self._tables = WeakValueDictionary[tuple[object, bool], Table]()  # for as long as a drafter holds them
+        self._tables = WeakValueDictionary[
+            tuple[object, bool], VocabParallelEmbedding
+        ]()  # for as long as a drafter holds them
         try:
             with torch.inference_mode():
                 self._decoder = Decoder(model, spec.num_layers)
@@ -80,16 +82,16 @@ class TransformersTarget(Target):
         normed: Tensor = norm(hidden.to(self._decoder.device, self._kernels.dtype))
         return normed.to(hidden)
 
-    def lend_embedding(self) -> Table:
+    def lend_embedding(self) -> VocabParallelEmbedding:
         return self._table(self._decoder.model.get_input_embeddings(), int8=False)
 
-    def lend_head(self, int8: bool) -> Table:
+    def lend_head(self, int8: bool) -> VocabParallelEmbedding:
         return self._table(self._decoder.model.get_output_embeddings(), int8)
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         raise NotImplementedError("its plan refuses trees")
 
-    def _table(self, module: Any, int8: bool) -> Table:
+    def _table(self, module: Any, int8: bool) -> VocabParallelEmbedding:
         """A copy in the kernels' layout, made once for tied tables."""
         from accelerate.utils import align_module_device
 
@@ -97,5 +99,5 @@ class TransformersTarget(Target):
         if (table := self._tables.get(key)) is None:
             with align_module_device(module):
                 rows = module.weight.to(self._kernels.device)
-                table = self._tables[key] = Table(rows, self.vocab_size, self._kernels, int8=int8)
+                table = self._tables[key] = VocabParallelEmbedding(rows, self.vocab_size, self._kernels, int8=int8)
         return table

@@ -10,7 +10,7 @@ from spec_exec import CheckpointError, ConfigError, LlmArgs
 from spec_exec.checkpoints.drafters.config import DrafterConfig
 from spec_exec.checkpoints.drafters.speculators import flatten
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.executor.startup.resolved_config import Blueprint
+from spec_exec.executor.startup.resolved_config import ResolvedConfig
 from spec_exec.modes.registry import choose_mode
 
 from conformance import MTP, altered, pair, read_config, tree
@@ -23,7 +23,7 @@ AUX = "eagle_aux_hidden_state_layer_ids"
 
 def read(drafter, **options):
     target, args = Checkpoint(str(TARGET)), LlmArgs(model=TARGET, skip_tokenizer_init=True)
-    mode = Blueprint.draw(args, target, choose_mode({"speculative_model": drafter} | options, target)).mode
+    mode = ResolvedConfig.resolve(args, target, choose_mode({"speculative_model": drafter} | options, target)).mode
     return vars(mode.needs) | mode.describe()
 
 

@@ -5,10 +5,10 @@ import pytest
 
 from spec_exec import SamplingParams
 from spec_exec.executor.planner.calibration import Calibration
-from spec_exec.executor.planner.forecast import Market
+from spec_exec.executor.planner.forecast import CostContext
 from spec_exec.executor.planner.online_fit import OnlineFit
-from spec_exec.executor.requests.draft_record import Proposal, Source
-from spec_exec.executor.requests.request import Residence
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.request import Allocation
 
 from simulation import Machine, Simulation, boastful, honest
 
@@ -97,12 +97,12 @@ def test_the_counter_example_of_the_dspark_paper(rejection, share_of_a):
     """
     sim, emitted = Simulation(Machine()), 0
     sim.run(1, 1)  # past the drafter's trial
-    sim.planner._market, sim.planner._chance = Market(PapersPrices(), 1, 1, 0, ()), lambda *claim: claim[-1]
+    sim.planner._market, sim.planner._chance = CostContext(PapersPrices(), 1, 1, 0, ()), lambda *claim: claim[-1]
     request = sim.decodes[0].request
     request.drafts_shape_output, request.params = rejection, SamplingParams(temperature=1)
     for second_confidence, a_if_verified in (0.9, 1), (0, 1 - 0.3 / 0.5):  # after A, after B
-        proposal = Proposal(Source.DEVICE, [0, 0], [0.8, second_confidence], [0, 1])
-        request.residence = Residence(0, [], 0, 0, num_drafts=2, proposal=proposal)
+        proposal = DraftRecord(DraftSource.DEVICE, [0, 0], [0.8, second_confidence], [0, 1])
+        request.residence = Allocation(0, [], 0, 0, num_drafts=2, proposal=proposal)
         (rows,) = sim.planner.choose_rows([request], 0)
         emitted += 0.5 * (a_if_verified if rows else 0.7)
     assert emitted == pytest.approx(share_of_a)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from spec_exec.executor.runner.draft_budget import DraftLedger
+from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
 from spec_exec.executor.runner.inputs import StepInputs
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.models.batch import SlotState
@@ -24,7 +24,7 @@ def test_spare_rows_go_to_the_likeliest_drafts(parents, spare, expected):
     kernels, slots = ReferenceKernels(torch.float32, 1), torch.arange(3)
     state = SlotState(kernels, 3, 20, 4)
     state.max_len[:3] = 20
-    ledger = DraftLedger(kernels, state, max_drafts=3, is_planned=True)
+    ledger = DeviceDraftBudget(kernels, state, max_drafts=3, is_planned=True)
     claims = torch.tensor([[0.9, 0.9, 0.55], [0.6, 0.85, 0.9], [0.1, torch.nan, 1.0]])
     links = parents and torch.tensor([parents] * 3)
     ledger.record(slots, Drafts(slots.expand(3, 3), torch.tensor([3, 2, 3]), parents=links, confidences=claims))

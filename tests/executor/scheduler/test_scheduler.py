@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 from spec_exec import LlmArgs, SamplingParams
-from spec_exec.executor.requests.output_processor import Completion
+from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler.page_pool import PagePool
-from spec_exec.executor.scheduler.scheduler import Drafting, Scheduler
+from spec_exec.executor.scheduler.scheduler import DraftingSpec, Scheduler
 
 
 class Simulation:
@@ -16,7 +16,7 @@ class Simulation:
 
     def __init__(self, num_pages=100, draft_len=0, policy="MAX_UTILIZATION", queue="priority", **options):
         config = {"capacity_scheduler_policy": policy, "waiting_queue_policy": queue}
-        drafting = Drafting(draft_len, lambda _: draft_len, on_device=draft_len > 0, width=draft_len)
+        drafting = DraftingSpec(draft_len, lambda _: draft_len, on_device=draft_len > 0, width=draft_len)
         self.pool, self.ids = PagePool(num_pages, page_size=4, reuse=True), itertools.count()
         self.scheduler = Scheduler(LlmArgs(model="m", scheduler_config=config, **options), self.pool, drafting, id)
 
@@ -24,7 +24,7 @@ class Simulation:
         number, params = next(self.ids), SamplingParams()
         tokens = [1000 + number] * prompt if isinstance(prompt, int) else list(prompt)
         lengths = {"prompt_len": len(tokens), "max_len": len(tokens) + max_tokens, "max_draft_len": max_draft_len}
-        completion = Completion(params, max_tokens, frozenset(), None)
+        completion = OutputProcessor(params, max_tokens, frozenset(), None)
         request = Request(id=number, tokens=tokens, params=params, seed=0, completion=completion, **lengths, **fields)
         self.scheduler.add(request)
         return request

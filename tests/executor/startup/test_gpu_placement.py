@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spec_exec import ConfigError, ExecutorRequest, InsufficientMemoryError, SamplingParams
-from spec_exec.executor.runner.cuda_graphs import Graphs
+from spec_exec.executor.runner.cuda_graphs import CudaGraphs
 from spec_exec.executor.runner.step import Step
 from spec_exec.executor.startup import build_executor as loader
 from spec_exec.executor.startup.args import parse_args
@@ -159,7 +159,7 @@ def test_steps_that_leave_no_room_are_refused(shrinking, random_model):
         (ReferenceKernels, "pack", "the weights.*smaller model"),
         (Step, "__call__", "a step of the largest size. Lower max_num_tokens"),
         (ReferenceKernels, "allocate_kv", "the KV cache. Lower kv_cache_config.free_gpu_memory_fraction"),
-        (Graphs, "_capture", "CUDA graphs.*cuda_graph_config.max_batch_size"),
+        (CudaGraphs, "_capture", "CUDA graphs.*cuda_graph_config.max_batch_size"),
     ],
 )
 def test_running_out_of_memory_says_what_to_lower(gpu, monkeypatch, random_model, owner, name, remedy):
