@@ -17,7 +17,9 @@ from spec_exec.bench.workload import Item, Workload, from_file
 
 class BesideBusyProcess(Contender):
     def __init__(self, inner: Contender) -> None:
-        self.name, self.facts, self._inner = f"{inner.name}, beside a busy process", inner.facts, inner
+        self.name = f"{inner.name}, beside a busy process"
+        self.facts = inner.facts
+        self._inner = inner
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:

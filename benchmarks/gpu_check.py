@@ -61,8 +61,10 @@ def _wait_or_stop(tests: "subprocess.Popen[bytes]") -> bool:
 
 def goals(speed: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """For one request on an H100."""
-    alone, share = speed["batches"][0], speed["bandwidth_share"]
-    cost, idle = alone["round_cost"], max(alone[side]["idle_share"] for side in ("plain", "dspark"))
+    alone = speed["batches"][0]
+    share = speed["bandwidth_share"]
+    cost = alone["round_cost"]
+    idle = max(alone[side]["idle_share"] for side in ("plain", "dspark"))
     return {
         "bandwidth_share": {"value": share, "goal": "at least 0.7", "met": share >= 0.7},
         "round_cost": {"value": cost, "goal": "at most 1.35", "met": cost <= 1.35},
@@ -75,10 +77,12 @@ def main() -> None:
     parser.add_argument("report", type=Path)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a toy model; its speeds mean nothing")
     parser.add_argument("-k", default="", help="selects tests, as in pytest")
-    args, started = parser.parse_args(), time.perf_counter()
+    args = parser.parse_args()
+    started = time.perf_counter()
     if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("torch finds no GPU. To rehearse on the CPU: make gpu-check REHEARSE=1")
-    device, versions = "cpu" if args.rehearse else "cuda", {"python": platform.python_version()}
+    device = "cpu" if args.rehearse else "cuda"
+    versions = {"python": platform.python_version()}
     report: dict[str, Any] = {
         "format_version": 1,
         "rehearsal": args.rehearse,

@@ -45,7 +45,8 @@ def measure(sizes: Sizes, device: str, context: int, num_steps: int, turns: int,
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     untied = 0 if sizes.tied else sizes.vocab * sizes.hidden  # an embedding is looked up, not streamed
-    streamed, alone = 2 * (model.num_parameters() - untied), report["batches"][0]
+    streamed = 2 * (model.num_parameters() - untied)
+    alone = report["batches"][0]
     report["transformers_step_ms"] = _transformers_step_ms(model, prompts[0], num_steps)
     report["read_bytes_per_second"] = bandwidth = _bandwidth(device, min(4 << 30, 64 * streamed))
     report["bandwidth_share"] = streamed / (alone["plain"]["step_ms"] / 1000) / bandwidth
@@ -86,7 +87,8 @@ def _transformers_step_ms(model: Any, prompt: list[int], num_steps: int) -> floa
     """`generate` with its defaults, less the time to its first token."""
 
     def seconds(count: int) -> float:
-        started, tokens = time.perf_counter(), torch.tensor([prompt], device=model.device)
+        started = time.perf_counter()
+        tokens = torch.tensor([prompt], device=model.device)
         model.generate(tokens, max_new_tokens=count, min_new_tokens=count, do_sample=False).tolist()
         return time.perf_counter() - started
 
@@ -96,7 +98,8 @@ def _transformers_step_ms(model: Any, prompt: list[int], num_steps: int) -> floa
 
 def _bandwidth(device: str, size: int) -> float:
     """The better of a sum, and of a copy counted as read and written."""
-    halves, best = torch.rand(2, size // 8, device=device), 0.0
+    halves = torch.rand(2, size // 8, device=device)
+    best = 0.0
     moves: list[Callable[[], object]] = [halves.sum, lambda: halves[0].copy_(halves[1])]
     for move in moves * 2:
         halves[0, 0].item()

@@ -20,7 +20,10 @@ from spec_exec import LLM, SamplingParams
 from spec_exec.executor.loop import Loop
 from spec_exec.kernels.cpu.library import Program, Runtime
 
-BATCH, STEPS, TURNS, VOCAB = 4, 20, 9, 512
+BATCH = 4
+STEPS = 20
+TURNS = 9
+VOCAB = 512
 
 
 class Load(NamedTuple):
@@ -28,14 +31,17 @@ class Load(NamedTuple):
     context: int
 
 
-BASE, LOADS = Load(100, 800), [Load(100, 800), Load(1000, 800), Load(100, 8000)]
+BASE = Load(100, 800)
+LOADS = [Load(100, 800), Load(1000, 800), Load(100, 8000)]
 
 
 class HostClock:
     """Times the steps that decode a full batch while the whole queue is waiting."""
 
     def __init__(self) -> None:
-        self.waiting, self.seconds, self.has_enough = -1, list[float](), threading.Event()
+        self.waiting = -1
+        self.seconds = list[float]()
+        self.has_enough = threading.Event()
         self._in_kernels = 0.0
 
     def around_kernels(self, run: Callable[[Runtime, Program], None]) -> Callable[[Runtime, Program], None]:
@@ -50,7 +56,8 @@ class HostClock:
         def timed(loop: Loop) -> None:
             counts = loop.status().num_waiting == self.waiting and not self.has_enough.is_set()
             counts &= not any(request.running.is_prefilling for request in loop._scheduler.running)
-            self._in_kernels, started = 0.0, time.perf_counter()
+            self._in_kernels = 0.0
+            started = time.perf_counter()
             step(loop)
             if counts:
                 self.seconds.append(time.perf_counter() - started - self._in_kernels)
@@ -61,7 +68,8 @@ class HostClock:
 
 
 def host_seconds(llm: LLM, clock: HostClock, load: Load) -> float:
-    clock.waiting, clock.seconds = load.waiting, []
+    clock.waiting = load.waiting
+    clock.seconds = []
     clock.has_enough.clear()
     params = SamplingParams(max_tokens=None, ignore_eos=True, temperature=1, seed=0)
     prompts = [random.Random(seed).choices(range(VOCAB), k=load.context) for seed in range(BATCH)]

@@ -32,7 +32,8 @@ def main() -> None:
     parser.add_argument("--num-prompts", type=int, default=12)
     args = parser.parse_args()
 
-    agreements, divergences = [], []
+    agreements = []
+    divergences = []
     with LLM(args.model, device="cpu") as exact, LLM(args.model, device="cpu", quantization="int8") as quantised:
         for item in from_file(args.prompts, args.num_prompts, None, raw=False).items:
             chat = exact.chat_prompt([{"role": "user", "content": item.prompt}])
@@ -41,7 +42,8 @@ def main() -> None:
             _, q = read_along(quantised, prompt, answer)
             agreements.append(p.argmax(1) == q.argmax(1))
             divergences.append((p.exp() * (p - q)).sum(1))
-    agreement, divergence = torch.cat(agreements).double(), torch.cat(divergences)
+    agreement = torch.cat(agreements).double()
+    divergence = torch.cat(divergences)
     print(f"{len(agreement)} positions; top-1 agreement {agreement.mean():.1%}")
     print(f"KL(16-bit || int8): mean {divergence.mean():.4f} nats, 99th percentile {divergence.quantile(0.99):.4f}")
 

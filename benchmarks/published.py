@@ -13,7 +13,8 @@ from pathlib import Path
 
 from spec_exec import LLM, SamplingParams, SpecExecError
 
-MODEL, DRAFT = "Qwen/Qwen3-4B", "deepseek-ai/dspark_qwen3_4b_block7"
+MODEL = "Qwen/Qwen3-4B"
+DRAFT = "deepseek-ai/dspark_qwen3_4b_block7"
 PAPER = {"maths": 6.11, "code": 5.38, "chat": 3.64}
 PROMPTS = {
     "maths": [

@@ -23,7 +23,8 @@ class Sizes(NamedTuple):
     taps: tuple[int, ...] = (1, 9, 17, 25, 33)
 
 
-QWEN3_4B, QWEN3_8B = Sizes(2560, 9728, tied=True), Sizes(4096, 12288, tied=False)
+QWEN3_4B = Sizes(2560, 9728, tied=True)
+QWEN3_8B = Sizes(4096, 12288, tied=False)
 TOY = Sizes(
     64, 96, False, layers=2, vocab=500, heads=4, kv_heads=2, head_dim=16, draft_layers=1, markov_rank=8, taps=(0,)
 )
@@ -31,7 +32,9 @@ TOY = Sizes(
 
 def write_pair(folder: Path, sizes: Sizes) -> tuple[Path, Path]:
     """The target's folder, and the drafter's."""
-    hidden, rank, table = sizes.hidden, sizes.markov_rank, (sizes.vocab, sizes.hidden)
+    hidden = sizes.hidden
+    rank = sizes.markov_rank
+    table = (sizes.vocab, sizes.hidden)
     target = {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
@@ -70,7 +73,9 @@ def write_pair(folder: Path, sizes: Sizes) -> tuple[Path, Path]:
 
 
 def _layer(sizes: Sizes) -> Shapes:
-    hidden, queries, keys = sizes.hidden, sizes.heads * sizes.head_dim, sizes.kv_heads * sizes.head_dim
+    hidden = sizes.hidden
+    queries = sizes.heads * sizes.head_dim
+    keys = sizes.kv_heads * sizes.head_dim
     return {
         "self_attn.q_proj": (queries, hidden),
         "self_attn.o_proj": (hidden, queries),
@@ -84,10 +89,8 @@ def _layer(sizes: Sizes) -> Shapes:
 
 def _write(folder: Path, config: dict[str, Any], ends: Shapes, layer: Shapes) -> Path:
     """All layers are alike, and the file holds them once. Loading gives each its own memory."""
-    tensors, shared = (
-        {f"{name}.weight": _random(shape) for name, shape in ends.items()},
-        {name: _random(shape) for name, shape in layer.items()},
-    )
+    tensors = {f"{name}.weight": _random(shape) for name, shape in ends.items()}
+    shared = {name: _random(shape) for name, shape in layer.items()}
     for index in range(config["num_hidden_layers"]):
         tensors |= {f"layers.{index}.{name}.weight": tensor for name, tensor in shared.items()}
     folder.mkdir()

@@ -45,7 +45,9 @@ def main() -> None:
         speculative = LLM(target, speculative_config={"speculative_model": drafter, "adaptive": False}, **options)
         plain = LLM(target, **options)
 
-    prompt, steps, rounds = torch.randint(QWEN3_4B.vocab, (args.context,)).tolist(), [], []
+    prompt = torch.randint(QWEN3_4B.vocab, (args.context,)).tolist()
+    steps = []
+    rounds = []
     for _ in range(args.turns):
         steps.append(statistics.mean(time_steps(plain, prompt, rows=1)))
         rounds.append(statistics.mean(time_steps(speculative, prompt, rows=8)))

@@ -124,10 +124,13 @@ def over_http(client: openai.OpenAI, text: str, max_tokens: int, **fields: Any) 
 
 
 def overhead() -> None:
-    model, direct, served = f"{MODELS}-360M-Instruct", [], []
+    model = f"{MODELS}-360M-Instruct"
+    direct = []
+    served = []
     with LLM(model, kv_cache_config={"enable_block_reuse": False}) as llm, serve(model) as client:
         for text in QUESTIONS * 6:
-            started, prompt = time.perf_counter(), llm.chat_prompt([{"role": "user", "content": text}])
+            started = time.perf_counter()
+            prompt = llm.chat_prompt([{"role": "user", "content": text}])
             updates = llm.generate_async(prompt, SamplingParams(max_tokens=64), streaming=True)
             direct.append(timed(started, ((each.outputs[0].text_diff, each.outputs[0].length) for each in updates)))
             served.append(over_http(client, text, 64))
@@ -137,7 +140,8 @@ def overhead() -> None:
 
 
 def prediction() -> None:
-    plain, predicted = [], []
+    plain = []
+    predicted = []
     with serve(f"{MODELS}-1.7B-Instruct") as client:
         for _ in range(2):
             plain.append(over_http(client, EDIT, 400))

@@ -19,7 +19,8 @@ from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LEN, DEFAULT_PLANNED_LEN = 5, 11
+DEFAULT_DRAFT_LEN = 5
+DEFAULT_PLANNED_LEN = 11
 
 
 class LanguageModelMode(NeuralMode):
@@ -43,7 +44,9 @@ class LanguageModelMode(NeuralMode):
         return CausalLM(self.route.checkpoint, self.spec, self.setup.kernels, self.group, int8=self.int8)
 
     def _check_tokens(self) -> None:
-        drafter, target, tokenizer = self.route.checkpoint, self.setup.checkpoint, self.setup.tokenizer
+        drafter = self.route.checkpoint
+        target = self.setup.checkpoint
+        tokenizer = self.setup.tokenizer
         if tokenizer is None and has_tokenizer(target):
             tokenizer = load_tokenizer(target.name, target.revision)
         if tokenizer is not None and has_tokenizer(drafter):

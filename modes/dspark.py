@@ -40,7 +40,9 @@ class DFlashMode(NeuralMode):
                 f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} makes at most "
                 f"{block.gamma} drafts ({reason}). Leave it out; `spec-exec inspect --probe` checks the layout."
             )
-        spec, size, self._rotates = block.layers, block.layers.hidden_size, config.quarot is not None
+        spec = block.layers
+        size = block.layers.hidden_size
+        self._rotates = config.quarot is not None
         if self._rotates and block.names != BlockNames():
             raise ConfigError("speculative_config.quarot needs a dense drafter with an fc. Remove it.")
         if self._rotates:
@@ -64,7 +66,9 @@ class DFlashMode(NeuralMode):
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "BlockDrafter":
-        block, load, rotation = self._block, self.open_weights(self._block.layers), None
+        block = self._block
+        load = self.open_weights(self._block.layers)
+        rotation = None
         if self._rotates:
             quarot.check_own_tensors(load.weights.name, load.weights)
             rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
@@ -88,7 +92,8 @@ class DFlashMode(NeuralMode):
         }
 
     def alternatives(self) -> list[dict[str, Any]]:
-        block, shifts = self._block, [{"target_layer_ids": ids} for ids in self.neighbouring_layer_ids()]
+        block = self._block
+        shifts = [{"target_layer_ids": ids} for ids in self.neighbouring_layer_ids()]
         flip: dict[str, Any] = {"sample_from_anchor": not block.anchor_first}
         return [flip, *shifts, *(flip | shift for shift in shifts)]
 
@@ -108,7 +113,9 @@ class BlockDrafter(Drafter[None]):
         sampler: SpecSampler,
         mask: Tensor | None,
     ) -> None:
-        self.block, self.sampler, device = block, sampler, load.kernels.device
+        self.block = block
+        self.sampler = sampler
+        device = load.kernels.device
         self.backbone = backbone
         self.vocabulary = DraftVocabulary(load, target, block.layers, block.draft_vocab_size)
         self.markov = MarkovHead(load, block) if block.markov_rank else None
@@ -121,14 +128,19 @@ class BlockDrafter(Drafter[None]):
         self.backbone.cache_context(batch)
 
     def propose(self, batch: DraftBatch, ingested: None) -> Drafts:
-        slots, previous, first = batch.sequences.slots, batch.anchor_tokens(), int(not self.block.anchor_first)
+        slots = batch.sequences.slots
+        previous = batch.anchor_tokens()
+        first = int(not self.block.anchor_first)
         embedded = torch.cat([self.vocabulary.embed(previous)[:, None], self.masks.expand(len(slots), -1, -1)], dim=1)
         by_slot, for_confidence = (states.transpose(0, 1) for states in self.backbone.run_block(batch, embedded))
         depths = slice(first, first + batch.draft_len)
         hidden = by_slot[depths].contiguous()  # [depths, requests, hidden]
         base_logits = self.vocabulary.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)
 
-        markov, state, draws, looked_up = self.markov, None, [], []
+        markov = self.markov
+        state = None
+        draws = []
+        looked_up = []
         if markov and first:  # in training, the recurrence also stepped on the slot that drafts nothing
             _, state = markov.step(by_slot[0], markov.look_up(previous), state)
         for index, logits in enumerate(base_logits):

@@ -40,7 +40,8 @@ class Eagle3Mode(NeuralMode):
         self._eagle = eagle = read_eagle_spec(self.route, config, setup.spec)
         quarot.warn_if_rotated(setup.checkpoint, "speculative_config.quarot converts only DSpark and DFlash drafters.")
         self._ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
-        spec, size = eagle.layers, eagle.layers.hidden_size
+        spec = eagle.layers
+        size = eagle.layers.hidden_size
         if config.eagle_choices:
             self._shape = _static_tree(config, config.eagle_choices)
         else:
@@ -104,13 +105,14 @@ class Eagle3Drafter(AutoregressiveDrafter):
 
     def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
-        spec, size, tap_size, count = eagle.layers, eagle.layers.hidden_size, eagle.target_hidden_size, len(eagle.taps)
-        self.kernels, self.eagle, self.target, self.rope = (
-            load.kernels,
-            eagle,
-            target,
-            RotaryEmbedding(load.kernels, spec),
-        )
+        spec = eagle.layers
+        size = eagle.layers.hidden_size
+        tap_size = eagle.target_hidden_size
+        count = len(eagle.taps)
+        self.kernels = load.kernels
+        self.eagle = eagle
+        self.target = target
+        self.rope = RotaryEmbedding(load.kernels, spec)
         self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
         self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
         self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
@@ -131,8 +133,11 @@ class Eagle3Drafter(AutoregressiveDrafter):
         return self.vocabulary.widen(self.vocabulary.logits(hidden, norm))
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        kernels, layout, first = self.kernels, rows.layout, self.first
-        rotary, normed = self.rope(layout), kernels.rms_norm(hidden, self.feature_norm)
+        kernels = self.kernels
+        layout = rows.layout
+        first = self.first
+        rotary = self.rope(layout)
+        normed = kernels.rms_norm(hidden, self.feature_norm)
         joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), first.attention_norm), normed], dim=1)
         residual = normed if self.eagle.norm_before_residual else hidden
         x = first.mlp(first.attention(joined, None, residual, rotary, batch.caches[0], layout), first.mlp_norm)

@@ -41,7 +41,8 @@ class MTPMode(NeuralMode):
                 f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
                 f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
             )
-        num_stages, self._num_loaded = shape.depth if self._is_vanilla else 1, min(shape.depth, self._num_modules)
+        num_stages = shape.depth if self._is_vanilla else 1
+        self._num_loaded = min(shape.depth, self._num_modules)
         per_module = spec.layer_parameters(spec.num_layers) + spec.hidden_size * (
             2 * spec.hidden_size + spec.vocab_size
         )

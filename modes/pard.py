@@ -41,11 +41,14 @@ class ParallelDrafter(Drafter[Tensor]):
     """The masks' KV is dropped, so accepted drafts are read again in the next step."""
 
     def __init__(self, model: CausalLM, mask_token: int, sampler: SpecSampler) -> None:
-        self.model, self.mask_token, self.sampler = model, mask_token, sampler
+        self.model = model
+        self.mask_token = mask_token
+        self.sampler = sampler
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         """Runs the masks too. Returns `[depths * requests, hidden]`: the states at the anchor and at each mask."""
-        sequences, unseen = batch.sequences, batch.end - batch.start
+        sequences = batch.sequences
+        unseen = batch.end - batch.start
         num_rows = len(batch.rows.tokens) + len(unseen) * max(0, batch.draft_len - 1)
         rows = Ragged.of(unseen + (batch.draft_lens - 1).clamp(min=0), num_rows)
         positions = batch.start[rows.sequence] + rows.offset
@@ -55,7 +58,8 @@ class ParallelDrafter(Drafter[Tensor]):
         return hidden[rows.last_rows(unseen + torch.arange(batch.draft_len, device=unseen.device)[:, None]).flatten()]
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
-        slots, by_depth = batch.sequences.slots, self.model.logits(ingested).chunk(batch.draft_len)
+        slots = batch.sequences.slots
+        by_depth = self.model.logits(ingested).chunk(batch.draft_len)
         draws = [
             self.sampler.draw_drafts(logits, slots, batch.anchors + depth) for depth, logits in enumerate(by_depth, 1)
         ]

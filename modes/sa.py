@@ -12,7 +12,8 @@ from spec_exec.modes.interface import HostDrafter, Mode, ModeNeeds, ModeSetup, c
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LEN, DEFAULT_PLANNED_LEN = 4, 15
+DEFAULT_DRAFT_LEN = 4
+DEFAULT_PLANNED_LEN = 15
 MIN_DEFAULT_POOL_SIZE = 64
 
 
@@ -46,7 +47,8 @@ class NGramMode(SAMode):
     def __init__(self, config: NGramDecodingConfig, setup: ModeSetup) -> None:
         if not (config.is_keep_all and config.is_use_oldest):
             logger.warning("NGram is served by SA, which acts as if is_keep_all and is_use_oldest were true.")
-        size, pooled = config.max_matching_ngram_size, config.is_public_pool
+        size = config.max_matching_ngram_size
+        pooled = config.is_public_pool
         as_sa = SADecodingConfig(
             **config.model_dump(include=set(DecodingBaseConfig.model_fields)),
             max_matching_ngram_size=min(size, MAX_POOL_MATCH) if pooled else size,
@@ -59,7 +61,8 @@ class SuffixDrafter(HostDrafter):
     """One automaton per request. With a pool, a request also searches the others that share its `cache_salt`."""
 
     def __init__(self, max_match: int | None, pool_size: int, min_match: int = 1) -> None:
-        self._min_match, self._max_match = min_match, max_match
+        self._min_match = min_match
+        self._max_match = max_match
         self._pool_size = pool_size  # running and finished requests together; 0 for no pool
         self._texts: dict[int, tuple[SuffixAutomaton, str | None]] = {}
         self._finished: deque[int] = deque()
@@ -83,7 +86,8 @@ class SuffixDrafter(HostDrafter):
     def _best_match(self, request_id: int, draft_len: int) -> tuple[int, list[int]]:
         """Prefers the longer match, then the request's own text, then the longer continuation."""
         own, salt = self._texts[request_id]
-        match_len, draft = own.match_len, own.continuation(draft_len)
+        match_len = own.match_len
+        draft = own.continuation(draft_len)
         if not self._pool_size:
             return match_len, draft
         limit = min(self._max_match or MAX_POOL_MATCH, len(own.text))
@@ -94,7 +98,8 @@ class SuffixDrafter(HostDrafter):
             if match_len > own.match_len and len(draft) < draft_len:
                 draft = max(draft, other.following(own.text[-match_len:], draft_len), key=len)
             while match_len < limit and (longer := other.following(own.text[-match_len - 1 :], draft_len)):
-                match_len, draft = match_len + 1, longer
+                match_len = match_len + 1
+                draft = longer
         return match_len, draft
 
     def finish(self, request_id: int) -> None:

@@ -34,8 +34,11 @@ class Grammar:
         preamble: Preamble | None,
     ) -> None:
         """`eos_ids` are the model's, and `end_ids` those that may end this request."""
-        self._initial, self._vocab_size, self._preamble = matcher, vocab_size, preamble
-        self._eos_ids, self._end_ids = {*eos_ids}, [*end_ids]
+        self._initial = matcher
+        self._vocab_size = vocab_size
+        self._preamble = preamble
+        self._eos_ids = {*eos_ids}
+        self._end_ids = [*end_ids]
         self._matcher: LLMatcher | None = None  # made on first use, so that a waiting request holds none
         self._output: list[int] = []
         self._start = 0 if preamble is None else None  # of the guided part of the output, once it is committed
@@ -43,7 +46,8 @@ class Grammar:
     def commit(self, tokens: Sequence[int]) -> None:
         if self._start is None:
             self._start = self._find_start(tokens)
-        known, self._output = len(self._output), [*self._output, *tokens]
+        known = len(self._output)
+        self._output = [*self._output, *tokens]
         if self._matcher is not None and self._start is not None:
             self._matcher.consume_tokens(self._text_of(self._output[max(known, self._start) :]))
 
@@ -60,7 +64,8 @@ class Grammar:
             matcher.consume_tokens(self._text_of(self._output[start:]))
         tried = self._text_of(drafts[max(0, (start or 0) - len(self._output)) :])
         matcher.consume_tokens(tried)
-        allowed, may_end = matcher.compute_logit_bias(), matcher.is_accepting()
+        allowed = matcher.compute_logit_bias()
+        may_end = matcher.is_accepting()
         if matcher.is_error():  # for good, though perhaps only on account of a draft
             self._matcher = None
             raise ConfigError(

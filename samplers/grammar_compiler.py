@@ -26,7 +26,8 @@ class GrammarCompiler:
     """Any thread may call it. The vocabulary is indexed when the first grammar comes."""
 
     def __init__(self, tokenizer: "Tokenizer | None", vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._eos_ids = sorted(token for token in eos_ids if 0 <= token < vocab_size)
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
@@ -81,7 +82,9 @@ class _SpeltOut:
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
         self.tokens = [token_bytes(tokenizer, token) for token in range(size)] + [bytes([byte]) for byte in range(256)]
-        self.eos_token_id, self.bos_token_id, self.special_token_ids = eos_id, None, tokenizer.all_special_ids
+        self.eos_token_id = eos_id
+        self.bos_token_id = None
+        self.special_token_ids = tokenizer.all_special_ids
         self._ids = {spelling: token for token, spelling in reversed([*enumerate(self.tokens)])}
         self._longest = max(map(len, self.tokens))
 
@@ -98,7 +101,8 @@ class _SpeltOut:
 
 def lark_literal(text: str, tokenizer: Tokenizer) -> str:
     """Added tokens, such as `<tool_call>`, match only by id."""
-    added, parts = tokenizer.get_added_vocab(), []
+    added = tokenizer.get_added_vocab()
+    parts = []
     for piece in filter(None, re.split("(<[^<>]+>)", text)):
         parts.append(f"<[{added[piece]}]>" if piece in added else json.dumps(piece, ensure_ascii=False))
     return " ".join(parts)
@@ -128,7 +132,9 @@ def lark_tagged(begin: str, schema: dict[str, Any], end: str, tokenizer: Tokeniz
 def _structural_tags(given: dict[str, Any] | str, tokenizer: Tokenizer) -> str:
     """Free text, in which each trigger must go on as one of the structures that begin with it."""
     tags = json.loads(given) if isinstance(given, str) else given
-    structures, rules, branches = tags.get("structures"), [], []
+    structures = tags.get("structures")
+    rules = []
+    branches = []
     if not (
         structures and tags.get("triggers") and all({"begin", "schema", "end"} <= tag.keys() for tag in structures)
     ):

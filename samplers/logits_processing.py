@@ -25,7 +25,8 @@ class EditTables:
 
     @classmethod
     def of(cls, params: SamplingParams, bad_words: Collection[Sequence[int]]) -> Self:
-        endings, bias = defaultdict[tuple[int, ...], list[int]](list), params.logit_bias or {}
+        endings = defaultdict[tuple[int, ...], list[int]](list)
+        bias = params.logit_bias or {}
         for *start, last in bad_words:
             endings[tuple(start)].append(last)
         return cls(
@@ -58,9 +59,13 @@ class LogitEditor:
         stop_ids: Collection[int],
         grammar: Grammar | None,
     ) -> None:
-        self._request_id, self._params, self._grammar = request_id, params, grammar
-        self._text, self._prompt_len = torch.tensor(prompt), len(prompt)
-        self._tables, self._stop_ids = tables, _ids(stop_ids)
+        self._request_id = request_id
+        self._params = params
+        self._grammar = grammar
+        self._text = torch.tensor(prompt)
+        self._prompt_len = len(prompt)
+        self._tables = tables
+        self._stop_ids = _ids(stop_ids)
 
     def catch_up(self, tokens: Sequence[int]) -> None:
         """`tokens` is the prompt and the output so far."""

@@ -18,7 +18,8 @@ def draw_by_rejection(
     makes a plain draw. See Leviathan et al. (2023) and Chen et al. (2023).
     """
     probs = scores.softmax(-1)
-    p, q = probs.gather(1, drafts[:, None])[:, 0], draft_probs.gather(1, drafts[:, None])[:, 0]
+    p = probs.gather(1, drafts[:, None])[:, 0]
+    q = draft_probs.gather(1, drafts[:, None])[:, 0]
     has_draft = q > 0
     accepted = has_draft & (p > kernels.uniform(seeds, offsets) * q)
 

@@ -110,11 +110,15 @@ class SpecSampler:
         if not 0 <= args.max_draft_len <= args.max_total_draft_tokens or args.max_seq_len >= noise.DRAFT_STREAM:
             raise ConfigError(f"{args} needs 0 <= max_draft_len <= max_total_draft_tokens and max_seq_len < 2**30.")
         self.args = args
-        self.wire_width, self.accepted_width = args.wire_width, args.accepted_width
-        self._kernels, self._vocab_size, self._relaxed = kernels, vocab_size, relaxed
+        self.wire_width = args.wire_width
+        self.accepted_width = args.accepted_width
+        self._kernels = kernels
+        self._vocab_size = vocab_size
+        self._relaxed = relaxed
         self._with_confidences = with_confidences
 
-        self.padding_slot, num_slots = args.max_num_sequences, args.max_num_sequences + 1
+        self.padding_slot = args.max_num_sequences
+        num_slots = args.max_num_sequences + 1
         self._temperature, self._top_p, self._min_p = (kernels.zeros((num_slots,), torch.float32) for _ in range(3))
         self._top_k, self._seeds = (kernels.zeros((num_slots,), torch.int64) for _ in range(2))
         self._has_draft_probs, self._is_thinking = (kernels.zeros((num_slots,), torch.bool) for _ in range(2))
@@ -169,14 +173,18 @@ class SpecSampler:
 
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
         """Judges the drafts against `logits`, which is `[rows, vocab]`."""
-        rows, drafts, tree = verification.rows, verification.drafts, verification.tree
+        rows = verification.rows
+        drafts = verification.drafts
+        tree = verification.tree
         tokens = rows.by_sequence(self._draw(logits, verification), drafts.shape[1] + 1)
         width = max(self.accepted_width, verification.max_predicted + 1)
         if tree is None:
-            path, matches = None, self._kernels.count_matches(drafts, tokens, rows.lengths - 1)
+            path = None
+            matches = self._kernels.count_matches(drafts, tokens, rows.lengths - 1)
         else:
             path, matches = self._kernels.walk_tree(tree.parents, drafts, tokens, rows.lengths - 1)
-            tokens, path = tokens.gather(1, path), path[:, :width]
+            tokens = tokens.gather(1, path)
+            path = path[:, :width]
         counts = (matches + 1) * (rows.lengths > 0)
         if self._relaxed is not None:
             slots = verification.slots
@@ -198,13 +206,13 @@ class SpecSampler:
 
     def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
         """Drafts the token at each of `positions`. Every mode draws through this, and so from the right stream."""
-        logits, filters, rejection = (
-            self._as_wide_as_target(logits),
-            self._filters(slots),
-            self._draft_probs is not None,
-        )
+        logits = self._as_wide_as_target(logits)
+        filters = self._filters(slots)
+        rejection = self._draft_probs is not None
         scores = self._kernels.filter_logits(logits, filters)
-        seeds, offsets, confidences = self._seeds[slots], noise.draft_offsets(positions, rejection), None
+        seeds = self._seeds[slots]
+        offsets = noise.draft_offsets(positions, rejection)
+        confidences = None
         tokens = self._kernels.gumbel_argmax(scores, seeds, offsets)
         if self._with_confidences:  # under rejection sampling, they may not depend on the draw
             scales = torch.zeros_like(filters.temperature) if rejection else filters.temperature
@@ -239,9 +247,11 @@ class SpecSampler:
 
     def _draw(self, logits: Tensor, verification: Verification) -> Tensor:
         """Each row's token. A tree's drafts were picked by rank, not drawn, so only exact matching applies to them."""
-        rows, tree = verification.rows, verification.tree
+        rows = verification.rows
+        tree = verification.tree
         slots = verification.slots[rows.sequence]
-        scores, seeds = self._filter(logits, slots), self._seeds[slots]
+        scores = self._filter(logits, slots)
+        seeds = self._seeds[slots]
         depths = rows.offset if tree is None else tree.depths[rows.sequence, rows.offset]
         offsets = noise.target_offsets(verification.anchors[rows.sequence] + depths + 1)
         if tree is not None or (self._draft_probs is None and self._relaxed is None):

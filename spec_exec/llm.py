@@ -161,7 +161,9 @@ class LLM:
     ) -> list[RequestOutput]:
         given = {"sampling_params": params, "cache_salt": salts, "priority": priorities}
         columns = [_one_each(name, value, len(batch)) for name, value in given.items()]
-        outputs, requests, listeners = [], [], []
+        outputs = []
+        requests = []
+        listeners = []
         for index, (prompt, own, salt, priority) in enumerate(zip(batch, *columns, strict=True)):
             with naming_item("Prompt", index, len(batch)):
                 sampling = SamplingParams() if own is None else SamplingParams.coerce(own)

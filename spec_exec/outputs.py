@@ -62,7 +62,9 @@ class RequestOutput:
     def __init__(
         self, prompt: str | None, prompt_token_ids: list[int], params: SamplingParams, streaming: bool
     ) -> None:
-        num_samples, self._num_kept, self._keeps_metrics = params.num_samples, params.n, params.return_perf_metrics
+        num_samples = params.num_samples
+        self._num_kept = params.n
+        self._keeps_metrics = params.return_perf_metrics
         self.request_id = 0
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
@@ -71,7 +73,8 @@ class RequestOutput:
         self.cached_tokens = 0
 
         self._streaming = streaming
-        self._steps, self._num_tokens = [0] * num_samples, 0
+        self._steps = [0] * num_samples
+        self._num_tokens = 0
         self._error: Exception | None = None
         self._aborted = False
         self._cancel: Callable[[], None] | None = None  # also keeps the `LLM` alive while the request runs
@@ -170,7 +173,9 @@ class RequestOutput:
             responses = [self._unread.popleft() for _ in range(min(count, len(self._unread)))]
             if responses and self._streaming:
                 for output in self.outputs:
-                    output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
+                    output.text_diff = ""
+                    output.token_ids_diff = []
+                    output.logprobs_diff = []
             for index, response in responses:
                 self._apply(self.outputs[index], response)
             if self._has_ended() and not self._unread:
@@ -186,7 +191,8 @@ class RequestOutput:
         output.token_ids += response.token_ids
         output.token_ids_diff += response.token_ids
         output.draft_spans += response.draft_spans
-        output.finish_reason, output.stop_reason = response.finish_reason, response.stop_reason
+        output.finish_reason = response.finish_reason
+        output.stop_reason = response.stop_reason
         output.speculative_decoding = response.speculative_decoding
         if response.logprobs is not None:
             output.logprobs = output.logprobs or []

@@ -30,13 +30,16 @@ class AutoregressiveDrafter(Drafter[Tensor]):
         """The next hidden states, from rows that each hold a draft taken from that row of `hidden`."""
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
-        slots, hidden, draws = batch.sequences.slots, ingested, []
+        slots = batch.sequences.slots
+        hidden = ingested
+        draws = []
         sequence = torch.arange(len(slots), device=slots.device)
         for depth in range(1, batch.draft_len + 1):
             draws.append(self.sampler.draw_drafts(self.logits(hidden), slots, batch.anchors + depth))
             if depth == batch.draft_len or batch.stops_after(draws[-1]):
                 break  # nothing follows the last draft, so it is never fed back
-            positions, live = batch.anchors + (depth - self.shift), depth < batch.draft_lens
+            positions = batch.anchors + (depth - self.shift)
+            live = depth < batch.draft_lens
             rows = batch.sequences.causal_rows(draws[-1].tokens, sequence, positions, live)
             hidden = self.advance(batch, rows, hidden)
         drafts = Drafts.chain(batch, draws)

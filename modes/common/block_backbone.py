@@ -21,15 +21,19 @@ from spec_exec.modes.interface import DraftBatch
 
 class BlockBackbone:
     def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None) -> None:
-        spec, size = block.layers, block.layers.hidden_size
+        spec = block.layers
+        size = block.layers.hidden_size
         # A window that ends at the anchor holds as many context keys as it is wide, and the anchor besides.
         windows = (
             window and window + mask.window_from_anchor for window, mask in zip(spec.windows, block.masks, strict=True)
         )
-        self.kernels, self.block, self.spec = load.kernels, block, replace(spec, windows=tuple(windows))
+        self.kernels = load.kernels
+        self.block = block
+        self.spec = replace(spec, windows=tuple(windows))
         self.rope = RotaryEmbedding(load.kernels, spec)
         self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size, block.names.fc, rotation)
-        self.context_norm, self.norm = load.norm(block.names.context_norm, size), load.norm(block.names.norm, size)
+        self.context_norm = load.norm(block.names.context_norm, size)
+        self.norm = load.norm(block.names.norm, size)
         self.layers = [DecoderLayer(load, self.spec, index) for index in range(spec.num_layers)]
         self.context_projections = [
             layer.attention.fill_cache
@@ -39,7 +43,8 @@ class BlockBackbone:
         ]
 
     def cache_context(self, batch: DraftBatch) -> None:
-        context, layout = self.kernels.linear(torch.cat(batch.taps, dim=1), self.fc), batch.rows.layout
+        context = self.kernels.linear(torch.cat(batch.taps, dim=1), self.fc)
+        layout = batch.rows.layout
         rotary = self.rope(layout)
         for project, cache in zip(self.context_projections, batch.caches, strict=True):
             project(context, self.context_norm, rotary, cache, layout)
@@ -55,7 +60,8 @@ class BlockBackbone:
             )
 
         layouts = {mask: masked(mask) for mask in set(self.block.masks)}
-        x, rotary = embedded.flatten(0, 1), self.rope(rows.layout)
+        x = embedded.flatten(0, 1)
+        rotary = self.rope(rows.layout)
         for layer, mask, cache in zip(self.layers, self.block.masks, batch.caches, strict=True):
             x = layer(x, rotary, cache, layouts[mask])
         states = self.kernels.rms_norm(x, self.norm).view_as(embedded)

@@ -27,12 +27,10 @@ from spec_exec.samplers import SpecSampler
 class _Stages:
     def __init__(self, load: WeightLoader, spec: DecoderSpec, count: int) -> None:
         assert spec.mixing is not None
-        self.kernels, self.spec, self.rope, self.window = (
-            load.kernels,
-            spec,
-            RotaryEmbedding(load.kernels, spec),
-            spec.window(0) or 0,
-        )
+        self.kernels = load.kernels
+        self.spec = spec
+        self.rope = RotaryEmbedding(load.kernels, spec)
+        self.window = spec.window(0) or 0
         self.layers = [StreamLayer(load, f"mtp.{index}", spec) for index in range(count)]
         self.ending = StreamWeights(load, f"mtp.{count - 1}.hc_head", spec, spec.mixing, is_last=True)
         self.norm = load.norm(f"mtp.{count - 1}.norm", spec.hidden_size)
@@ -46,21 +44,25 @@ class StreamBackbone(_Stages):
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
         super().__init__(load, block.layers, block.layers.num_layers)
-        size, self.block = block.layers.hidden_size, block
+        size = block.layers.hidden_size
+        self.block = block
         self.fc = load_tap_projection(load, block.taps, size, size, block.names.fc)
         self.context_norm = load.norm(block.names.context_norm, size)
         load.weights.skip(*(f"mtp.{index}.{part}." for index in range(len(self.layers)) for part in ("emb", "head")))
 
     def cache_context(self, batch: DraftBatch) -> None:
         means = [tap.unflatten(1, (self.spec.streams, -1)).mean(1) for tap in batch.taps]
-        context, layout = self.kernels.linear(torch.cat(means, dim=1), self.fc), batch.rows.layout
+        context = self.kernels.linear(torch.cat(means, dim=1), self.fc)
+        layout = batch.rows.layout
         rotary = self.rope(layout)
         for layer, store in zip(self.layers, self.stores(batch), strict=True):
             layer.attention.fill_cache(context, self.context_norm, store, layout, rotary)
 
     def run_block(self, batch: DraftBatch, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        (rows, anchors), width = block_rows(batch, self.block), self.block.draft_width
-        layout, rotary = replace(rows.layout, key_end=(anchors + width) * rows.live), self.rope(rows.layout)
+        (rows, anchors) = block_rows(batch, self.block)
+        width = self.block.draft_width
+        layout = replace(rows.layout, key_end=(anchors + width) * rows.live)
+        rotary = self.rope(rows.layout)
         streams = embedded.flatten(0, 1)[:, None].expand(-1, self.spec.streams, -1)
         for layer, store in zip(self.layers, self.stores(batch), strict=True):
             streams = layer(streams, Window(store, layout, rotary, anchors - self.window, self.window + width))
@@ -75,8 +77,11 @@ class StreamMtpDrafter(AutoregressiveDrafter):
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
-        size, names, self.stages = spec.hidden_size, mtp_names(spec, 0), _Stages(load, spec, 1)
-        self.token_norm, self.state_norm = load.norm(names.token_norm, size), load.norm(names.state_norm, size)
+        size = spec.hidden_size
+        names = mtp_names(spec, 0)
+        self.stages = _Stages(load, spec, 1)
+        self.token_norm = load.norm(names.token_norm, size)
+        self.state_norm = load.norm(names.state_norm, size)
         self.token_projection = load.linear({f"{names.layer}.e_proj": size}, size)
         self.state_projection = load.linear({names.projection: size}, size)
         self.vocabulary = DraftVocabulary(load, target, spec, spec.vocab_size, names.embedding, names.head)
@@ -90,7 +95,9 @@ class StreamMtpDrafter(AutoregressiveDrafter):
         return self.vocabulary.logits(states, self.stages.norm)
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        stages, linear, layout = self.stages, self.stages.kernels.linear, rows.layout
+        stages = self.stages
+        linear = self.stages.kernels.linear
+        layout = rows.layout
         tokens = linear(self.vocabulary.embed(rows.tokens), self.token_projection, self.token_norm)
         states = linear(hidden.view(-1, tokens.shape[1]), self.state_projection, self.state_norm)
         window = Window(

@@ -11,8 +11,11 @@ class MarkovHead:
     """Adds a low-rank bias to each slot's logits, which is all that ties a block's drafts to one another."""
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
-        rank, size, exact = block.markov_rank, block.layers.hidden_size, load.unquantised
-        self.kernels, name = load.kernels, f"{block.names.heads}markov_head"
+        rank = block.markov_rank
+        size = block.layers.hidden_size
+        exact = load.unquantised
+        self.kernels = load.kernels
+        name = f"{block.names.heads}markov_head"
         self.table = exact.linear({f"{name}.markov_w1": block.layers.vocab_size}, rank)
         self.output = load.linear({f"{name}.markov_w2": block.draft_vocab_size}, rank)
         self.gate = self.recurrence = None
@@ -42,7 +45,8 @@ class ConfidenceHead:
     """The chance that a draft is accepted if all before it are. It does not look at the draft itself."""
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
-        name, self.reads_markov = f"{block.names.heads}confidence_head.proj", block.confidence_reads_markov
+        name = f"{block.names.heads}confidence_head.proj"
+        self.reads_markov = block.confidence_reads_markov
         size = block.layers.hidden_size + block.markov_rank * self.reads_markov
         self.weight = load.tensor(f"{name}.weight", 1, size)[0]
         self.bias = float(load.weights.read_vector(f"{name}.bias", 1)) if f"{name}.bias" in load.weights else 0.0

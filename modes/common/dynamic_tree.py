@@ -67,29 +67,35 @@ class TreeDrafter(Drafter[Tensor]):
     """
 
     def __init__(self, chain: AutoregressiveDrafter, branching: int, max_nodes: int) -> None:
-        self.chain, self.branching, self.max_nodes = chain, branching, max_nodes
+        self.chain = chain
+        self.branching = branching
+        self.max_nodes = max_nodes
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         return self.chain.ingest(batch)
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
-        count, width, device = len(ingested), self.branching, ingested.device
-        requests, num_cached = torch.arange(count, device=device)[:, None], (batch.draft_len - 1) * width
+        count = len(ingested)
+        width = self.branching
+        device = ingested.device
+        requests = torch.arange(count, device=device)[:, None]
+        num_cached = (batch.draft_len - 1) * width
         # The frontier, each [requests, nodes, ...]. Candidates are numbered from 1 as they appear; the anchor is 0.
-        hidden, scores, numbers = ingested[:, None], ingested.new_zeros(count, 1), torch.zeros_like(requests)
+        hidden = ingested[:, None]
+        scores = ingested.new_zeros(count, 1)
+        numbers = torch.zeros_like(requests)
         lineage = torch.zeros(count, 1, num_cached, dtype=torch.bool, device=device)  # the cached rows that each sees
         own_rows = torch.eye(num_cached, dtype=torch.bool, device=device).split(width)
-        levels, first_number = [], 1
+        levels = []
+        first_number = 1
         for depth in range(1, batch.draft_len + 1):
             tokens, scores = self._children(batch, depth, hidden, scores)
             levels.append((tokens, scores, numbers.repeat_interleave(width, dim=1)))
             if depth < batch.draft_len:
                 best = _best_first(scores, width)
-                scores, numbers, first_number = (
-                    scores[requests, best],
-                    first_number + best,
-                    first_number + tokens.shape[1],
-                )
+                scores = scores[requests, best]
+                numbers = first_number + best
+                first_number = first_number + tokens.shape[1]
                 lineage = lineage[requests, best // width] | own_rows[depth - 1]
                 rows = self._frontier_rows(batch, depth, tokens[requests, best], lineage)
                 hidden = self.chain.advance(batch, rows, hidden[requests, best // width].flatten(0, 1)).view(

@@ -24,8 +24,10 @@ class MtpModule:
     """One layer of the target's kind. The states that it takes and gives have been through a final norm."""
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int, target: Target) -> None:
-        names, size = mtp_names(spec, index), spec.hidden_size
-        self.kernels, self.rope = load.kernels, RotaryEmbedding(load.kernels, spec)
+        names = mtp_names(spec, index)
+        size = spec.hidden_size
+        self.kernels = load.kernels
+        self.rope = RotaryEmbedding(load.kernels, spec)
         self.token_norm, self.state_norm, self.norm = (
             load.norm(name, size) for name in (names.token_norm, names.state_norm, names.norm)
         )
@@ -35,7 +37,8 @@ class MtpModule:
         load.weights.check_all_read(f"{names.layer}.")
 
     def __call__(self, rows: Batch, states: Tensor, cache: KvCache) -> Tensor:
-        kernels, embedded = self.kernels, self.vocabulary.embed(rows.tokens)
+        kernels = self.kernels
+        embedded = self.vocabulary.embed(rows.tokens)
         joined = torch.cat(
             [kernels.rms_norm(embedded, self.token_norm), kernels.rms_norm(states, self.state_norm)], dim=1
         )
@@ -53,7 +56,8 @@ class MtpEagleDrafter(AutoregressiveDrafter):
 
     def __init__(self, module: MtpModule, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
-        self.module, self.target = module, target
+        self.module = module
+        self.target = target
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         rows = Batch(batch.next_tokens(), batch.rows.layout)
@@ -75,12 +79,16 @@ class VanillaMtpDrafter(Drafter[list[Tensor]]):
     """
 
     def __init__(self, stages: Sequence[MtpModule], target: Target, sampler: SpecSampler) -> None:
-        self.stages, self.target, self.sampler = stages, target, sampler
+        self.stages = stages
+        self.target = target
+        self.sampler = sampler
 
     def ingest(self, batch: DraftBatch) -> list[Tensor]:
         """Returns each stage's newest output."""
-        layout, page_size = batch.rows.layout, batch.sequences.state.page_size
-        rows, start = Batch(batch.next_tokens(), layout), batch.start[layout.sequence]
+        layout = batch.rows.layout
+        page_size = batch.sequences.state.page_size
+        rows = Batch(batch.next_tokens(), layout)
+        start = batch.start[layout.sequence]
         outputs = [self.stages[0](rows, self.target.final_norm(batch.taps[0]), batch.caches[0])]
         if len(self.stages) > 1:
             earlier_page = layout.page_table[layout.sequence, (start - 1).clamp(min=0) // page_size]

@@ -25,7 +25,9 @@ class NeuralMode(Mode):
     def __init__(self, config: NeuralDecodingConfig, setup: ModeSetup) -> None:
         if setup.route is None:
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")
-        self.route, self.setup, self.group = setup.route, setup, setup.group
+        self.route = setup.route
+        self.setup = setup
+        self.group = setup.group
         self.int8 = _wants_int8(config, setup.kernels)
         self._enhancer = enhancer = config.enhancer
         if enhancer and enhancer.enable_global_pool and enhancer.threshold > MAX_POOL_MATCH:

@@ -45,7 +45,8 @@ class SuffixAutomaton:
         return self.text[start : start + count]
 
     def _advance_match(self, token: int) -> None:
-        state, length = self._match, self.match_len
+        state = self._match
+        length = self.match_len
         while state != ROOT and token not in self._edges[state]:
             state = self._link[state]
             length = self._length[state]
@@ -53,7 +54,9 @@ class SuffixAutomaton:
         self.match_len = 0 if self._match == ROOT else min(length + 1, self._max_match or length + 1)
 
     def _index(self, token: int) -> None:
-        edges, link, length = self._edges, self._link, self._length
+        edges = self._edges
+        link = self._link
+        length = self._length
         self.text.append(token)
         state = self._whole
         whole = self._whole = self._add_state({}, ROOT, len(self.text), len(self.text))

@@ -26,11 +26,13 @@ class DraftVocabulary:
         embedding: str = "embed_tokens",
         head: str = "lm_head",
     ) -> None:
-        hidden_size, self._cap = spec.hidden_size, spec.gemma and spec.gemma.logit_cap
+        hidden_size = spec.hidden_size
+        self._cap = spec.gemma and spec.gemma.logit_cap
         self._scale = hidden_size**0.5 if spec.gemma else None
         # Tables are spread as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
         load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
-        self._target_size, is_whole = target.vocab_size, size == target.vocab_size
+        self._target_size = target.vocab_size
+        is_whole = size == target.vocab_size
 
         def borrow(
             name: str, lend: Callable[[bool], VocabParallelEmbedding], int8: bool

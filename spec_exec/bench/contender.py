@@ -28,7 +28,8 @@ class Reply:
     draftless_steps: dict[str, int] = field(default_factory=dict)
 
     def note_token(self, now: float) -> None:
-        self.first_token, self.last_token = self.first_token or now, now
+        self.first_token = self.first_token or now
+        self.last_token = now
 
 
 class Contender(ABC):

@@ -16,7 +16,9 @@ class Local(Contender):
     """Several may share an executor, and differ in each request's `max_draft_len`."""
 
     def __init__(self, name: str, executor: PyExecutor, max_draft_len: int | None = None, **facts: Any) -> None:
-        self.name, self._executor, self._max_draft_len = name, executor, max_draft_len
+        self.name = name
+        self._executor = executor
+        self._max_draft_len = max_draft_len
         args = executor.args
         # Under rejection sampling a seed would turn the planner off, and the tokens differ in any case.
         self._sends_seed = not getattr(args.speculative_config, "use_rejection_sampling", False)
@@ -29,7 +31,9 @@ class Local(Contender):
         }
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
-        loop, done, tokens = asyncio.get_running_loop(), asyncio.Event(), list[int]()
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
+        tokens = list[int]()
         reply = Reply(time.perf_counter(), token_ids=tokens)
 
         def listen(response: ExecutorResponse) -> None:
@@ -67,9 +71,12 @@ class Local(Contender):
 
 def _finish(reply: Reply, final: ExecutorResponse) -> None:
     stats = final.speculative_decoding
-    reply.prompt_tokens, reply.output_tokens = final.num_prompt_tokens, final.num_output_tokens
-    reply.cached_tokens, reply.finish_reason = final.cached_tokens, final.finish_reason
+    reply.prompt_tokens = final.num_prompt_tokens
+    reply.output_tokens = final.num_output_tokens
+    reply.cached_tokens = final.cached_tokens
+    reply.finish_reason = final.finish_reason
     reply.error = None if final.error is None else str(final.error)
-    reply.drafted, reply.accepted = stats.total_draft_tokens, stats.total_accepted_draft_tokens
+    reply.drafted = stats.total_draft_tokens
+    reply.accepted = stats.total_accepted_draft_tokens
     reply.histogram = stats.acceptance_histogram
     reply.draftless_steps.update(stats.draftless_steps.items())

@@ -43,7 +43,8 @@ class Bandwidth:
     """Sampled between turns, in another process, whose buffer stays out of this one's peak memory."""
 
     def __init__(self, num_threads: int) -> None:
-        self._pool, self._num_threads = ProcessPoolExecutor(1, multiprocessing.get_context("spawn")), num_threads
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._num_threads = num_threads
         self._seconds: dict[object, float] = defaultdict(float)
         self._num_samples = 0
 
@@ -78,7 +79,8 @@ def _reader(num_threads: int) -> "tuple[CpuKernels, Tensor]":
 
 def _time_reads(num_threads: int) -> dict[tuple[int, int], float]:
     """By streams per thread and prefetch distance."""
-    (kernels, buffer), seconds = _reader(num_threads), {}
+    (kernels, buffer) = _reader(num_threads)
+    seconds = {}
     for pattern in itertools.product((1, 2, 4), (0, 2048)):
         started = time.perf_counter()
         kernels.read_memory(buffer, *pattern)

@@ -30,7 +30,8 @@ def save_plot(results: Sequence[Summary], title: str, path: Path) -> None:
 
 
 def _bars(axes: Axes, results: Sequence[Summary], names: list[str], field: str) -> None:
-    levels, width = sorted({result.concurrency for result in results}), 0.85 / len(names)
+    levels = sorted({result.concurrency for result in results})
+    width = 0.85 / len(names)
     for index, name in enumerate(names):
         own = [result for result in results if result.contender == name]
         places = [levels.index(result.concurrency) + (index - (len(names) - 1) / 2) * width for result in own]

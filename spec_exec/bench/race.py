@@ -10,7 +10,8 @@ from spec_exec.bench.contender import Contender, Reply
 from spec_exec.bench.workload import Item, Workload
 from spec_exec.errors import RequestError
 
-_WARM_UP_TOKENS, _WARM_UP_LENGTH = 64, 200
+_WARM_UP_TOKENS = 64
+_WARM_UP_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ def race(
 
 async def _take_turn(contender: Contender, workload: Workload, items: Sequence[Item], concurrency: int) -> Turn:
     """Each client sends its next item as soon as it has a reply."""
-    shared_salt, waiting, replies = uuid.uuid4().hex, iter(enumerate(items)), {}
+    shared_salt = uuid.uuid4().hex
+    waiting = iter(enumerate(items))
+    replies = {}
 
     async def client() -> None:
         for index, item in waiting:

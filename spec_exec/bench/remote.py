@@ -29,10 +29,12 @@ class Remote(Contender):
         extra_body: dict[str, Any] | None = None,
         sends_salt: bool = False,
     ) -> None:
-        self.name, self._root = name, url.rstrip("/").removesuffix("/v1")
+        self.name = name
+        self._root = url.rstrip("/").removesuffix("/v1")
         self._shown = re.sub(r"//[^/]*@", "//", self._root)  # without a password
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._extra_body, self._sends_salt = extra_body or {}, sends_salt
+        self._extra_body = extra_body or {}
+        self._sends_salt = sends_salt
         self._client: httpx.AsyncClient | None = None
         served = self._served_model(is_needed=model is None)
         self._model = model or served
@@ -43,7 +45,8 @@ class Remote(Contender):
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
             self._client = httpx.AsyncClient(headers=self._headers, timeout=_TIMEOUT, limits=limits)
         route = "chat/completions" if item.is_chat else "completions"
-        body, reply = json.dumps(self._body(item, workload, salt)), Reply(time.perf_counter())
+        body = json.dumps(self._body(item, workload, salt))
+        reply = Reply(time.perf_counter())
         try:
             async with self._client.stream(
                 "POST", f"{self._root}/v1/{route}", content=body, headers={"Content-Type": "application/json"}
@@ -120,11 +123,14 @@ def _read_chunk(reply: Reply, chunk: dict[str, Any]) -> None:
             reply.note_token(time.perf_counter())
         reply.text, reply.finish_reason = reply.text + text, choice.get("finish_reason") or reply.finish_reason
         if stats := choice.get("speculative_decoding"):
-            reply.drafted, reply.accepted = stats.get("total_draft_tokens"), stats.get("total_accepted_draft_tokens")
+            reply.drafted = stats.get("total_draft_tokens")
+            reply.accepted = stats.get("total_accepted_draft_tokens")
             reply.histogram = [int(steps) for steps in stats.get("acceptance_histogram") or ()]
             reply.draftless_steps = dict(stats.get("draftless_steps") or {})
     if usage := chunk.get("usage"):
-        reply.prompt_tokens, reply.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+        reply.prompt_tokens = int(usage["prompt_tokens"])
+        reply.output_tokens = int(usage["completion_tokens"])
         reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     if "draft_n" in (timings := chunk.get("timings") or {}):  # llama.cpp's
-        reply.drafted, reply.accepted = int(timings["draft_n"]), int(timings["draft_n_accepted"])
+        reply.drafted = int(timings["draft_n"])
+        reply.accepted = int(timings["draft_n_accepted"])

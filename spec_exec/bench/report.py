@@ -84,7 +84,8 @@ def _percentiles(values: dict[str, float]) -> str:
     return " / ".join(f"{value:.{int(value < 100)}f}" for value in values.values())
 
 
-_AGAINST, _SAME = "  against the first\n  pairs: median (range)", "Same output as the first"
+_AGAINST = "  against the first\n  pairs: median (range)"
+_SAME = "Same output as the first"
 _ROWS: list[tuple[str, Callable[[Summary], str]]] = [
     ("Tokens/s, prompts' time included", lambda result: _number(result.tokens_per_second, ".1f")),
     (_AGAINST, lambda result: _times(result.speed_up)),

@@ -31,7 +31,8 @@ class Session(ExitStack):
         super().__init__()
         self.contenders: list[Contender] = []
         self.vocab_size: int | None = None
-        self._lacks_chat_template, self._num_copies = False, 0
+        self._lacks_chat_template = False
+        self._num_copies = 0
         self._start_up_seconds: float | None = None
         self._bandwidth: machine.Bandwidth | None = None
         self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
@@ -53,7 +54,8 @@ class Session(ExitStack):
             return self.enter_context(PyExecutor(options | changes | {"stream_interval": 1}))
 
         executor = start()
-        self._start_up_seconds, config = time.perf_counter() - started, executor.args.speculative_config
+        self._start_up_seconds = time.perf_counter() - started
+        config = executor.args.speculative_config
         plain = start(speculative_config=None) if executor.drafter_always_runs else executor
         added = [Local(name, plain, 0) for name in ["plain", "plain again"][: 1 + control]]
         if isinstance(config, DecodingBaseConfig):
@@ -68,7 +70,8 @@ class Session(ExitStack):
                 added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
         self.contenders += added
         self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)
-        self.vocab_size, streamed = executor.vocab_size, executor.streamed_bytes
+        self.vocab_size = executor.vocab_size
+        streamed = executor.streamed_bytes
         if streamed and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
             self._streamed_bytes = {contender.name: streamed for contender in added}
             self._bandwidth = machine.Bandwidth((executor.args.num_threads or 1) * executor.args.tensor_parallel_size)
@@ -85,14 +88,16 @@ class Session(ExitStack):
         settings = {"rounds": rounds, "extra_fields": workload.extra_fields, "shares_prefix": bool(workload.primer)}
         report = Report(machine.describe(), load | settings, facts)
         warm_up(self.contenders, workload)
-        total, sampled_at = len(concurrencies) * rounds * len(workload.items) * len(facts), -float("inf")
+        total = len(concurrencies) * rounds * len(workload.items) * len(facts)
+        sampled_at = -float("inf")
 
         def after_turn(contender: Contender, turn: Turn) -> None:
             nonlocal sampled_at
             progress.update(len(turn.items))
             if self._bandwidth and 1 in concurrencies and time.monotonic() > sampled_at + _SECONDS_PER_SAMPLE:
                 self._bandwidth.sample()
-                sampled_at, report.read_bytes_per_second = time.monotonic(), self._bandwidth.bytes_per_second
+                sampled_at = time.monotonic()
+                report.read_bytes_per_second = self._bandwidth.bytes_per_second
 
         with tqdm(desc="Measuring", total=total, unit="request", leave=False, disable=None) as progress:
             for concurrency in concurrencies:
@@ -104,9 +109,11 @@ class Session(ExitStack):
 
     def _add_footprint(self, report: Report) -> None:
         if self._start_up_seconds is not None:
-            report.start_up_seconds, report.peak_memory_bytes = self._start_up_seconds, machine.peak_memory()
+            report.start_up_seconds = self._start_up_seconds
+            report.peak_memory_bytes = machine.peak_memory()
             report.model_copies = self._num_copies
         for result in report.results:
-            streamed, speed = self._streamed_bytes.get(result.contender), result.decode_tokens_per_second
+            streamed = self._streamed_bytes.get(result.contender)
+            speed = result.decode_tokens_per_second
             if result.concurrency == 1 and streamed and speed and report.read_bytes_per_second:
                 result.bandwidth_share = streamed * speed / (result.tokens_per_step or 1) / report.read_bytes_per_second

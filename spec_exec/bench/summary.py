@@ -59,10 +59,8 @@ def summarise(name: str, concurrency: int, turns: Sequence[Turn], baseline: Sequ
     references = (reply for turn in baseline for reply in turn.replies)
     pairs = [(a, b) for (_, a), b in zip(everything, references, strict=True) if not (a.error or b.error)]
     cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
-    prompt_tokens, output_tokens = (
-        sum(reply.prompt_tokens for reply in replies),
-        sum(reply.output_tokens for reply in replies),
-    )
+    prompt_tokens = sum(reply.prompt_tokens for reply in replies)
+    output_tokens = sum(reply.output_tokens for reply in replies)
     waits = [(reply.first_token or 0) - reply.sent for reply in replies]
 
     knows_drafts = any(reply.accepted is not None for reply in replies)

@@ -55,7 +55,8 @@ def from_file(path: Path | None, count: int | None, max_tokens: int | None, *, r
 
 def synthetic(count: int, input_len: int, output_len: int, prefix_hit: float, vocab_size: int) -> Workload:
     """Random tokens, of which the first `prefix_hit` are the same in all prompts."""
-    rng, vocabulary = random.Random(0), range(min(_FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
+    rng = random.Random(0)
+    vocabulary = range(min(_FIRST_ORDINARY_TOKEN, vocab_size // 2), vocab_size)
     shared = rng.choices(vocabulary, k=min(round(input_len * prefix_hit), input_len - 1))
 
     def item(length: int, max_tokens: int, seed: int) -> Item:
@@ -84,7 +85,8 @@ def _from_json(line: str) -> Item:
         row = None
     if not isinstance(row, dict):
         raise ValueError("is not a JSON object; write one whole object on each line")
-    length, ids = row.get("output_tokens"), row.get("input_ids")
+    length = row.get("output_tokens")
+    ids = row.get("input_ids")
     if length is not None and not (type(length) is int and length > 0):
         raise ValueError(f"output_tokens should be a positive number, but is {length!r:.40}")
     # As in trtllm-bench, a stated length is exact, ids outrank text, and its text is sent as it is.

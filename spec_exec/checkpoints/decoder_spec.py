@@ -122,10 +122,13 @@ class DecoderSpec(TargetSpec):
         return self.windows[index] if index < self.num_layers else None
 
     def _attention_parameters(self) -> int:
-        hidden, heads, latent = self.hidden_size, self.num_heads, self.latent
+        hidden = self.hidden_size
+        heads = self.num_heads
+        latent = self.latent
         if latent is None:
             return 2 * hidden * (heads + self.num_kv_heads) * self.head_dim
-        query_size, query_rank = heads * (latent.plain_dim + self.head_dim), latent.query_rank
+        query_size = heads * (latent.plain_dim + self.head_dim)
+        query_rank = latent.query_rank
         queries = query_rank * (hidden + query_size) if query_rank else hidden * query_size
         keys = hidden * (latent.rank + self.head_dim) + latent.rank * heads * (latent.plain_dim + latent.value_dim)
         return queries + keys + hidden * heads * latent.value_dim
@@ -160,7 +163,8 @@ def _normalise(config: Any) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if config.num_attention_heads % config.num_key_value_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
-    family, is_latent = config.model_type, config.model_type == "deepseek_v3"
+    family = config.model_type
+    is_latent = config.model_type == "deepseek_v3"
     inv_freq, rope_scale, max_positions = read_rope(config, head_dim, may_be_partial=family == "glm4_moe")
     attention_bias = family not in ("mistral", "qwen2") and config.attention_bias
     return DecoderSpec(
@@ -195,7 +199,8 @@ def _latent(config: Any) -> LatentSpec:
 
 def _latent_scale(config: Any) -> float:
     """DeepSeek applies YaRN's correction to whole scores, not only to the part that RoPE turns."""
-    rope, scale = config.rope_parameters, float(config.qk_head_dim**-0.5)
+    rope = config.rope_parameters
+    scale = float(config.qk_head_dim**-0.5)
     if rope.get("rope_type", "default") == "default" or rope["factor"] <= 1:
         return scale
     return scale * (1 + 0.1 * float(rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])) ** 2
@@ -204,17 +209,23 @@ def _latent_scale(config: Any) -> float:
 def _experts(config: Any) -> ExpertSpec | None:
     if config.model_type not in ("qwen3_moe", "glm4_moe", "deepseek_v3"):
         return None
-    top_k, normalise, size = config.num_experts_per_tok, bool(config.norm_topk_prob), config.moe_intermediate_size
+    top_k = config.num_experts_per_tok
+    normalise = bool(config.norm_topk_prob)
+    size = config.moe_intermediate_size
     if config.model_type == "qwen3_moe":
         skipped = [index for index in range(config.num_hidden_layers) if (index + 1) % config.decoder_sparse_step]
-        count, shared_size, dense = config.num_experts, 0, [*skipped, *config.mlp_only_layers]
+        count = config.num_experts
+        shared_size = 0
+        dense = [*skipped, *config.mlp_only_layers]
         router = Router(top_k, 1, 1, sigmoid=False, bias=None, normalise=normalise, scale=1.0)
     else:
         if (scoring := getattr(config, "scoring_func", "sigmoid")) != "sigmoid":
             raise ValueError(f"scoring_func is {scoring}, and only sigmoid is supported.")
-        count, shared_size = config.n_routed_experts, size * (config.n_shared_experts or 0)
+        count = config.n_routed_experts
+        shared_size = size * (config.n_shared_experts or 0)
         dense = list(range(min(config.first_k_dense_replace or 0, config.num_hidden_layers)))
-        groups, scale = (config.n_group or 1, config.topk_group or 1), config.routed_scaling_factor
+        groups = (config.n_group or 1, config.topk_group or 1)
+        scale = config.routed_scaling_factor
         router = Router(top_k, *groups, sigmoid=True, bias=None, normalise=normalise, scale=scale)
     if count % router.num_groups or not 0 < top_k <= min(count, count // router.num_groups * router.top_groups):
         raise ValueError(f"num_experts_per_tok is {top_k}, which {count} experts in its groups cannot supply.")
@@ -231,8 +242,10 @@ def read_rope(config: Any, head_dim: int, *, may_be_partial: bool) -> tuple[Tens
     """The frequencies, the scale of cosines and sines, and the positions that the model supports."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope, max_positions = config.rope_parameters, config.max_position_embeddings
-    kind, turned = rope.get("rope_type", "default"), int(head_dim * rope.get("partial_rotary_factor", 1))
+    rope = config.rope_parameters
+    max_positions = config.max_position_embeddings
+    kind = rope.get("rope_type", "default")
+    turned = int(head_dim * rope.get("partial_rotary_factor", 1))
     if kind not in _ROPE_TYPES:
         raise ValueError(f"its RoPE is of type {kind}, and only {', '.join(_ROPE_TYPES)} are supported.")
     if turned != head_dim and (not may_be_partial or turned % 2 or not 0 < turned < head_dim):

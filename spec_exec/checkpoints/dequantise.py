@@ -10,7 +10,8 @@ _CHUNK_ROWS = 128
 
 
 def unpack_fp4(packed: Tensor) -> Tensor:
-    values, codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16), torch.arange(256)
+    values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16)
+    codes = torch.arange(256)
     pairs = torch.stack([values[codes & 15], values[codes >> 4]], dim=1).view(torch.int32).flatten()
     return pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(torch.bfloat16).view(len(packed), -1)
 
@@ -18,7 +19,8 @@ def unpack_fp4(packed: Tensor) -> Tensor:
 def dequantise(values: Tensor, scales: Tensor, block: tuple[int, int], rows: slice, columns: slice) -> Tensor:
     """Those rows and columns, in bfloat16. The last block of each dimension may be short."""
     scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()
-    by_row, width = (torch.arange(len(values)) // block[0])[rows], values.shape[1]
+    by_row = (torch.arange(len(values)) // block[0])[rows]
+    width = values.shape[1]
     values = values[rows, columns]
     result = torch.empty(values.shape, dtype=torch.bfloat16)
     for first in range(0, len(values), _CHUNK_ROWS):

@@ -13,14 +13,16 @@ from safetensors import SafetensorError, safe_open
 from spec_exec.errors import CheckpointError
 
 MODELSLIM = "quant_model_description.json"
-_WEIGHTS, _PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+_WEIGHTS = "model.safetensors"
+_PICKLED_WEIGHTS = "pytorch_model.bin"
 
 
 class Checkpoint:
     """Opening one reads only its config, so that a refusal never waits for a download."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
+        self.revision = revision
         path = Path(name).expanduser()
         self.folder = path if path.is_dir() else None
         if name.endswith(".gguf"):

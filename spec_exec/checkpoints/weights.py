@@ -23,7 +23,8 @@ class Weights:
     """Names are given without the `model.` prefix, which a checkpoint may or may not have."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name, self._fp8_block = checkpoint.name, checkpoint.fp8_block
+        self.name = checkpoint.name
+        self._fp8_block = checkpoint.fp8_block
         readers = {key: reader for path in checkpoint.weight_files() for key, reader in _readers(path)}
         self._keys = {key.removeprefix("model."): key for key in readers}
         self._readers = {name: readers[key] for name, key in self._keys.items()}

@@ -65,7 +65,8 @@ def bench(
     plot: Annotated[Path | None, flag("plot", "Draw it, as .png, .svg or .pdf.", "Output")] = None,
 ) -> None:
     """Measure plain against speculative decoding, or any OpenAI-compatible servers, side by side."""
-    levels, lengths = _numbers("--concurrency", concurrency), _numbers("--fixed", fixed) if fixed else []
+    levels = _numbers("--concurrency", concurrency)
+    lengths = _numbers("--fixed", fixed) if fixed else []
     if model is None and not url:
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
     of_model: dict[str, Any] = {
@@ -154,7 +155,8 @@ def _servers(given: str, model: Text, api_key: Text, server_body: Text, plain_bo
 
     if not (match := re.fullmatch(r"(?:([^=]+)=)?(https?://([^/]+).*)", given)):
         raise ConfigError(f"--url should be like http://localhost:8000, or NAME=that, but is {given}")
-    name, body = match[1] or match[3].rpartition("@")[2], json_object("--server-body", server_body)
+    name = match[1] or match[3].rpartition("@")[2]
+    body = json_object("--server-body", server_body)
     bodies = {f"{name} plain": body | json_object("--plain-body", plain_body)} if plain_body else {}
     return [
         Remote(label, match[2], model=model, api_key=api_key, extra_body=own or None, sends_salt=bool(plain_body))

@@ -101,7 +101,8 @@ def _describe(options: dict[str, Any], report: dict[str, Any]) -> "ResolvedConfi
     if args.tokenizer is None and not has_tokenizer(checkpoint):  # config.json alone is enough
         args = args.model_copy(update={"skip_tokenizer_init": True})
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
-    needs, page_size = resolved.needs, args.kv_cache_config.tokens_per_block
+    needs = resolved.needs
+    page_size = args.kv_cache_config.tokens_per_block
     report.update({"convention": None, "gamma": None} | (resolved.mode.describe() if resolved.mode else {}))
     limits = resolved.sampler_args(resolved.spec.max_positions)
     report.update(

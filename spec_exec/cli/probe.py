@@ -61,7 +61,8 @@ def run_probe(options: dict[str, Any], resolved: ResolvedConfig, workload: Workl
                     trials.append(_measure(options, given, attempt, workload))
                     break
 
-    best, better = max(trials, key=lambda trial: trial.accept_length), None
+    best = max(trials, key=lambda trial: trial.accept_length)
+    better = None
     if best.accept_length > _CLEARLY_BETTER * own.accept_length:
         verdict = f"This raises the accept length from {own.accept_length:.2f} to {best.accept_length:.2f}:"
         better = {
@@ -79,7 +80,8 @@ def _measure(options: dict[str, Any], given: dict[str, Any], changes: dict[str, 
     params = SamplingParams(max_tokens=workload.max_tokens)
     options = options | {"speculative_config": speculation | {"adaptive": False}}
     with LLM(**options) as llm:
-        texts, kwargs = workload.prompts or _PROMPTS, workload.template_kwargs
+        texts = workload.prompts or _PROMPTS
+        kwargs = workload.template_kwargs
         prompts = [text if kwargs is None else as_chat(llm, text, kwargs) for text in texts]
         # A schedule would thin out the drafts of a batch.
         batches = [[prompt] for prompt in prompts] if given.get("draft_len_schedule") else [prompts]

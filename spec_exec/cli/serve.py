@@ -123,8 +123,10 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
     if report_addr is not None and not report_addr.parent.is_dir():
         raise ConfigError(f"--report_addr: the folder {report_addr.parent} does not exist. Create it.")
     with bind(args) as listener, PyExecutor(options) as executor:
-        service, (host, port) = Service(executor, args), listener.getsockname()[:2]
-        server, address = DrainingServer(service, log_level), f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        service = Service(executor, args)
+        (host, port) = listener.getsockname()[:2]
+        server = DrainingServer(service, log_level)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         # uvicorn takes the signal over while it runs, and raises it again once it has drained.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()

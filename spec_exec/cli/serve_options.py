@@ -43,7 +43,8 @@ def split_options(flags: dict[str, Any]) -> tuple[ServerArgs, dict[str, Any]]:
 
 
 def _model_options(typed: dict[str, Any]) -> dict[str, Any]:
-    assignments, config = typed.pop("assignments", ()), typed.pop("config", None)
+    assignments = typed.pop("assignments", ())
+    config = typed.pop("config", None)
     cache = {
         "free_gpu_memory_fraction": typed.pop("free_gpu_memory_fraction", None),
         "dtype": typed.pop("kv_cache_dtype", None),

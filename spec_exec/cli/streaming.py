@@ -27,7 +27,9 @@ class TimedRun:
 
 
 def follow(request: "RequestOutput", *, show: bool, colour: bool = False) -> TimedRun:
-    started, arrivals, output = time.perf_counter(), [], request.outputs[0]
+    started = time.perf_counter()
+    arrivals = []
+    output = request.outputs[0]
     num_spans = 0
     try:
         for _ in request:

@@ -55,7 +55,8 @@ def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mode(left: dict[str, Any]) -> dict[str, Any]:
-    method, is_parallel = left.pop("method", None), left.pop("parallel_drafting", False)
+    method = left.pop("method", None)
+    is_parallel = left.pop("parallel_drafting", False)
     if left.get("model") in ("ngram", "[ngram]"):
         method = left.pop("model").strip("[]")
     if is_parallel and method not in (None, "draft_model"):

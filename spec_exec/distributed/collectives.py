@@ -36,7 +36,8 @@ def join(world: World, device: str) -> Group:
 class MpiGroup(Group):
     def all_reduce(self, x: Tensor) -> None:
         """In rank order. A library's own order may change with the size of the message, and so with the batch."""
-        total, parts = x.numpy(), self.all_gather(x).numpy()
+        total = x.numpy()
+        parts = self.all_gather(x).numpy()
         with np.errstate(all="ignore"):
             np.add(parts[0], parts[1], out=total)
             for part in parts[2:]:

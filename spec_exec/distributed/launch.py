@@ -30,7 +30,8 @@ def main() -> None:
 
 def run(arguments: Sequence[str], handover: Handover | None = None) -> int | str:
     """Returns what to exit with."""
-    child_environment, signals = environment.outside_the_job(), list[int]()
+    child_environment = environment.outside_the_job()
+    signals = list[int]()
     for number in _SIGNALS:  # it is for the command to end, and the ranks with it
         signal.signal(number, lambda number, _: signals.append(number))
     try:

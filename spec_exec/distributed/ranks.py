@@ -30,7 +30,10 @@ class Channel:
     """A session's link, as every rank sees it: all get what it sends, and only rank 0's replies go back."""
 
     def __init__(self, world: World, key: int, link: "Connection[Any, Any] | None" = None) -> None:
-        self.world, self.key, self._link, self._sending = world, key, link, threading.Lock()
+        self.world = world
+        self.key = key
+        self._link = link
+        self._sending = threading.Lock()
 
     def receive(self) -> Any:
         """`None` once the other end has closed."""
@@ -70,9 +73,13 @@ class Leader:
     """The life of rank 0. After a failure the ranks are out of step, so any failure ends the job."""
 
     def __init__(self, world: World, handover: Handover, listener: socket.socket, command: Command) -> None:
-        self._world, self._handover, self._listener, self._command = world, handover, listener, command
+        self._world = world
+        self._handover = handover
+        self._listener = listener
+        self._command = command
         self._channels: dict[Connection[Any, Any], Channel] = {}
-        self._is_done, self._ending = threading.Event(), threading.Lock()
+        self._is_done = threading.Event()
+        self._ending = threading.Lock()
 
     def run(self) -> int:
         """Returns the command's exit code."""

@@ -15,7 +15,8 @@ _LONGEST_NAP = 0.02
 
 class World:
     def __init__(self) -> None:
-        self._comm, node = MPI.COMM_WORLD, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+        self._comm = MPI.COMM_WORLD
+        node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(node, MPI.Intracomm)
         self.rank, self.size, self.local_rank, self.local_size = self._comm.rank, self._comm.size, node.rank, node.size
         own = host.allowed_processors()  # a launcher may have bound each rank to some already

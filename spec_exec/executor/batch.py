@@ -56,7 +56,8 @@ class ScheduledRequest:
 
     def foresee(self) -> Unsettled:
         """What is sure of its outcome while it is in flight."""
-        held, yields = self.residence, self.num_logits > 0
+        held = self.residence
+        yields = self.num_logits > 0
         lag = max(0, held.num_cached + self.most_rows - held.num_draft_cached) - self.num_ingest_rows
         return Unsettled(
             least_cached=self.num_rows if self.is_context else 1,
@@ -67,15 +68,14 @@ class ScheduledRequest:
 
     def take_rows(self, num_rows: int) -> None:
         """Takes the number of rows that the device ran, just before the request gets its tokens."""
-        held, request = self.residence, self.request
+        held = self.residence
+        request = self.request
         if self.row_range:
             self.num_ingest_rows = self.num_ingest_rows and num_rows + self.backlog
-            self.start, self.proposal, self.num_rows, self.num_logits = (
-                held.num_cached,
-                held.proposal,
-                num_rows,
-                num_rows,
-            )
+            self.start = held.num_cached
+            self.proposal = held.proposal
+            self.num_rows = num_rows
+            self.num_logits = num_rows
             if num_rows > 1:
                 self.draftless = None
             elif self.most_rows > 1:

@@ -23,7 +23,10 @@ class Launched:
 
 class BatchIO:
     def __init__(self, runner: Runner, sampler: SpecSampler, shapes: GraphDispatcher | None, is_tree: bool) -> None:
-        self.runner, self._sampler, self._shapes, self._is_tree = runner, sampler, shapes, is_tree
+        self.runner = runner
+        self._sampler = sampler
+        self._shapes = shapes
+        self._is_tree = is_tree
         self._changes = SlotUpdates()
         self._last_end: int | None = None  # on the device's clock
 
@@ -36,7 +39,9 @@ class BatchIO:
 
     def launch(self, plan: ScheduledBatch) -> Launched:
         """Starts a step, and reads nothing back unless the host has to see its logits or its confidences."""
-        changes, self._changes, host_rows = self._changes, SlotUpdates(), HostLogits(plan.work)
+        changes = self._changes
+        self._changes = SlotUpdates()
+        host_rows = HostLogits(plan.work)
         for work in plan.work:
             self._note_changes(changes, work)
         shape = self._shapes.of(plan.work) if self._shapes else "no_graphs"
@@ -51,7 +56,8 @@ class BatchIO:
 
     def settle(self, launched: Launched) -> None:
         """Reads a step's results into those of its requests that are still there to take them."""
-        outputs, plan = launched.outputs(), launched.plan
+        outputs = launched.outputs()
+        plan = launched.plan
         for work, num_rows in zip(plan.work, outputs.num_rows.tolist(), strict=False):
             if work.is_current:
                 work.take_rows(num_rows)
@@ -68,7 +74,8 @@ class BatchIO:
         if outputs.drafted is not None:
             self._settle_drafts(plan, outputs.drafted)
         start, committed, end = outputs.clock.tolist()
-        idle, self._last_end = max(0, start - (self._last_end or start)), end
+        idle = max(0, start - (self._last_end or start))
+        self._last_end = end
         plan.times = DeviceTimes(busy=(end - start) / 1e9, drafting=(end - committed) / 1e9, idle=idle / 1e9)
 
     def _settle_drafts(self, plan: ScheduledBatch, drafted: Drafted) -> None:
@@ -91,15 +98,18 @@ class BatchIO:
 
     def _note_changes(self, changes: SlotUpdates, work: ScheduledRequest) -> None:
         """A new request, new pages, and drafts made on the host."""
-        request, held = work.request, work.residence
-        slot, num_tokens = held.slot, len(request.tokens)
+        request = work.request
+        held = work.residence
+        slot = held.slot
+        num_tokens = len(request.tokens)
         if not held.is_uploaded:
             changes.write("tokens", slot, request.tokens)
             changes.write("num_tokens", slot, [num_tokens])
             changes.write("max_len", slot, [request.max_len])
             changes.write("num_cached", slot, [held.num_cached])
             changes.write("num_draft_cached", slot, [held.num_draft_cached])
-            changes.settings[slot], held.is_uploaded = self._sampler.settings_of(request), True
+            changes.settings[slot] = self._sampler.settings_of(request)
+            held.is_uploaded = True
         if new_pages := held.pages[held.num_pages_uploaded :]:
             changes.write("page_table", slot, new_pages, held.num_pages_uploaded)
             held.num_pages_uploaded = len(held.pages)

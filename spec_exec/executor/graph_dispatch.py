@@ -29,8 +29,11 @@ class GraphDispatcher:
     def __init__(self, args: LlmArgs, needs: ModeNeeds, has_drafter: bool) -> None:
         config = args.cuda_graph_config
         assert config is not None
-        self._needs, self._has_drafter, self._budget = needs, has_drafter, args.token_budget
-        self._pads, most = config.enable_padding, min(args.num_slots, config.max_batch_size or args.num_slots)
+        self._needs = needs
+        self._has_drafter = has_drafter
+        self._budget = args.token_budget
+        self._pads = config.enable_padding
+        most = min(args.num_slots, config.max_batch_size or args.num_slots)
         listed = config.batch_sizes or [
             _round_up(size) if self._pads or size > _UNPADDED_SIZES else size for size in range(1, most + 1)
         ]
@@ -38,7 +41,9 @@ class GraphDispatcher:
 
     def widest(self) -> list[GraphKey]:
         """For each batch size, one that covers all others. The largest is first: the rest then fit in its memory."""
-        needs, drafts, lags = self._needs, self._has_drafter, not self._needs.taps
+        needs = self._needs
+        drafts = self._has_drafter
+        lags = not self._needs.taps
         return [
             self._shape(size, size * (needs.max_drafts + 1), drafts, lags, needs.max_draft_len * drafts)
             for size in reversed(self._sizes)
@@ -53,7 +58,8 @@ class GraphDispatcher:
             return "batch_size"
         if (backlog := sum(work.backlog for work in batch)) > size:
             return "catching_up"
-        rows, ingests = sum(work.num_rows for work in batch), any(work.num_ingest_rows for work in batch)
+        rows = sum(work.num_rows for work in batch)
+        ingests = any(work.num_ingest_rows for work in batch)
         rows = size if all(work.most_rows == 1 for work in batch) else max(rows, size, _FREE_ROWS)
         return self._shape(size, rows, ingests, backlog > 0, max(work.draft_len for work in batch))
 

@@ -37,7 +37,9 @@ class HostLogits:
         self._rows = dict[int, _Rows]()  # by place in the batch
         first_row = first_logit = 0  # exact, as no request with a `row_range` comes before one that needs the host
         for index, work in enumerate(batch):
-            request, proposal, count = work.request, work.proposal, work.num_drafts
+            request = work.request
+            proposal = work.proposal
+            count = work.num_drafts
             if request.lacks_prompt_logprobs or (work.num_logits and request.needs_logits):
                 self._rows[index] = _Rows(
                     work,
@@ -47,7 +49,8 @@ class HostLogits:
                     drafts=proposal.tokens[:count] if proposal else [],
                     parents=proposal.parents[:count] if proposal else [],
                 )
-            first_row, first_logit = first_row + work.num_rows, first_logit + work.num_logits
+            first_row = first_row + work.num_rows
+            first_logit = first_logit + work.num_logits
 
     def __bool__(self) -> bool:
         return bool(self._rows)
@@ -81,7 +84,8 @@ class HostLogits:
         paths: list[list[int] | None] = [[]]
         for node, row in enumerate(logits):
             if node:
-                parent, draft = rows.parents[node - 1], rows.drafts[node - 1]
+                parent = rows.parents[node - 1]
+                draft = rows.drafts[node - 1]
                 before = paths[parent]
                 paths.append([*before, draft] if before is not None and logits[parent, draft] > -torch.inf else None)
             if (path := paths[node]) is None:  # it cannot be reached
@@ -96,8 +100,10 @@ class HostLogits:
 
     def _score_prompt(self, work: ScheduledRequest, first_row: int, logits: StepLogits) -> None:
         """After preemption a chunk may repeat rows that are scored already."""
-        request, start = work.request, work.start
-        scored, top_k = request.completion.prompt_logprobs, request.params.prompt_logprobs or 0
+        request = work.request
+        start = work.start
+        scored = request.completion.prompt_logprobs
+        top_k = request.params.prompt_logprobs or 0
         assert scored is not None
         while tokens := request.tokens[len(scored) : min(request.prompt_len, start + work.num_rows + 1)][:_PROMPT_ROWS]:
             row = first_row + len(scored) - 1 - start

@@ -36,11 +36,17 @@ class _Flight(NamedTuple):
 class Loop:
     def __init__(self, parts: Components, on_stats: Callable[[dict[str, Any]], None]) -> None:
         self.requests: dict[int, Request] = {}  # waiting or running
-        self._args, self._on_stats = parts.args, on_stats
-        self._scheduler, self._engine, self._host_drafter = parts.scheduler, parts.engine, parts.host_drafter
-        self._watch, config = AcceptanceWatch(), parts.args.speculative_config
+        self._args = parts.args
+        self._on_stats = on_stats
+        self._scheduler = parts.scheduler
+        self._engine = parts.engine
+        self._host_drafter = parts.host_drafter
+        self._watch = AcceptanceWatch()
+        config = parts.args.speculative_config
         self._cutoff = Cutoff(config) if isinstance(config, DecodingBaseConfig) else None
-        self._num_steps, self._draft_overhead, self._landed_at = 0, 0.0, 0.0
+        self._num_steps = 0
+        self._draft_overhead = 0.0
+        self._landed_at = 0.0
         self._in_flight: _Flight | None = None
         self._launches = Counter[UncapturedReason | None]()
 
@@ -58,7 +64,9 @@ class Loop:
 
     def step(self) -> None:
         """With overlap, the device gets its next step before the host reads the last one."""
-        started, earlier, self._in_flight = time.perf_counter(), self._in_flight, None
+        started = time.perf_counter()
+        earlier = self._in_flight
+        self._in_flight = None
         plan = self._scheduler.schedule(earlier.plan if earlier else None)
         if not plan.work and earlier is None:
             raise RuntimeError("requests are waiting, but none could be scheduled")
@@ -71,7 +79,8 @@ class Loop:
             self._land(flight)
 
     def status(self) -> ExecutorStatus:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler = self._scheduler
+        pool = self._scheduler.pool
         return ExecutorStatus(
             num_running=len(scheduler.running),
             num_waiting=scheduler.num_waiting,
@@ -106,7 +115,8 @@ class Loop:
         )
 
     def _land(self, flight: _Flight) -> None:
-        plan, started = flight.plan, max(flight.started, self._landed_at)
+        plan = flight.plan
+        started = max(flight.started, self._landed_at)
         if not any(work.is_current for work in plan.work):
             self._engine.rest()
             return
@@ -123,7 +133,8 @@ class Loop:
             for request in failed:
                 request.completion.error = request_error(f"Request {request.id} failed in a step", error)
 
-        delivered, plan.work = stats.Totals.of(plan) - before, [work for work in plan.work if work.is_current]
+        delivered = stats.Totals.of(plan) - before
+        plan.work = [work for work in plan.work if work.is_current]
         for work in plan.work:
             work.request.completion.metrics.last_iter = flight.number
             if work.request.completion.is_finished:
@@ -158,7 +169,8 @@ class Loop:
 
     def _draft_on_host(self, request: Request) -> None:
         """The request's prediction comes first, then the mode's host drafter. Either replaces the device's drafts."""
-        held, completion = request.running, request.completion
+        held = request.running
+        completion = request.completion
         if held.is_prefilling:
             return
         allowed = self._scheduler.allowed_draft_len
@@ -180,9 +192,12 @@ class Loop:
             scheduler.planner.observe(plan, seconds, plan.times.drafting)
 
     def _note_scheduled(self, work: ScheduledRequest) -> None:
-        request, metrics, pool = work.request, work.request.completion.metrics, self._scheduler.pool
+        request = work.request
+        metrics = work.request.completion.metrics
+        pool = self._scheduler.pool
         if metrics.first_iter is None:
-            metrics.first_iter, metrics.first_scheduled_time = self._num_steps, time.monotonic()
+            metrics.first_iter = self._num_steps
+            metrics.first_scheduled_time = time.monotonic()
             metrics.num_reused_blocks = work.residence.num_cached // pool.page_size
             metrics.num_missed_blocks = pool.pages_for(request.prompt_len) - metrics.num_reused_blocks
         metrics.num_new_allocated_blocks = max(0, len(work.residence.pages) - metrics.num_reused_blocks)
@@ -207,5 +222,6 @@ class Loop:
 def _offer(request: Request, source: DraftSource, drafts: list[int], match_length: int) -> None:
     if drafts:
         held = request.running
-        held.proposal, held.num_drafts = DraftRecord.after_match(source, drafts, match_length), len(drafts)
+        held.proposal = DraftRecord.after_match(source, drafts, match_length)
+        held.num_drafts = len(drafts)
         held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced

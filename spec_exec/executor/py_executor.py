@@ -32,7 +32,8 @@ class PyExecutor:
         self.args = parts.args
         self.tokenizer = parts.intake.tokenizer
         self.kernels_name = parts.kernels.name
-        self.vocab_size, self.streamed_bytes = parts.intake.vocab_size, parts.streamed_bytes
+        self.vocab_size = parts.intake.vocab_size
+        self.streamed_bytes = parts.streamed_bytes
         self.drafter_always_runs = not parts.scheduler.drafting.may_lag  # even for a request that wants no drafts
         self.sampling_defaults = parts.intake.defaults
 
@@ -45,7 +46,8 @@ class PyExecutor:
         self._stats: deque[dict[str, Any]] = deque(
             maxlen=None if self.args.max_stats_len < 0 else self.args.max_stats_len
         )
-        self._is_busy, self._status = False, ExecutorStatus()
+        self._is_busy = False
+        self._status = ExecutorStatus()
         self._closed_because: str | None = None
         self._thread = threading.Thread(target=self._serve, name="spec-exec-executor", daemon=True)
         self._thread.start()
@@ -63,8 +65,10 @@ class PyExecutor:
     ) -> list[int]:
         """All or nothing: if one is invalid, none is queued."""
         parts = self._open_parts()
-        accepted, prepared = [], {}
-        num_prompts, index = sum(given.sample_index == 0 for given in requests), -1
+        accepted = []
+        prepared = {}
+        num_prompts = sum(given.sample_index == 0 for given in requests)
+        index = -1
         for given, listener in zip(requests, listeners or [None] * len(requests), strict=True):
             index += given.sample_index == 0
             with naming_item("Prompt", index, num_prompts):
@@ -77,7 +81,8 @@ class PyExecutor:
             self._open_parts()
             for request in accepted:
                 if request.listener is None:
-                    request.listener, self._responses[request.id] = self._keep_response, []
+                    request.listener = self._keep_response
+                    self._responses[request.id] = []
             self._arrivals += accepted
             self._changed.notify_all()
         return [request.id for request in accepted]
@@ -136,7 +141,8 @@ class PyExecutor:
 
     def _serve(self) -> None:
         assert self._parts is not None
-        loop, runner = Loop(self._parts, self._keep_stats), self._parts.engine.runner
+        loop = Loop(self._parts, self._keep_stats)
+        runner = self._parts.engine.runner
         try:
             _set_torch_threads(self._parts.kernels.torch_threads)
             with torch.inference_mode():
@@ -157,7 +163,9 @@ class PyExecutor:
                 request.respond()
         runner.close()
         with self._changed:
-            self._parts, self._arrivals, self._is_busy = None, [], False
+            self._parts = None
+            self._arrivals = []
+            self._is_busy = False
             self._changed.notify_all()
 
     def _take_mail(self, loop: Loop) -> bool:
@@ -172,7 +180,9 @@ class PyExecutor:
                 loop.add(request)
             self._status, is_open = loop.status(), self._closed_because is None
             cancelled = self._cancellations if is_open else list(loop.requests)
-            self._arrivals, self._cancellations, self._is_busy = [], [], bool(loop.requests)
+            self._arrivals = []
+            self._cancellations = []
+            self._is_busy = bool(loop.requests)
         for request_id in cancelled:
             loop.cancel(request_id)
         return is_open

@@ -36,7 +36,9 @@ class Totals:
 def step_record(
     index: int, seconds: float, plan: ScheduledBatch, delivered: Totals, scheduler: Scheduler
 ) -> dict[str, Any]:
-    pool, draft_seconds, accepted = scheduler.pool, plan.times.drafting, delivered.accepted
+    pool = scheduler.pool
+    draft_seconds = plan.times.drafting
+    accepted = delivered.accepted
     context = [work for work in plan.work if work.is_context]
     num_generating = len(plan.work) - len(context)
     num_with_drafts = sum(work.num_drafts > 0 for work in plan.work)

@@ -38,5 +38,6 @@ class Arena:
         aligned = -(-size // 64) * 64
         if aligned > len(self._free):
             self._free = lazy_zeros((max(aligned, self._CHUNK_BYTES),), torch.uint8, huge_pages=True)
-        taken, self._free = self._free[:size], self._free[aligned:]
+        taken = self._free[:size]
+        self._free = self._free[aligned:]
         return taken.view(dtype).view(shape)

@@ -7,21 +7,25 @@ import torch
 from torch import Tensor
 
 _WORD = 0xFFFFFFFF
-_GUMBEL_DOMAIN, _UNIFORM_DOMAIN = 0, 1
+_GUMBEL_DOMAIN = 0
+_UNIFORM_DOMAIN = 1
 
 
 def philox(seed: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Four 32-bit words, held in int64. A product may wrap round, which leaves its 64 bits intact."""
-    key0, key1 = seed & _WORD, (seed >> 32) & _WORD
+    key0 = seed & _WORD
+    key1 = (seed >> 32) & _WORD
     for _ in range(10):
-        a, b = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
+        a = counter[0] * 0xD2511F53
+        b = counter[2] * 0xCD9E8D57
         counter = (
             ((b >> 32) ^ counter[1] ^ key0) & _WORD,
             b & _WORD,
             ((a >> 32) ^ counter[3] ^ key1) & _WORD,
             a & _WORD,
         )
-        key0, key1 = key0 + 0x9E3779B9, key1 + 0xBB67AE85
+        key0 = key0 + 0x9E3779B9
+        key1 = key1 + 0xBB67AE85
     return counter
 
 

@@ -20,9 +20,11 @@ class Ragged:
     @classmethod
     def of(cls, lengths: Tensor, num_rows: int) -> Self:
         """`num_rows` comes from the host, and is at least the sum of the lengths."""
-        ends, rows = lengths.cumsum(0), torch.arange(num_rows, device=lengths.device)
+        ends = lengths.cumsum(0)
+        rows = torch.arange(num_rows, device=lengths.device)
         sequence = torch.searchsorted(ends, rows, right=True).clamp(max=len(lengths) - 1)
-        starts, live = ends - lengths, rows < ends[-1]
+        starts = ends - lengths
+        live = rows < ends[-1]
         return cls(lengths, starts, sequence, (rows - starts[sequence]) * live, live)
 
     def row(self, sequence: Tensor, offset: Tensor) -> Tensor:

@@ -115,10 +115,12 @@ class ReferenceKernels(Kernels):
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        heads, kv_heads = qkv.unflatten(1, (-1, cache.shape.head_dim)), cache.shape.num_heads
+        heads = qkv.unflatten(1, (-1, cache.shape.head_dim))
+        kv_heads = cache.shape.num_heads
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if qk_norms is not None:
-            queries, keys = self.rms_norm(queries, qk_norms[0]), self.rms_norm(keys, qk_norms[1])
+            queries = self.rms_norm(queries, qk_norms[0])
+            keys = self.rms_norm(keys, qk_norms[1])
         _write(cache, layout, _rotate(keys, rotary), values)
         return _rotate(queries, rotary).flatten(1)
 
@@ -198,7 +200,8 @@ def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) ->
     if window is not None:
         visible = visible & (index > layout.positions[:, None] - window)
     if layout.tree is not None:
-        node, num_nodes = index - layout.tree.start[:, None], layout.tree.ancestors.shape[1]
+        node = index - layout.tree.start[:, None]
+        num_nodes = layout.tree.ancestors.shape[1]
         is_ancestor = layout.tree.ancestors.gather(1, node.clamp(0, num_nodes - 1))
         visible = visible & (is_ancestor | (node < 0) | (node >= num_nodes))
     return visible

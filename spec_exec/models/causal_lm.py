@@ -34,8 +34,13 @@ class CausalLM(Target):
     def __init__(
         self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, group: Group = ALONE, *, int8: bool = False
     ) -> None:
-        self.spec, self.kernels, self.group, self._checkpoint = spec, kernels, group, checkpoint
-        self.vocab_size, self.hidden_size, self.kv_layers = spec.vocab_size, spec.hidden_size, kv_layers(spec, group)
+        self.spec = spec
+        self.kernels = kernels
+        self.group = group
+        self._checkpoint = checkpoint
+        self.vocab_size = spec.vocab_size
+        self.hidden_size = spec.hidden_size
+        self.kv_layers = kv_layers(spec, group)
         load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8, group)
         # The tables go first, while there is most room for the copy that is being read.
         self.embedding = VocabParallelEmbedding.read(
@@ -94,7 +99,8 @@ def _run_layers(
     taps: Sequence[int],
 ) -> tuple[Tensor, ...]:
     """The last layer's output, then the taps."""
-    rotary, tapped = rope(layout), {0: x}
+    rotary = rope(layout)
+    tapped = {0: x}
     for depth, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
         x = layer(x, rotary, cache, layout)
         if depth in taps:

@@ -16,7 +16,8 @@ class NativePlan(TargetPlan):
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         self.spec = spec = read_decoder_spec(checkpoint)
-        self._checkpoint, self._int8 = checkpoint, bool(args.quantization)
+        self._checkpoint = checkpoint
+        self._int8 = bool(args.quantization)
         if args.device_map is not None:
             raise ConfigError(
                 f"device_map: is for models that run on transformers, and {checkpoint.name} runs on native code. "

@@ -22,7 +22,8 @@ from spec_exec.serve.service import Service
 
 
 def create_app(service: Service) -> FastAPI:
-    executor, created = service.executor, int(time.time())
+    executor = service.executor
+    created = int(time.time())
     errors = {"description": "`message`, `type`, `param` and `code`, at the top and again under `error`"}
     app = FastAPI(
         title="spec_exec", version=spec_exec.__version__, docs_url=None, redoc_url=None, responses={"4XX": errors}

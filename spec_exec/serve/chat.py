@@ -33,7 +33,8 @@ class _Reply:
 
 class ChatExchange(Exchange[ChatRequest]):
     id_prefix = "chatcmpl"
-    reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest) -> None:
         super().__init__(service, body)
@@ -69,7 +70,9 @@ class ChatExchange(Exchange[ChatRequest]):
         return [{"index": index} | opening for index in range(self.body.n)]
 
     def choice(self, index: int, response: ExecutorResponse) -> Json:
-        body, reply, is_last = self.body, self._reply(index), response.is_final
+        body = self.body
+        reply = self._reply(index)
+        is_last = response.is_final
         reasoning, answer = reply.reasoning.feed(response.text, is_last) if reply.reasoning else ("", response.text)
         parsed = reply.tools.feed(answer, is_last) if reply.tools else Parsed(answer)
         calls = [
@@ -84,7 +87,8 @@ class ChatExchange(Exchange[ChatRequest]):
         whole = {"role": "assistant", "content": None if calls else ""}
         choice: Json = {"delta": message} if body.stream else {"message": whole | message}
 
-        writer, entries = self.service.logprobs, response.logprobs
+        writer = self.service.logprobs
+        entries = response.logprobs
         choice["logprobs"] = (
             None if entries is None else writer.for_chat(response.token_ids, entries, body.top_logprobs or 0)
         )
@@ -111,7 +115,8 @@ class ChatExchange(Exchange[ChatRequest]):
         return self._replies[index]
 
     def _render(self) -> list[int]:
-        body, template = self.body, self._template
+        body = self.body
+        template = self._template
         if not template:
             raise ConfigError("This model has no chat template. Use /v1/completions, or start with --chat_template.")
         variables = dict(body.chat_template_kwargs or {})

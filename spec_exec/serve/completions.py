@@ -24,7 +24,8 @@ class CompletionExchange(Exchange[CompletionRequest]):
         self._offsets: dict[int, int] = {}  # by choice, once it has begun
 
     def prepare(self) -> tuple[list[list[int]], Json]:
-        body, encoded = self.body, []
+        body = self.body
+        encoded = []
         if body.echo and body.detokenize and self.tokenizer is None:
             raise ConfigError("echo: needs a tokenizer; set detokenize: false.")
         for index, prompt in enumerate(self._given):
@@ -43,13 +44,17 @@ class CompletionExchange(Exchange[CompletionRequest]):
         return encoded, own
 
     def choice(self, index: int, response: ExecutorResponse) -> Json:
-        body, choice = self.body, Json(logprobs=None)
+        body = self.body
+        choice = Json(logprobs=None)
         if self._only_scores:
             response = replace(response, text="", token_ids=[], logprobs=[])
             choice.update(finish_reason="length", stop_reason=None)
-        text, tokens, entries = response.text, response.token_ids, response.logprobs or []
+        text = response.text
+        tokens = response.token_ids
+        entries = response.logprobs or []
         if body.echo and index not in self._offsets:
-            text, tokens = self._prompt_text(index // body.n) + text, self.prompts[index // body.n] + tokens
+            text = self._prompt_text(index // body.n) + text
+            tokens = self.prompts[index // body.n] + tokens
             entries = (response.prompt_logprobs or []) + entries
         offset = self._offsets.setdefault(index, 0)
         if body.logprobs is not None and len(entries) == len(tokens):  # they differ only for a cancelled prompt

@@ -36,9 +36,12 @@ class Exchange(ABC, Generic[Asked]):
     chunk_object: ClassVar[str]
 
     def __init__(self, service: Service, body: Asked, num_prompts: int = 1) -> None:
-        self.service, self.body, self.tokenizer = service, body, service.executor.tokenizer
+        self.service = service
+        self.body = body
+        self.tokenizer = service.executor.tokenizer
         self.prompts: list[list[int]] = []
-        self._num_prompts, self._num_samples = num_prompts, max(body.n, body.best_of or 1)
+        self._num_prompts = num_prompts
+        self._num_samples = max(body.n, body.best_of or 1)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
         self._latest: dict[int, ExecutorResponse] = {}  # by sequence
 
@@ -55,7 +58,8 @@ class Exchange(ABC, Generic[Asked]):
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenises no more of a long text than it takes to refuse it, or to truncate it."""
-        room, kept = self.service.executor.args.max_seq_len or 0, self.body.truncate_prompt_tokens
+        room = self.service.executor.args.max_seq_len or 0
+        kept = self.body.truncate_prompt_tokens
         part = shorten(self.tokenizer, text, room, keep_end=kept is not None)
         if len(part) < len(text) and not (kept and kept < room):
             raise ConfigError(
@@ -93,7 +97,8 @@ class Exchange(ABC, Generic[Asked]):
         ]
 
     def _sampling_params(self, own: Json) -> SamplingParams:
-        body, limits = self.body, self.service.args
+        body = self.body
+        limits = self.service.args
         fields = {name: getattr(body, name) for name in Sampling.model_fields}
         if body.temperature is None:  # unlike the Python API, HTTP samples by default
             fields["temperature"] = self.service.executor.sampling_defaults.get("temperature", 1.0)
@@ -172,8 +177,10 @@ class Exchange(ABC, Generic[Asked]):
 
     def _usage(self) -> Json:
         """A prompt counts once, however many samples it has. Samples that `best_of` dropped count too."""
-        responses, stats = self._latest.values(), [each.speculative_decoding for each in self._latest.values()]
-        prompt, completion = sum(map(len, self.prompts)), sum(map(self.num_returned, responses))
+        responses = self._latest.values()
+        stats = [each.speculative_decoding for each in self._latest.values()]
+        prompt = sum(map(len, self.prompts))
+        completion = sum(map(self.num_returned, responses))
         cached = sum(each.cached_tokens for index, each in self._latest.items() if index % self._num_samples == 0)
         return {
             "prompt_tokens": prompt,

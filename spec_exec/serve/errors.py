@@ -30,7 +30,9 @@ class HttpError(SpecExecError):
         self, status: int, message: str, headers: Mapping[str, str] | None = None, param: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.headers, self.param = status, headers, param
+        self.status = status
+        self.headers = headers
+        self.param = param
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":

@@ -15,7 +15,8 @@ _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP_BY_BRACKE
 
 class Guard:
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
-        self._app, self._args = app, args
+        self._app = app
+        self._args = args
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,7 +45,8 @@ class Guard:
             raise HttpError(401, message, {"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, declared_length: str, receive: Receive) -> bytes:
-        body, limit = bytearray(), self._args.max_body_bytes
+        body = bytearray()
+        limit = self._args.max_body_bytes
         too_large = HttpError(413, f"The body is above {limit} bytes. Send less, or raise --max_body_bytes.")
         if declared_length.isdigit() and int(declared_length) > limit:
             raise too_large

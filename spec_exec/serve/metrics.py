@@ -48,7 +48,9 @@ _GAUGES = {
 
 class Metrics:
     def __init__(self, executor: PyExecutor, model_name: str) -> None:
-        args, self._executor, self._labels = executor.args, executor, (model_name, "pytorch")
+        args = executor.args
+        self._executor = executor
+        self._labels = (model_name, "pytorch")
         self._records: deque[dict[str, Any]] = deque(maxlen=args.perf_metrics_max_requests * args.return_perf_metrics)
         self._tokens = self._steps = self._spec_steps = self._accepted = 0
         self._launches: dict[str, int] = {}  # as of the last scrape
@@ -81,8 +83,10 @@ class Metrics:
             info.labels(*self._labels, config.decoding_type, config.max_draft_len).set(1)
 
     def observe(self, final: ExecutorResponse) -> None:
-        stats, times = final.speculative_decoding, final.perf_metrics
-        accepted, steps = stats.total_accepted_draft_tokens, stats.num_spec_steps
+        stats = final.speculative_decoding
+        times = final.perf_metrics
+        accepted = stats.total_accepted_draft_tokens
+        steps = stats.num_spec_steps
         self._tokens, self._steps = self._tokens + final.num_output_tokens, self._steps + final.decoding_iter
         self._accepted, self._spec_steps = self._accepted + accepted, self._spec_steps + steps
 
@@ -137,7 +141,8 @@ class Metrics:
 
 
 def _record(final: ExecutorResponse) -> dict[str, Any]:
-    own, stats = vars(final.perf_metrics), final.speculative_decoding
+    own = vars(final.perf_metrics)
+    stats = final.speculative_decoding
     blocks = {key: value for key, value in own.items() if key.endswith("_blocks")}
     metrics = {
         "first_iter": own["first_iter"],

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from spec_exec.executor.requests.detokenizer import safe_length
 from spec_exec.executor.requests.reasoning import THINK_END, THINK_START
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"
 _PYTHON_TAG = "<|python_tag|>"
 
 
@@ -29,15 +30,18 @@ class ReasoningParser:
 
     def __init__(self, is_open: bool) -> None:
         self.has_thought = is_open
-        self._state, self._held = "start", ""
+        self._state = "start"
+        self._held = ""
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """The new reasoning, and the new answer."""
-        self._held, reasoning = self._held + text, ""
+        self._held = self._held + text
+        reasoning = ""
         if self._state == "start":
             opening = self._held.lstrip()
             if opening.startswith(THINK_START):
-                self.has_thought, self._held = True, opening.removeprefix(THINK_START)
+                self.has_thought = True
+                self._held = opening.removeprefix(THINK_START)
             elif THINK_START.startswith(opening) and not is_last:
                 return "", ""
             self._state = "thought" if self.has_thought else "answer"
@@ -51,7 +55,8 @@ class ReasoningParser:
         if self._state == "gap":
             self._held = self._held.lstrip("\n")
             self._state = "answer" if self._held else "gap"
-        answer, self._held = self._held, ""
+        answer = self._held
+        self._held = ""
         return reasoning, answer
 
 
@@ -59,7 +64,8 @@ class ToolParser(ABC):
     """A call is given out once it is whole. What only looked like one stays content."""
 
     def __init__(self, names: Collection[str]) -> None:
-        self._names, self._held = names, ""
+        self._names = names
+        self._held = ""
 
     @abstractmethod
     def feed(self, text: str, is_last: bool) -> Parsed: ...
@@ -79,7 +85,8 @@ class HermesParser(ToolParser):
         self._follows_call = False
 
     def feed(self, text: str, is_last: bool) -> Parsed:
-        self._held, parsed = self._held + text, Parsed()
+        self._held = self._held + text
+        parsed = Parsed()
         while (start := self._held.find(CALL_START)) >= 0:
             parsed.content += self._take(len(self._held[:start].rstrip()))
             inside = self._held.partition(CALL_START)[2]
@@ -87,7 +94,8 @@ class HermesParser(ToolParser):
             is_closed = rest.startswith(CALL_END) or (is_last and CALL_END.startswith(rest))
             if is_closed and (call := self._as_call(value)):
                 parsed.calls.append(call)
-                self._held, self._follows_call = rest[len(CALL_END) :], True
+                self._held = rest[len(CALL_END) :]
+                self._follows_call = True
             elif is_last:
                 parsed.content += self._take(self._held.index(CALL_START) + len(CALL_START))
             else:
@@ -99,7 +107,8 @@ class HermesParser(ToolParser):
         return parsed
 
     def _take(self, length: int) -> str:
-        taken, self._held = self._held[:length], self._held[length:]
+        taken = self._held[:length]
+        self._held = self._held[length:]
         self._follows_call &= not taken
         return taken
 
@@ -118,7 +127,9 @@ class Llama3Parser(ToolParser):
         self._is_prose |= not (rest[:1] in ("", "{") or _PYTHON_TAG.startswith(opening))
         if not (self._is_prose or is_last):
             return Parsed()
-        content, self._held, calls = self._held, "", []
+        content = self._held
+        self._held = ""
+        calls = []
         while rest and not self._is_prose:
             value, rest = _leading_json(rest.removeprefix(";"))
             if (call := self._as_call(value)) is None:

@@ -75,10 +75,8 @@ class ResponseFormat(Body):
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
         needed = {"json": {"schema"}, "structural_tag": {"structures", "triggers"}, "text": set(), "json_object": set()}
-        given, wanted = (
-            {*self.model_dump(by_alias=True, exclude_none=True)} - {"type"},
-            needed.get(self.type, {self.type}),
-        )
+        given = {*self.model_dump(by_alias=True, exclude_none=True)} - {"type"}
+        wanted = needed.get(self.type, {self.type})
         if given != wanted:
             raise ValueError(f"the type {self.type} takes the fields {sorted(wanted)}, not {sorted(given)}")
         return self

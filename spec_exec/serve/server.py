@@ -50,7 +50,8 @@ class DrainingServer(uvicorn.Server):
             timeout_graceful_shutdown=service.args.drain_timeout + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
-        self._service, self._is_out_of_patience = service, False
+        self._service = service
+        self._is_out_of_patience = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and not self._is_out_of_patience:

@@ -27,7 +27,8 @@ class Generation:
     """The sequences of one HTTP request. Responses queue up without a limit, so a slow reader holds nobody up."""
 
     def __init__(self, executor: PyExecutor, count: int) -> None:
-        self._executor, self._count = executor, count
+        self._executor = executor
+        self._count = count
         self._queue: asyncio.Queue[tuple[int, ExecutorResponse] | Exception] = asyncio.Queue()
         self._ids: list[int] = []
         self._watcher: asyncio.Task[None] | None = None
@@ -76,7 +77,9 @@ class Generation:
 
 class Service:
     def __init__(self, executor: PyExecutor, args: ServerArgs) -> None:
-        self.executor, self.args, model = executor, args, executor.args.model
+        self.executor = executor
+        self.args = args
+        model = executor.args.model
         folder = Path(model).expanduser()
         self.model_name = args.served_model_name or (folder.absolute().name if folder.is_dir() else model)
         self.metrics = Metrics(executor, self.model_name)
@@ -101,7 +104,8 @@ class Service:
             message = f"The queue is full, at {self.num_admitted} sequences. Retry later, or raise --max_queue_size."
             raise HttpError(429, message, {"Retry-After": "1"})
 
-        generation, loop = Generation(self.executor, count), asyncio.get_running_loop()
+        generation = Generation(self.executor, count)
+        loop = asyncio.get_running_loop()
 
         def listen(index: int, response: ExecutorResponse) -> None:
             with suppress(RuntimeError):  # the loop has closed

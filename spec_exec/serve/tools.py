@@ -16,7 +16,8 @@ _NOT_JSON = r"/[^{\s](?s:.*)/"
 
 class Tools:
     def __init__(self, body: ChatRequest, tokenizer: Tokenizer, template: str, parser: str) -> None:
-        self._body, self._tokenizer = body, tokenizer
+        self._body = body
+        self._tokenizer = tokenizer
         self._is_llama = parser == "llama3_json" or (
             parser == "auto" and CALL_START not in template and "ipython" in template
         )

@@ -71,7 +71,8 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetS
 
     is_dspark = route.kind is DrafterKind.DSPARK
     trained_rank = _setting(config, "markov_rank", int, _DEFAULT_MARKOV_RANK) if is_dspark else 0
-    rank, head_type = trained_rank, _setting(config, "markov_head_type", str, "vanilla").lower()
+    rank = trained_rank
+    head_type = _setting(config, "markov_head_type", str, "vanilla").lower()
     if isinstance(options, DSparkDecodingConfig):
         rank = config.override("markov_rank", options.markov_rank, rank)
         head_type = config.override("markov_head_type", options.markov_head_type, head_type)
@@ -115,10 +116,8 @@ def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
     config.check_suits(target)
     if route.variant is DSparkVariant.GEMMA4:
         return gemma_layers(config), BlockNames()
-    all_slide, window = (
-        config.get("dflash_config.use_swa", bool, False),
-        config.get("dflash_config.swa_window_size", int),
-    )
+    all_slide = config.get("dflash_config.use_swa", bool, False)
+    window = config.get("dflash_config.swa_window_size", int)
     return config.layers("qwen3", all_slide=all_slide, window=window), BlockNames()
 
 
@@ -152,7 +151,8 @@ def _lengths(config: DrafterConfig, options: DFlashDecodingConfig, anchor_first:
     else:
         raise config.refusal("it has no block_size. Give the trained one as speculative_config.block_size.")
 
-    most, layout = width - idle_slots, "anchor-first" if anchor_first else "fill-in"
+    most = width - idle_slots
+    layout = "anchor-first" if anchor_first else "fill-in"
     if most < 1 or (explicit is not None and not 1 <= explicit <= most):
         problem = f"block_size is {width}" if explicit is None else f"dspark_block_size is {explicit}"
         raise config.refusal(f"{problem}, but a block of {width} in the {layout} layout makes {most} drafts.")

@@ -30,7 +30,8 @@ class EagleSpec:
 
 
 def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetSpec) -> EagleSpec:
-    config, layer_ids = route.config, options.layer_ids
+    config = route.config
+    layer_ids = options.layer_ids
     route.checkpoint.check_readable()
     # The authors' layout has Llama layers whatever the target's family, which its model_type may repeat.
     family = (

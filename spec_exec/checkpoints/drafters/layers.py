@@ -26,7 +26,8 @@ def gemma_layers(config: DrafterConfig) -> DecoderSpec:
             raise config.refusal(f"{key} is {config.raw[key]}, which a drafter cannot have. Use a dense one.")
     if (activation := config.get("hidden_activation", str, "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
         raise config.refusal(f"hidden_activation is {activation}, and only gelu_pytorch_tanh is supported.")
-    rope, value_is_key = config.get("rope_parameters.full_attention", dict), config.get("attention_k_eq_v", bool, False)
+    rope = config.get("rope_parameters.full_attention", dict)
+    value_is_key = config.get("attention_k_eq_v", bool, False)
     if rope is None or rope.get("rope_type") not in ("default", "proportional"):
         raise config.refusal(f"rope_parameters.full_attention should be default or proportional RoPE, but is {rope}.")
     kv_heads = config.get("num_global_key_value_heads", int) if value_is_key else None
@@ -37,7 +38,8 @@ def gemma_layers(config: DrafterConfig) -> DecoderSpec:
     }
     spec = DrafterConfig(plain, config.name).layers("qwen3")
     with reading_config(config.name):
-        inv_freq, cap = spec.rope_inv_freq / rope.get("factor", 1), config.raw.get("final_logit_softcapping")
+        inv_freq = spec.rope_inv_freq / rope.get("factor", 1)
+        cap = config.raw.get("final_logit_softcapping")
         inv_freq[int(rope.get("partial_rotary_factor", 1) * len(inv_freq)) :] = 0  # those pairs stay still
         gemma = GemmaSpec(value_is_key, None if cap is None else float(cap))
     return replace(spec, rope_inv_freq=inv_freq, attention_scale=1.0, gemma=gemma)
@@ -57,7 +59,8 @@ def k3_layers(config: DrafterConfig) -> DecoderSpec:
 def gated_layers(drafter: DrafterConfig) -> DecoderSpec:
     """The full-attention layer of Qwen3-Next and Qwen3.5."""
     with reading_config(drafter.name):
-        config, experts = parse_config(drafter.raw).get_text_config(), None
+        config = parse_config(drafter.raw).get_text_config()
+        experts = None
         if getattr(config, "num_experts", 0):
             normalise = getattr(config, "norm_topk_prob", True)
             router = Router(config.num_experts_per_tok, 1, 1, sigmoid=False, bias=None, normalise=normalise, scale=1.0)
@@ -74,7 +77,9 @@ def stream_layers(drafter: DrafterConfig, count: int) -> DecoderSpec:
         config = parse_config(drafter.raw | {"model_type": "deepseek_v4"})
         if config.scoring_func != "sqrtsoftplus":
             raise ValueError(f"scoring_func is {config.scoring_func}, and a drafter supports only sqrtsoftplus.")
-        scale, size, turned = config.routed_scaling_factor, config.moe_intermediate_size, config.qk_rope_head_dim
+        scale = config.routed_scaling_factor
+        size = config.moe_intermediate_size
+        turned = config.qk_rope_head_dim
         router = Router(config.num_experts_per_tok, 1, 1, sigmoid=False, bias=None, normalise=True, scale=scale)
         inv_freq = config.rope_parameters["main"]["rope_theta"] ** -(torch.arange(0, turned, 2).float() / turned)
         experts = ExpertSpec(config.n_routed_experts, size, size, frozenset(), router)

@@ -14,7 +14,8 @@ def read_mask_embedding(checkpoint: Checkpoint, block: BlockSpec) -> Tensor | No
         return None
     stored = load_pickled(path)
     fields = stored if isinstance(stored, dict) else {"embedding": stored}
-    mask, token = fields.get("embedding"), fields.get("mask_token_id", block.mask_token)
+    mask = fields.get("embedding")
+    token = fields.get("mask_token_id", block.mask_token)
     if not isinstance(mask, Tensor) or mask.numel() != block.layers.hidden_size or token != block.mask_token:
         raise CheckpointError(
             f"{path} should hold one embedding of hidden_size ({block.layers.hidden_size}) for mask_token_id "

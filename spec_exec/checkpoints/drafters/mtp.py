@@ -23,7 +23,8 @@ class MtpNames(NamedTuple):
 
 def read_mtp_layers(route: Route, target: TargetSpec) -> DecoderSpec:
     """It has the target's depth, though a module is only one layer."""
-    config, family = route.config, route.config.get("model_type", str)
+    config = route.config
+    family = route.config.get("model_type", str)
     route.checkpoint.check_readable()
     if is_deepseek_v4(config):
         layers = stream_layers(config, target.num_layers)
@@ -45,7 +46,8 @@ def mtp_names(spec: DecoderSpec, index: int) -> MtpNames:
         parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", "embed_tokens", "lm_head"
         return MtpNames(f"mtp.layers.{index}", *(f"mtp.{part}" for part in parts))
     if spec.mixing:
-        name, parts = f"mtp.{index}", ("enorm", "hnorm", "h_proj", "norm", "emb.tok_emb", "head")
+        name = f"mtp.{index}"
+        parts = ("enorm", "hnorm", "h_proj", "norm", "emb.tok_emb", "head")
     else:
         name = f"layers.{spec.num_layers + index}"
         parts = "enorm", "hnorm", "eh_proj", "shared_head.norm", "embed_tokens", "shared_head.head"

@@ -83,7 +83,8 @@ def _detect(
     config: DrafterConfig, checkpoint: Checkpoint, is_target: bool, requested: DrafterKind | None
 ) -> tuple[DrafterKind, str, DSparkVariant | None]:
     """The first match wins."""
-    family, declared = config.get("model_type", str), config.architectures
+    family = config.get("model_type", str)
+    declared = config.architectures
     by_architecture = f"architectures {declared}"
     if algorithm := speculators.algorithm(config):
         variant = DSparkVariant.QWEN3 if algorithm == "dspark" else None
@@ -144,7 +145,8 @@ def _lost_its_mtp_tensors(config: DrafterConfig, checkpoint: Checkpoint) -> bool
 
 
 def _check_can_run_as(found: Route, requested: DrafterKind, is_named: bool) -> None:
-    name, language_models = found.config.name, (DrafterKind.LANGUAGE_MODEL, DrafterKind.PARD, DrafterKind.MTP)
+    name = found.config.name
+    language_models = (DrafterKind.LANGUAGE_MODEL, DrafterKind.PARD, DrafterKind.MTP)
     if requested is DrafterKind.MTP and found.variant is DSparkVariant.DEEPSEEK_V4:
         gamma = found.config.raw.get("dspark_block_size")
         raise ConfigError(

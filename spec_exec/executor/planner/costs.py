@@ -10,7 +10,8 @@ from spec_exec.executor.planner.online_fit import OnlineFit, Vector
 
 # Cost is linear between these numbers of rows. It is flat while memory is the limit, and jumps where a tile is full.
 _KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 1 << 30)
-_STARTS, _WIDTHS = np.array(_KNOTS[:-1], dtype=float), np.diff(_KNOTS).astype(float)
+_STARTS = np.array(_KNOTS[:-1], dtype=float)
+_WIDTHS = np.diff(_KNOTS).astype(float)
 
 
 class VerifyTerms(NamedTuple):
@@ -46,9 +47,11 @@ class Prices:
     """One estimate of all costs, in seconds."""
 
     def __init__(self, verify: Vector, draft: Vector) -> None:
-        self.verify, self.draft = VerifyTerms(*verify[: len(_VERIFY_PRIOR)].tolist()), DraftTerms(*draft.tolist())
+        self.verify = VerifyTerms(*verify[: len(_VERIFY_PRIOR)].tolist())
+        self.draft = DraftTerms(*draft.tolist())
         slopes = verify[len(_VERIFY_PRIOR) :] + self.verify.logits
-        self._slopes, self._totals = slopes.tolist(), [0.0, *(slopes * _WIDTHS).cumsum().tolist()]
+        self._slopes = slopes.tolist()
+        self._totals = [0.0, *(slopes * _WIDTHS).cumsum().tolist()]
 
     def row(self, num_before: int) -> float:
         """One more verified row, apart from its attention."""
@@ -59,7 +62,8 @@ class Prices:
         return np.asarray(np.interp(counts, _KNOTS, self._totals))
 
     def plain_step(self, requests: int, keys: int) -> float:
-        terms, knot = self.verify, bisect.bisect_right(_KNOTS, requests) - 1
+        terms = self.verify
+        knot = bisect.bisect_right(_KNOTS, requests) - 1
         rows = self._totals[knot] + self._slopes[knot] * (requests - _KNOTS[knot]) + terms.logits
         return float(terms.step + rows + terms.requests * requests + (terms.keys + terms.scores) * keys)
 
@@ -75,7 +79,8 @@ class Prices:
 class Costs:
     def __init__(self) -> None:
         prior = np.array([*_VERIFY_PRIOR, *[_ROW_PRIOR] * len(_STARTS)])
-        correlation, segments = np.eye(len(prior)), np.arange(len(_STARTS))
+        correlation = np.eye(len(prior))
+        segments = np.arange(len(_STARTS))
         correlation[-len(segments) :, -len(segments) :] = np.exp(-abs(segments[:, None] - segments) / 4)
         self._verify = OnlineFit(prior, correlation * np.outer(prior, prior))
         self._draft = OnlineFit(np.array(_DRAFT_PRIOR), np.diag(np.square(_DRAFT_PRIOR)))
@@ -110,13 +115,16 @@ class Costs:
 def _verify_features(plan: ScheduledBatch) -> Vector:
     rows = logits = keys = scores = 0.0
     for work in plan.work:
-        rows, logits, keys = rows + work.num_rows, logits + work.num_logits, keys + work.start
+        rows = rows + work.num_rows
+        logits = logits + work.num_logits
+        keys = keys + work.start
         scores += work.num_rows * (work.start + work.num_rows / 2)
     return np.concatenate([VerifyTerms(1, len(plan.work), logits, keys, scores), (rows - _STARTS).clip(0, _WIDTHS)])
 
 
 def _draft_features(plan: ScheduledBatch) -> Vector:
-    batch, depth = [work for work in plan.work if work.num_ingest_rows], plan.depth
+    batch = [work for work in plan.work if work.num_ingest_rows]
+    depth = plan.depth
     terms = DraftTerms(
         ingests=1,
         rows=sum(work.num_ingest_rows for work in batch),

@@ -36,15 +36,19 @@ class Forecast(NamedTuple):
 
 def forecast(market: CostContext, drafting: DraftingSpec, later_drafts: LaterDrafts) -> Forecast:
     """Tries every depth, and at each every number of rows, on drafts like the recent ones."""
-    prices, count, keys = market.prices, market.num_requests, market.num_keys
+    prices = market.prices
+    count = market.num_requests
+    keys = market.num_keys
     first, shares = np.array(market.chances).T
-    max_depth, later = drafting.max_draft_len, later_drafts.chance(first @ shares)
+    max_depth = drafting.max_draft_len
+    later = later_drafts.chance(first @ shares)
     depths = np.arange(1, max_depth + 1)
     survival = (first * later ** (depths[:, None] - 1)).ravel()  # [depths * chances]
     order = np.argsort(-survival)
     is_drafted = order // len(first) < depths[:, None]
     rows = is_drafted * np.tile(shares * count, max_depth)[order]  # [depths, candidates], best first
-    tokens, rows = (rows * survival[order]).cumsum(1), rows.cumsum(1)
+    tokens = (rows * survival[order]).cumsum(1)
+    rows = rows.cumsum(1)
     verifying = prices.rows(count + rows) - prices.rows(np.array([count])) + rows * prices.verify.scores * keys / count
 
     passes = prices.draft.proposes + prices.draft.requests * count + depths * prices.deeper(count, keys)
@@ -69,11 +73,14 @@ class EarlyStop:
     """Is told the confidences of each drafting pass, and says whether another is worth its time."""
 
     def __init__(self, market: CostContext, chains: Sequence[Chain]) -> None:
-        self._market, self._chains = market, chains
-        self._depth, self._rows = 0, market.num_requests
+        self._market = market
+        self._chains = chains
+        self._depth = 0
+        self._rows = market.num_requests
 
     def __call__(self, confidences: Sequence[float]) -> bool:
-        market, context = self._market, self._market.num_keys / self._market.num_requests
+        market = self._market
+        context = self._market.num_keys / self._market.num_requests
         self._depth += 1
         for chain, confidence in zip(self._chains, confidences, strict=True):
             if chain.depth >= self._depth:

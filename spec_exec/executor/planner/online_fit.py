@@ -22,8 +22,10 @@ class OnlineFit:
     """
 
     def __init__(self, prior: Vector, covariance: Vector) -> None:
-        self.mean, self._covariance = prior, covariance
-        self._prior, self._prior_covariance = prior, covariance
+        self.mean = prior
+        self._covariance = covariance
+        self._prior = prior
+        self._prior_covariance = covariance
         self._reference: Vector | None = None  # the first observation's features
         self._noise = 0.1**2  # relative variance
 
@@ -38,11 +40,13 @@ class OnlineFit:
             self._covariance = self._prior_covariance * scale**2 + np.outer(self.mean, self.mean)
             self._covariance[0, 0] += (seconds / 2) ** 2  # however large that step was, its size may not matter
             return  # it pays for warming up, so the scale stays in doubt
-        mean, scale = self.mean, (self._reference @ self.mean) / (self._reference @ self._prior)
+        mean = self.mean
+        scale = (self._reference @ self.mean) / (self._reference @ self._prior)
         covariance = (1 - _FORGETTING) * self._covariance + (_FORGETTING * scale**2) * self._prior_covariance
         covariance += (_DRIFT * self._noise * mean)[:, None] * mean
 
-        expected, spread = float(features @ mean), covariance @ features
+        expected = float(features @ mean)
+        spread = covariance @ features
         noise = self._noise * min(expected, seconds) ** 2
         variance = float(features @ spread) + noise
         surprise = max(-_OUTLIER, min(_OUTLIER, (seconds - expected) / math.sqrt(variance)))

@@ -31,12 +31,15 @@ _PAYBACK = 1.5  # times over that catching up must pay for itself
 
 class Planner:
     def __init__(self, drafting: DraftingSpec) -> None:
-        self._drafting, self._costs, self._rng = drafting, Costs(), np.random.default_rng(0)
+        self._drafting = drafting
+        self._costs = Costs()
+        self._rng = np.random.default_rng(0)
         self._calibrations = defaultdict[tuple[DraftSource, bool], Calibration](
             Calibration
         )  # by whether it is greedy, too
         self._prices = self._expected = self._costs.expected()
-        self._market, self._is_market_stale = CostContext(self._prices, 0.0, 0, 0, ()), True
+        self._market = CostContext(self._prices, 0.0, 0, 0, ())
+        self._is_market_stale = True
         self._outlook: Forecast | None = None
         self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
@@ -57,11 +60,13 @@ class Planner:
         self._market = CostContext(
             self._prices, rate, count, keys, [(chance, weight / total) for chance, weight in chances]
         )
-        self._outlook, self._is_market_stale = None, False
+        self._outlook = None
+        self._is_market_stale = False
 
     def choose_rows(self, decoding: Sequence[Request], prompt_rows: int) -> list[int]:
         """How many of its drafts each request verifies. Drafts that are still in flight are judged by the last ones."""
-        counts, candidates = [], []
+        counts = []
+        candidates = []
         for index, request in enumerate(decoding):
             counts.append(least := self.least_drafts(request))
             if (proposal := request.running.proposal) is not None and least < request.running.num_drafts:
@@ -128,10 +133,8 @@ class Planner:
                 calibration.age(_REFRESH_STEPS)
             self._later_drafts.age(_REFRESH_STEPS)
         if self._num_steps > _REFRESH_STEPS and self._costs.knows_verifying and plan.is_steady:
-            plain, kept = (
-                self._expected.plain_step(len(plan.work), sum(work.start for work in plan.work)),
-                1 - 1 / _RATE_MEMORY,
-            )
+            plain = self._expected.plain_step(len(plan.work), sum(work.start for work in plan.work))
+            kept = 1 - 1 / _RATE_MEMORY
             self._tokens = kept * self._tokens + sum(len(work.tokens) for work in plan.work) / len(plan.work)
             self._plain_steps = kept * self._plain_steps + min(seconds / plain, self._drafting.max_draft_len + 1)
 
@@ -154,7 +157,8 @@ class Planner:
         )
 
     def _catching_up_pays(self, request: Request, outlook: Forecast) -> bool:
-        length, held = request.least_tokens, request.running
+        length = request.least_tokens
+        held = request.running
         backlog = length - 2 - held.next_start + held.draft_lag
         if backlog <= 0 or not self._drafting.may_lag:
             return True

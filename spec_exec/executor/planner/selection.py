@@ -21,17 +21,21 @@ def select(market: CostContext, candidates: Sequence[Candidate], num_rows: int, 
     A blind choice stops at the first row that loses. Looking past it would let a draft's successors, which depend on
     it, decide whether it is verified, and under rejection sampling that changes the output's distribution.
     """
-    per_key, queue = market.rate * market.prices.verify.scores, []
+    per_key = market.rate * market.prices.verify.scores
+    queue = []
     for request, context, survival in candidates:
         values = [chance - per_key * context for chance in survival]
         queue += [(rank, value, request) for rank, value in zip(accumulate(values, min), values, strict=True)]
     queue.sort(key=lambda entry: -entry[0])  # stable, so a draft never comes before its parent
 
-    gain, best_gain, best_count = 0.0, 0.0, 0
+    gain = 0.0
+    best_gain = 0.0
+    best_count = 0
     for count, (rank, value, _) in enumerate(queue, 1):
         gain += value - market.row_price(num_rows + count - 1, 0)
         if gain > best_gain:
-            best_gain, best_count = gain, count
+            best_gain = gain
+            best_count = count
         elif is_blind or rank <= 0:
             break
     return [request for _, _, request in queue[:best_count]]

@@ -11,7 +11,8 @@ class Detokenizer:
     """Decodes a short window, since a token's text depends on its neighbours: on spacing, and on split characters."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
         self._window: list[int] = []
         self._num_context = 0  # leading tokens of the window whose text was complete before the rest came
         self._num_given = 0  # characters of the window's text that were returned already

@@ -63,8 +63,12 @@ class InputProcessor:
         takes_drafts: bool,
     ) -> None:
         self._takes_drafts = takes_drafts
-        self.args, self.tokenizer, self.vocab_size, self.defaults = args, tokenizer, vocab_size, defaults
-        self._sampler, self._eos_ids = sampler, frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self.args = args
+        self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
+        self.defaults = defaults
+        self._sampler = sampler
+        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
 
     @cached_property
     def _grammars(self) -> "GrammarCompiler":
@@ -148,7 +152,8 @@ class InputProcessor:
         return most if params.max_draft_len is None else min(params.max_draft_len, most)
 
     def _prediction(self, params: SamplingParams) -> Prediction | None:
-        expected, most = params.prediction, self.args.max_prediction_len
+        expected = params.prediction
+        most = self.args.max_prediction_len
         if not expected or params.max_draft_len == 0:
             return None
         if not self._takes_drafts:

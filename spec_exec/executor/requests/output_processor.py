@@ -36,9 +36,11 @@ class OutputProcessor:
         self.wants_logprobs = params.logprobs is not None or params.num_samples > params.n
         self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else [{}]
 
-        self._params, self._max_tokens = params, max_tokens
+        self._params = params
+        self._max_tokens = max_tokens
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
-        self._stop_ids, self._stops = frozenset(params.stop_token_ids or ()), params.stop_strings
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._stops = params.stop_strings
         self._detokenizer = None
         if tokenizer is not None and (params.detokenize or self._stops):
             self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
@@ -90,7 +92,8 @@ class OutputProcessor:
             self._unsent_logprobs += entries
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
-        self.finish_reason, self._stop_reason = reason, stop_reason
+        self.finish_reason = reason
+        self._stop_reason = stop_reason
         if self._detokenizer is not None and not isinstance(stop_reason, str):
             self._text += self._detokenizer.flush()
 
@@ -117,7 +120,9 @@ class OutputProcessor:
             perf_metrics=self.metrics,
         )
         self._unsent_spans = [(max(start, end), stop) for start, stop in self._unsent_spans if stop > end]
-        self._tokens_sent, self._text_sent, self._unsent_logprobs = len(self.token_ids), end, []
+        self._tokens_sent = len(self.token_ids)
+        self._text_sent = end
+        self._unsent_logprobs = []
         return response
 
     def _speculation_stats(self) -> SpeculativeDecodingStats:
@@ -133,7 +138,8 @@ class OutputProcessor:
 
     def _add_token(self, token: int) -> None:
         self.token_ids.append(token)
-        keep_stop, is_stop = self._params.include_stop_str_in_output, token in self._stop_ids or token in self._eos_ids
+        keep_stop = self._params.include_stop_str_in_output
+        is_stop = token in self._stop_ids or token in self._eos_ids
         if self._detokenizer is not None and (keep_stop or not is_stop):
             num_checked = len(self._text)
             self._text += self._detokenizer.add(token)

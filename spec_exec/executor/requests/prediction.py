@@ -14,7 +14,8 @@ class Prediction:
     """Follows the output through the expected tokens. After an edit, the longest match wins, and then the nearest."""
 
     def __init__(self, tokens: Sequence[int], max_drafts: int) -> None:
-        self._tokens, self._max_drafts = tokens, max_drafts
+        self._tokens = tokens
+        self._max_drafts = max_drafts
         self._ends = defaultdict[int, list[int]](list)  # the places just after each token
         for place, token in enumerate(tokens, 1):
             self._ends[token].append(place)

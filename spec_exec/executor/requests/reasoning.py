@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.samplers.grammar import Preamble
 
-THINK_START, THINK_END = "<think>", "</think>"
+THINK_START = "<think>"
+THINK_END = "</think>"
 
 
 def opens_a_thought(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:

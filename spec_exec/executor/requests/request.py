@@ -74,7 +74,8 @@ class Allocation:
 
     def cut_drafts(self, count: int, reason: DraftlessReason) -> None:
         if count < self.num_drafts:
-            self.num_drafts, self.why_no_drafts = count, reason
+            self.num_drafts = count
+            self.why_no_drafts = reason
         self.num_spare_drafts = min(self.num_spare_drafts, count - self.num_drafts)
 
 
@@ -138,8 +139,10 @@ class Request:
         self.tokens += self.completion.add_step(
             tokens, residence.num_drafts, self.max_draft_len, residence.are_predicted
         )
-        residence.num_cached, residence.is_prefilling = len(self.tokens) - 1, False
-        residence.num_drafts, residence.proposal = 0, None
+        residence.num_cached = len(self.tokens) - 1
+        residence.is_prefilling = False
+        residence.num_drafts = 0
+        residence.proposal = None
 
     def respond(self) -> None:
         response = self.completion.take_response(self.id, self.prompt_len)

@@ -33,8 +33,11 @@ class CudaGraphs:
     """All share one memory pool, so a replay's outputs last only until the next replay of any of them."""
 
     def __init__(self, step: Step, widest: Iterable[GraphKey]) -> None:
-        self._step, self._uses, self._may_grow = step, Counter[GraphKey](), True
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._step = step
+        self._uses = Counter[GraphKey]()
+        self._may_grow = True
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
         self._attempts: list[torch.cuda.CUDAGraph] = []  # a failed one is kept too: it may own what the others use
         self._graphs = {shape: self._capture(shape) for shape in widest}
 
@@ -66,7 +69,8 @@ class CudaGraphs:
 
     def _capture(self, shape: GraphKey) -> _Graph:
         """Runs on padding alone, and so is safe between any two steps."""
-        step, (size, rows, ingest_rows, draft_len) = self._step, shape
+        step = self._step
+        (size, rows, ingest_rows, draft_len) = shape
         inputs = self._staged(padded_inputs([], size, step.state.padding_slot)).to(
             step.kernels.device, non_blocking=True
         )

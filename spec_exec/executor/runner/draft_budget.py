@@ -17,13 +17,15 @@ from spec_exec.modes import Drafts
 
 class DeviceDraftBudget:
     def __init__(self, kernels: Kernels, state: SlotState, max_drafts: int, is_planned: bool) -> None:
-        self._state, num_slots = state, len(state.num_tokens)
+        self._state = state
+        num_slots = len(state.num_tokens)
         self._num_drafts = kernels.zeros((num_slots,), torch.int64)
         self._survival = kernels.zeros((num_slots, max_drafts), torch.float32) if is_planned and max_drafts else None
 
     def take_rows(self, inputs: StepInputs[Tensor], num_rows: int) -> Tensor:
         """Each request's rows, at most `num_rows` in all. Its drafts are used up, whether or not they get any."""
-        state, slots = self._state, inputs.slots
+        state = self._state
+        slots = inputs.slots
         at_hand = (1 + self._num_drafts[slots]) * (state.num_tokens[slots] < state.max_len[slots])
         self._num_drafts.index_fill_(0, slots, 0)
         least = torch.minimum(inputs.num_rows, at_hand).where(inputs.max_rows > 0, inputs.num_rows)

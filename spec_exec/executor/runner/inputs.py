@@ -20,7 +20,8 @@ class StepSizes(NamedTuple):
 
     @classmethod
     def fitting(cls, batch: Sequence[ScheduledRequest]) -> "StepSizes":
-        num_rows, num_ingest_rows = sum(work.num_rows for work in batch), sum(work.num_ingest_rows for work in batch)
+        num_rows = sum(work.num_rows for work in batch)
+        num_ingest_rows = sum(work.num_ingest_rows for work in batch)
         if num_ingest_rows and any(work.row_range for work in batch):  # any row may go to a request that ingests
             num_ingest_rows = num_rows + sum(work.backlog for work in batch)
         return cls(

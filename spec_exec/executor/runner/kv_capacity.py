@@ -27,8 +27,11 @@ class KvCapacity:
 
 
 def plan_capacity(args: LlmArgs, max_positions: int, spare_bytes: int, page_bytes: int, overhang: int) -> KvCapacity:
-    config, page_size, on_gpu = args.kv_cache_config, args.kv_cache_config.tokens_per_block, args.device == "cuda"
-    max_seq_len, notices = args.max_seq_len or max_positions, []
+    config = args.kv_cache_config
+    page_size = args.kv_cache_config.tokens_per_block
+    on_gpu = args.device == "cuda"
+    max_seq_len = args.max_seq_len or max_positions
+    notices = []
     if max_seq_len > max_positions:
         raise ConfigError(f"max_seq_len: the model supports {max_positions} positions, not {max_seq_len}; lower it")
 

@@ -66,7 +66,9 @@ class Runner(ABC):
 
 class LocalRunner(Runner):
     def __init__(self, step: Step, graphs: CudaGraphs | None, traits: RunnerInfo) -> None:
-        self.step, self.graphs, self.traits = step, graphs, traits
+        self.step = step
+        self.graphs = graphs
+        self.traits = traits
 
     def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
         device = self.step.kernels.device
@@ -81,7 +83,8 @@ class LocalRunner(Runner):
         return Download(outputs, device).wait
 
     def _take_in(self, changes: SlotUpdates) -> None:
-        step, upload = self.step, Upload()
+        step = self.step
+        upload = Upload()
         for slot in changes.released:
             step.target.release(slot)
         for slot, settings in changes.settings.items():

@@ -86,10 +86,14 @@ class Step:
     def __call__(
         self, bucket: StepSizes, inputs: StepInputs[Tensor], host: HostPass | None = None, go_on: GoOn | None = None
     ) -> StepOutputs:
-        state, slots, started = self.state, inputs.slots, self.kernels.clock()
+        state = self.state
+        slots = inputs.slots
+        started = self.kernels.clock()
         num_rows = self.ledger.take_rows(inputs, bucket.num_rows) if self.ledger else inputs.num_rows
-        sequences, rows = Sequences.select(state, slots, bucket.num_pages), Ragged.of(num_rows, bucket.num_rows)
-        start, anchors = state.num_cached[slots], state.num_tokens[slots] - 1
+        sequences = Sequences.select(state, slots, bucket.num_pages)
+        rows = Ragged.of(num_rows, bucket.num_rows)
+        start = state.num_cached[slots]
+        anchors = state.num_tokens[slots] - 1
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
         num_nodes = max(self.sampler.wire_width, bucket.max_predicted + 1)
@@ -110,7 +114,8 @@ class Step:
             self._straighten(sequences, anchors, sampled.path, sampled.counts)
         self._commit(slots, rows, start, batch, sampled)
 
-        committed, drafted = self.kernels.clock(), None
+        committed = self.kernels.clock()
+        drafted = None
         if self.drafter is not None and bucket.num_ingest_rows:
             first, unseen = self._unseen_rows(bucket, inputs, start)
             if taps := forward.taps:
@@ -128,29 +133,35 @@ class Step:
     def _straighten(self, sequences: Sequences, anchors: Tensor, path: Tensor, counts: Tensor) -> None:
         """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
         depths = torch.arange(path.shape[1], device=path.device)
-        moves, sequence = (depths < counts[:, None]) & (path != depths), torch.arange(len(path), device=path.device)
+        moves = (depths < counts[:, None]) & (path != depths)
+        sequence = torch.arange(len(path), device=path.device)
         sources, destinations = (
             sequences.cache_slots(sequence[:, None], (anchors[:, None] + nodes) * moves) for nodes in (path, depths)
         )
         self.target.move_kv(self.target_caches, sources.flatten(), destinations.where(moves, -1).flatten())
 
     def _commit(self, slots: Tensor, rows: Ragged, start: Tensor, batch: Batch, sampled: SampleState) -> None:
-        state, num_tokens = self.state, self.state.num_tokens[slots]
+        state = self.state
+        num_tokens = self.state.num_tokens[slots]
         state.write_tokens(slots, num_tokens, sampled.tokens.clamp(min=0), sampled.counts)
         num_tokens = num_tokens + sampled.counts
         num_cached = torch.minimum(start + rows.lengths, num_tokens - 1).clamp(min=0)
-        state.num_tokens[slots], state.num_cached[slots] = num_tokens, num_cached
+        state.num_tokens[slots] = num_tokens
+        state.num_cached[slots] = num_cached
         if self.drafter is not None:  # it keeps the KV of its accepted drafts, and has yet to see the new anchor
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
         self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
     def _unseen_rows(self, bucket: StepSizes, inputs: StepInputs[Tensor], first_row: Tensor) -> tuple[Tensor, Ragged]:
         """Where they start, too. With taps, they are the target's own less the rejected; without, up to the anchor."""
-        state, slots = self.state, inputs.draft_slots
+        state = self.state
+        slots = inputs.draft_slots
         if self.needs.taps:
-            start, end = first_row, state.num_cached[slots]
+            start = first_row
+            end = state.num_cached[slots]
         else:
-            start, end = state.num_draft_cached[slots], state.num_tokens[slots]
+            start = state.num_draft_cached[slots]
+            end = state.num_tokens[slots]
         return start, Ragged.of(torch.minimum(end - start, inputs.num_ingest_rows), bucket.num_ingest_rows)
 
     def _draft_batch(
@@ -162,8 +173,10 @@ class Step:
         taps: tuple[Tensor, ...],
         go_on: GoOn | None,
     ) -> DraftBatch:
-        state, slots = self.state, inputs.draft_slots
-        sequences, num_tokens = Sequences.select(state, slots, bucket.num_pages), state.num_tokens[slots]
+        state = self.state
+        slots = inputs.draft_slots
+        sequences = Sequences.select(state, slots, bucket.num_pages)
+        num_tokens = state.num_tokens[slots]
         end = start + rows.lengths
         return DraftBatch(
             sequences=sequences,
@@ -181,7 +194,8 @@ class Step:
         )
 
     def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> Drafted:
-        state, slots = self.state, batch.sequences.slots
+        state = self.state
+        slots = batch.sequences.slots
         ingested = drafter.ingest(batch)
         if not batch.draft_len:
             state.num_draft_cached[slots] = batch.end

@@ -14,7 +14,8 @@ class Cutoff:
     """Takes the mean over a window of steps: of accepted over verified drafts, or of the accept length."""
 
     def __init__(self, config: DecodingBaseConfig) -> None:
-        self._by_length, self._is_planned = config.acceptance_length_threshold is not None, config.adaptive
+        self._by_length = config.acceptance_length_threshold is not None
+        self._is_planned = config.adaptive
         self._threshold = config.acceptance_rate_threshold or config.acceptance_length_threshold or 0.0
         self._window = deque[float](maxlen=config.acceptance_rate_window_size if self._threshold else 0)
         self._total = 0.0

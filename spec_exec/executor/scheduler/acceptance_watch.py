@@ -25,7 +25,8 @@ class AcceptanceWatch:
 
     def observe(self, work: ScheduledRequest) -> None:
         """Counts only steps that test the drafter fairly: its own drafts, and no request option that thwarts them."""
-        request, proposal = work.request, work.proposal
+        request = work.request
+        proposal = work.proposal
         if self._has_warned or proposal is None or proposal.source is not DraftSource.DEVICE or not work.num_judged:
             return
         if request.editor or (request.params.temperature or 0) > 1:

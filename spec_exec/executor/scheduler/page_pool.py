@@ -15,9 +15,11 @@ class PagePool:
     """
 
     def __init__(self, num_pages: int, page_size: int, *, reuse: bool, lookahead: int = 0) -> None:
-        self.num_pages, self.page_size = num_pages, page_size
+        self.num_pages = num_pages
+        self.page_size = page_size
         self.num_allocated = self.num_reused = self.num_missed = 0  # totals, for statistics
-        self._reuse, self._lookahead = reuse, lookahead
+        self._reuse = reuse
+        self._lookahead = lookahead
         self._empty = list(reversed(range(num_pages)))  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders = [0] * num_pages
@@ -73,12 +75,14 @@ class PagePool:
         held = request.running
         num_full = self._num_keyed(request, held.num_cached)
         for index in range(held.num_pages_published, num_full):
-            key, page = self._key(request, index), held.pages[index]
+            key = self._key(request, index)
+            page = held.pages[index]
             if self._page_by_key.setdefault(key, page) == page:  # another request may have got there first
                 self._key_by_page[page] = key
         num_drafted = min(num_full, held.num_draft_cached // self.page_size)
         self._with_draft_kv.update(held.pages[held.num_draft_pages_published : num_drafted])
-        held.num_pages_published, held.num_draft_pages_published = num_full, num_drafted
+        held.num_pages_published = num_full
+        held.num_draft_pages_published = num_drafted
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # a prefix's end is evicted before its start, which is of use without it

@@ -29,12 +29,15 @@ class Scheduler:
         on_release: Callable[[int], None],
         planner: Planner | None = None,
     ) -> None:
-        self.pool, self.drafting, self.planner = pool, drafting, planner
+        self.pool = pool
+        self.drafting = drafting
+        self.planner = planner
         self.is_cut_off = False  # drafting has ended for good
         self.running: list[Request] = []  # by rank; the last is preempted first
         self._waiting: dict[int, Request] = {}
         self._queue: list[tuple[float, int]] = []  # a heap of ranks; those no longer waiting are skipped
-        self._budget, self._chunked = args.token_budget, args.enable_chunked_prefill
+        self._budget = args.token_budget
+        self._chunked = args.enable_chunked_prefill
         self._policy = args.scheduler_config.capacity_scheduler_policy
         self._by_priority = args.scheduler_config.waiting_queue_policy == "priority"
         self.num_slots = args.num_slots
@@ -101,7 +104,8 @@ class Scheduler:
 
     def _foresee(self, in_flight: ScheduledBatch | None) -> None:
         for request in self.running:
-            request.running.unsettled, request.running.num_spare_drafts = None, 0
+            request.running.unsettled = None
+            request.running.num_spare_drafts = 0
         for work in in_flight.work if in_flight else ():
             if work.is_current:
                 held = work.residence
@@ -133,7 +137,8 @@ class Scheduler:
 
     def _limit_drafts(self, decoding: list[Request]) -> None:
         """Cuts drafts to the schedule's length, and evenly to the rows that the budget has left."""
-        room, allowed = min(self._budget - len(decoding), self._draft_budget), self.allowed_draft_len
+        room = min(self._budget - len(decoding), self._draft_budget)
+        allowed = self.allowed_draft_len
         is_cut = allowed < self.drafting.max_draft_len  # a full draft may have more nodes than it is deep
         held = sorted((request.running for request in decoding), key=lambda residence: residence.num_drafts)
         for index, residence in enumerate(held):
@@ -153,7 +158,8 @@ class Scheduler:
             num_arriving = min(self.num_waiting, len(self._free_slots), room)
         planner.survey(self.running, num_arriving)
         for request, count in zip(decoding, planner.choose_rows(decoding, min(prompt_rows, self._budget)), strict=True):
-            held, num_spare = request.running, request.running.num_drafts - count
+            held = request.running
+            num_spare = request.running.num_drafts - count
             held.cut_drafts(count, "unlikely_drafts")
             held.num_spare_drafts = num_spare
 
@@ -165,7 +171,8 @@ class Scheduler:
         return request.running.why_no_drafts
 
     def _add_decode(self, plan: ScheduledBatch, request: Request) -> None:
-        held, rows = request.running, 1 + request.running.num_drafts
+        held = request.running
+        rows = 1 + request.running.num_drafts
         reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
         plan.work.append(
             work := ScheduledRequest(request, held, held.next_start, rows, rows, False, held.proposal, reason)
@@ -192,7 +199,8 @@ class Scheduler:
         is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
         if is_static and not all(request.running.has_prompt_left for request in self.running):
             return None
-        pool, request = self.pool, self._waiting[self._queue[0][1]]
+        pool = self.pool
+        request = self._waiting[self._queue[0][1]]
         prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
         if request.needs_full_drafts and self.drafting.on_device:  # catching up would cost it steps without drafts
             del prefix[pool.num_with_draft_kv(prefix) :]
@@ -200,8 +208,10 @@ class Scheduler:
         return _Arrival(request, prefix) if fits else None
 
     def _admit(self, arrival: _Arrival, budget: int) -> bool:
-        pool, (request, prefix) = self.pool, arrival
-        num_cached, is_resumed = len(prefix) * pool.page_size, len(request.tokens) > request.prompt_len
+        pool = self.pool
+        (request, prefix) = arrival
+        num_cached = len(prefix) * pool.page_size
+        is_resumed = len(request.tokens) > request.prompt_len
         if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
             return False
 
@@ -228,7 +238,8 @@ class Scheduler:
         allowed = self.allowed_draft_len
         spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else
         for work in plan.work:
-            request, held = work.request, work.residence
+            request = work.request
+            held = work.residence
             draft_len = work.max_draft_len = min(allowed, request.useful_drafts(request.least_tokens + 1))
             if self.planner is not None:
                 draft_len = self.planner.choose_depth(request, draft_len)

@@ -29,7 +29,8 @@ def parse_args(given: object) -> LlmArgs:
         raise ConfigError(problems) from None
 
     apply_env_overrides(args)
-    has_batch_size, args = "max_batch_size" in args.model_fields_set, settle_device(args)
+    has_batch_size = "max_batch_size" in args.model_fields_set
+    args = settle_device(args)
     if has_batch_size and args.max_batch_size > args.token_budget:
         logger.warning(
             "max_batch_size is %d, but each request needs one of the %d max_num_tokens, so only that many run at once.",

@@ -41,7 +41,8 @@ def load(args: LlmArgs) -> Components:
     checkpoint = Checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
-    needs, tokenizer = resolved.needs, resolved.tokenizer
+    needs = resolved.needs
+    tokenizer = resolved.tokenizer
     eos_ids = end_of_sequence_ids(checkpoint, tokenizer)
     defaults = sampling_defaults(checkpoint) if args.generation_config == "auto" else {}
     host_drafter = resolved.mode.create_host_drafter() if resolved.mode else None
@@ -51,7 +52,8 @@ def load(args: LlmArgs) -> Components:
         runner = load_runner(resolved, resolved.capacity())
     else:
         runner = RemoteRunner(args, [checkpoint, *([choice.route.checkpoint] if choice and choice.route else [])])
-    traits, capacity = runner.traits, runner.traits.capacity
+    traits = runner.traits
+    capacity = runner.traits.capacity
     capacity.announce()
     args = resolved.args.model_copy(update={"max_seq_len": capacity.max_seq_len, "num_threads": traits.num_threads})
 

@@ -18,7 +18,8 @@ _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
 
 
 def load_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
-    args, graphs = resolved.args, None
+    args = resolved.args
+    graphs = None
     with explaining_out_of_memory("the weights", "Free some, lower max_batch_size, or use a smaller model."):
         step = _load_step(resolved, capacity.max_seq_len)
     resolved.group.exchange(None)  # here ranks may wait for long, which NCCL would take for a failure
@@ -45,7 +46,10 @@ def load_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
 
 def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
     """Without KV pages."""
-    args, kernels, group, needs = resolved.args, resolved.kernels, resolved.group, resolved.needs
+    args = resolved.args
+    kernels = resolved.kernels
+    group = resolved.group
+    needs = resolved.needs
     sampler = resolved.create_sampler(max_seq_len, kernels)
     target = resolved.target.load(kernels, group, needs.weight_bytes)
     if resolved.mode:
@@ -61,7 +65,8 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
 
 
 def _with_pages(step: Step, num_pages: int) -> Step:
-    kernels, page_size = step.kernels, step.state.page_size
+    kernels = step.kernels
+    page_size = step.state.page_size
     return replace(
         step,
         target_caches=[kernels.allocate_kv(shape, num_pages, page_size) for shape in step.target.kv_layers],

@@ -16,8 +16,11 @@ from spec_exec.executor.startup import devices
 
 def spare_after_profiling(step: Step, args: LlmArgs) -> int:
     """Runs the largest step that can be scheduled, on padding, and sets its memory aside. Graphs get as much again."""
-    state, needs, rows = step.state, step.needs, args.token_budget
-    size, drafts = args.num_slots, step.drafter is not None
+    state = step.state
+    needs = step.needs
+    rows = args.token_budget
+    size = args.num_slots
+    drafts = step.drafter is not None
     bucket = StepSizes(
         num_rows=rows,
         num_logits=min(rows, size + args.draft_budget(needs.max_drafts)),

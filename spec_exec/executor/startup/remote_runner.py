@@ -36,7 +36,8 @@ class RemoteRunner(Runner):
         if not isinstance(args.tokenizer, str | os.PathLike | None):  # the ranks may be unable to import its class
             lacks_own = args.skip_tokenizer_init or not has_tokenizer(checkpoints[0])
             args = args.model_copy(update={"tokenizer": None, "skip_tokenizer_init": lacks_own})
-        self._job, self._num_launched = Job(args.tensor_parallel_size), 0
+        self._job = Job(args.tensor_parallel_size)
+        self._num_launched = 0
         try:
             self._job.send(partial(_open_session, args, os.getcwd()))
             self._job.receive()  # the weights will fit
@@ -49,7 +50,8 @@ class RemoteRunner(Runner):
             raise
 
     def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
-        job, self._num_launched = self._job, self._num_launched + 1
+        job = self._job
+        self._num_launched = self._num_launched + 1
         try:
             job.send(methodcaller("launch", self._num_launched, order, host is not None, go_on is not None))
             if host is not None:
@@ -96,7 +98,8 @@ def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
         os.chdir(folder)
     apply_env_overrides(args)
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
-    group, checkpoint = join(channel.world, args.device), Checkpoint(args.model, args.revision)
+    group = join(channel.world, args.device)
+    checkpoint = Checkpoint(args.model, args.revision)
     resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
     try:
         if len(kinds := {name.split()[0] for name in group.exchange(resolved.kernels.name)}) > 1:
@@ -120,11 +123,13 @@ class _Rank:
     """Answers a `RemoteRunner`. Should that vanish within a step, `receive` gives `None`, and the step runs out."""
 
     def __init__(self, runner: Runner, channel: "Channel") -> None:
-        self.runner, self._channel = runner, channel
+        self.runner = runner
+        self._channel = channel
         self._launched = deque[tuple[int, Callable[[], StepOutputs]]](maxlen=2)
 
     def launch(self, number: int, order: StepCommand, has_host_pass: bool, may_stop_early: bool) -> None:
-        host, go_on = self._host_pass if has_host_pass else None, self._go_on if may_stop_early else None
+        host = self._host_pass if has_host_pass else None
+        go_on = self._go_on if may_stop_early else None
         self._launched.append((number, self.runner.launch(order, host, go_on)))
         if may_stop_early:
             self._channel.send(None)

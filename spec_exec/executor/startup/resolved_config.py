@@ -46,8 +46,10 @@ class ResolvedConfig:
         cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None
     ) -> Self:
         """Only a rank has a `group`."""
-        target, group = plan_target(checkpoint, args), group or Group(size=args.tensor_parallel_size)
-        spec, tokenizer = target.spec, _tokenizer(args, checkpoint)
+        target = plan_target(checkpoint, args)
+        group = group or Group(size=args.tensor_parallel_size)
+        spec = target.spec
+        tokenizer = _tokenizer(args, checkpoint)
         if target.notice:
             logger.warning(target.notice)
         if not target.supports_graphs:

@@ -35,7 +35,8 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({runtime.isa})"
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._runtime, self._allocate = runtime, runtime.allocate
+        self._runtime = runtime
+        self._allocate = runtime.allocate
         self._arena = Arena()
 
     def fuse(self, layers: Layers) -> Layers:
@@ -68,7 +69,8 @@ class CpuKernels(Kernels):
             size = (num_pages, shape.num_heads, *page)
             return lazy_zeros((math.prod(size) + _KV_SLACK,), self.dtype)[:-_KV_SLACK].view(size)
 
-        keys, values = allocate(shape.head_dim, page_size), allocate(page_size, shape.value_dim)
+        keys = allocate(shape.head_dim, page_size)
+        values = allocate(page_size, shape.value_dim)
         return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
@@ -87,7 +89,10 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        pointer, rows, inputs, outputs = self._runtime.pointer, x.shape[0], weight.in_features, weight.out_features
+        pointer = self._runtime.pointer
+        rows = x.shape[0]
+        inputs = weight.in_features
+        outputs = weight.out_features
         output = self._allocate((rows, outputs))
         return self._runtime.submit(
             library.LINEAR, output, weight,
@@ -104,8 +109,12 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        pointer, rows, count, scales = self._runtime.pointer, x.shape[0], bank.data.shape[0], bank.scales
-        parts, shared = count if choices is None else choices.shape[1], x.shape[1] == bank.in_features
+        pointer = self._runtime.pointer
+        rows = x.shape[0]
+        count = bank.data.shape[0]
+        scales = bank.scales
+        parts = count if choices is None else choices.shape[1]
+        shared = x.shape[1] == bank.in_features
         output = self._allocate((rows, parts * bank.out_features))
         return self._runtime.submit(
             library.BANK_LINEAR, output, bank,
@@ -118,8 +127,10 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        pointer, (rows, experts) = self._runtime.pointer, logits.shape
-        choices, weights = self._allocate((rows, router.top_k), dtype=int64), self._allocate((rows, router.top_k))
+        pointer = self._runtime.pointer
+        (rows, experts) = logits.shape
+        choices = self._allocate((rows, router.top_k), dtype=int64)
+        weights = self._allocate((rows, router.top_k))
         return choices, self._runtime.submit(
             library.ROUTE, weights, choices,
             pointer(logits, float32, rows, experts), pointer(router.bias, float32, experts),
@@ -129,7 +140,9 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-        pointer, (rows, count), width = self._runtime.pointer, weights.shape, parts.shape[1] // weights.shape[1]
+        pointer = self._runtime.pointer
+        (rows, count) = weights.shape
+        width = parts.shape[1] // weights.shape[1]
         output = self._allocate((rows, width))
         return self._runtime.submit(
             library.MIX, output, None,
@@ -141,7 +154,8 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        pointer, (rows, width) = self._runtime.pointer, x.shape
+        pointer = self._runtime.pointer
+        (rows, width) = x.shape
         output = self._allocate((rows, width))
         return self._runtime.submit(
             library.RMS_NORM, output, None,
@@ -150,7 +164,9 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
-        pointer, rows, pairs = self._runtime.pointer, positions.shape[0], inv_freq.shape[0]
+        pointer = self._runtime.pointer
+        rows = positions.shape[0]
+        pairs = inv_freq.shape[0]
         output = self._allocate((rows, 2 * pairs))
         return self._runtime.submit(
             library.ROTARY, output, None,
@@ -161,7 +177,9 @@ class CpuKernels(Kernels):
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        pointer, (rows, width), dim = self._runtime.pointer, qkv.shape, cache.shape.head_dim
+        pointer = self._runtime.pointer
+        (rows, width) = qkv.shape
+        dim = cache.shape.head_dim
         query_heads = _query_heads(width - 2 * cache.shape.num_heads * dim, cache)
         queries = self._allocate((rows, query_heads * dim))
         return self._runtime.submit(
@@ -179,8 +197,11 @@ class CpuKernels(Kernels):
     def cache_latent(
         self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        pointer, rows, latent = self._runtime.pointer, rotary.shape[0], cache.shape.value_dim
-        heads, turned = queries[0].shape[1] // latent, cache.shape.head_dim - latent
+        pointer = self._runtime.pointer
+        rows = rotary.shape[0]
+        latent = cache.shape.value_dim
+        heads = queries[0].shape[1] // latent
+        turned = cache.shape.head_dim - latent
         output = self._allocate((rows, heads * cache.shape.head_dim))
         return self._runtime.submit(
             library.CACHE_LATENT, output, cache,
@@ -197,9 +218,12 @@ class CpuKernels(Kernels):
     def attention(
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
     ) -> Tensor:
-        pointer, (rows, width), tree = self._runtime.pointer, queries.shape, layout.tree
+        pointer = self._runtime.pointer
+        (rows, width) = queries.shape
+        tree = layout.tree
         sequences, table_width = layout.page_table.shape
-        tree_width, query_heads = tree.ancestors.shape[1] if tree else 0, _query_heads(width, cache)
+        tree_width = tree.ancestors.shape[1] if tree else 0
+        query_heads = _query_heads(width, cache)
         output = self._allocate((rows, query_heads * cache.shape.value_dim))
         return self._runtime.submit(
             library.ATTENTION, output, cache,
@@ -216,7 +240,8 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
-        pointer, (rows, vocab_size) = self._runtime.pointer, logits.shape
+        pointer = self._runtime.pointer
+        (rows, vocab_size) = logits.shape
         scores = self._allocate((rows, vocab_size))
         return self._runtime.submit(
             library.FILTER_LOGITS, scores, None,
@@ -230,7 +255,8 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        pointer, (rows, vocab_size) = self._runtime.pointer, scores.shape
+        pointer = self._runtime.pointer
+        (rows, vocab_size) = scores.shape
         tokens = torch.empty_like(seeds)
         return self._runtime.submit(
             library.GUMBEL_ARGMAX, tokens, None,
@@ -242,7 +268,8 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
     def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        pointer, (rows, vocab_size) = self._runtime.pointer, logits.shape
+        pointer = self._runtime.pointer
+        (rows, vocab_size) = logits.shape
         shares = self._allocate((rows,))
         return self._runtime.submit(
             library.TOP_SHARE, shares, None,
@@ -267,6 +294,8 @@ def _query_heads(width: int, cache: KvCache) -> int:
 
 
 def _cache_fields(cache: KvCache) -> tuple[int, ...]:
-    shape, element = cache.shape, library.FORMATS[cache.keys.dtype]
-    keys, values = cache.keys.data_ptr(), cache.values.data_ptr()
+    shape = cache.shape
+    element = library.FORMATS[cache.keys.dtype]
+    keys = cache.keys.data_ptr()
+    values = cache.values.data_ptr()
     return keys, values, cache.num_pages, shape.num_heads, cache.page_size, shape.head_dim, shape.value_dim, element

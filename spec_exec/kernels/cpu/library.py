@@ -64,7 +64,8 @@ def load(path: str | None = None) -> ctypes.CDLL:
     native = ctypes.CDLL(path)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(native, name)
-        function.restype, function.argtypes = result, arguments
+        function.restype = result
+        function.argtypes = arguments
     return native
 
 
@@ -154,7 +155,8 @@ class Runtime:
         try:
             return calls(), self._program
         finally:
-            self._program, self._spare = Program(), None
+            self._program = Program()
+            self._spare = None
 
     def run(self, program: Program) -> None:
         for commands, call in program.head:

@@ -22,9 +22,11 @@ def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, 
 
 
 def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool) -> GroupedWeight:
-    in_features, out_features = example.shape[1], example.shape[0] // (2 if gated else 1)
+    in_features = example.shape[1]
+    out_features = example.shape[0] // (2 if gated else 1)
     outputs_per_panel = PANEL // 2 if gated else PANEL
-    num_panels, num_groups = -(-out_features // outputs_per_panel), -(-in_features // GROUP)
+    num_panels = -(-out_features // outputs_per_panel)
+    num_groups = -(-in_features // GROUP)
     step_inputs = 4 // dtype.itemsize
     step = (step_inputs, PANEL) if dtype is torch.float16 else (PANEL, step_inputs)
     data = arena.allocate((count, num_panels, num_groups * GROUP // step_inputs, *step), dtype)
@@ -33,7 +35,8 @@ def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype,
 
 
 def fill(bank: GroupedWeight, index: int, weight: Tensor) -> None:
-    data, dtype = by_output(bank.data[index]), bank.data.dtype
+    data = by_output(bank.data[index])
+    dtype = bank.data.dtype
     chunk = max(1, _CHUNK_ELEMENTS // (PANEL * bank.in_features))
     for first in range(0, len(data), chunk):
         panels = _panels(weight, bank.gated, first, min(first + chunk, len(data)))
@@ -41,9 +44,11 @@ def fill(bank: GroupedWeight, index: int, weight: Tensor) -> None:
         if bank.scales is not None:
             panels, group_scales = quantize(panels)
             bank.scales[index, first : first + chunk] = group_scales.transpose(1, 2)
-        source, destination = panels.to(dtype).contiguous().unflatten(2, data.shape[2:]), data[first : first + chunk]
+        source = panels.to(dtype).contiguous().unflatten(2, data.shape[2:])
+        destination = data[first : first + chunk]
         if dtype is not torch.float16:  # a step's inputs stay together, and move faster as one word
-            source, destination = source.view(torch.int32), destination.view(torch.int32)
+            source = source.view(torch.int32)
+            destination = destination.view(torch.int32)
         destination.copy_(source)
 
 

@@ -27,7 +27,8 @@ class _Recording(NamedTuple):
 
 class ReplayedLayers:
     def __init__(self, runtime: Runtime, layers: Layers) -> None:
-        self._runtime, self._layers = runtime, layers
+        self._runtime = runtime
+        self._layers = layers
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # least recently used first
 
     def __call__(self, x: Tensor, layout: AttentionLayout, *constants: Hashable) -> tuple[Tensor, ...]:
@@ -35,7 +36,8 @@ class ReplayedLayers:
             outputs, program = self._runtime.queue(lambda: self._layers(x, layout, *constants))
             self._runtime.run(program)
             return outputs
-        table, inputs = layout.page_table, _flatten(x, layout)
+        table = layout.page_table
+        inputs = _flatten(x, layout)
         sequences, pages = table.shape
         width = max(_MIN_TABLE_WIDTH, 1 << (pages - 1).bit_length())
         key = (sequences, width, *(tensor.shape for tensor in inputs), *constants)

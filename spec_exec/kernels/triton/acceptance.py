@@ -8,13 +8,16 @@ from spec_exec.kernels.triton.launch import kernel, power_of_two
 
 
 def count_matches(drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> Tensor:
-    matches, nodes = torch.empty_like(num_drafts), tokens.shape[1]
+    matches = torch.empty_like(num_drafts)
+    nodes = tokens.shape[1]
     _count_matches[(len(tokens),)](drafts, tokens, num_drafts, matches, nodes, power_of_two(nodes, 32), num_warps=1)
     return matches
 
 
 def walk_tree(parents: Tensor, drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> tuple[Tensor, Tensor]:
-    path, matches, nodes = torch.empty_like(tokens), torch.empty_like(num_drafts), tokens.shape[1]
+    path = torch.empty_like(tokens)
+    matches = torch.empty_like(num_drafts)
+    nodes = tokens.shape[1]
     width = power_of_two(nodes, 32)
     _walk_tree[(len(tokens),)](parents, drafts, tokens, num_drafts, path, matches, nodes, width, num_warps=1)
     return path, matches
@@ -24,7 +27,8 @@ def walk_tree(parents: Tensor, drafts: Tensor, tokens: Tensor, num_drafts: Tenso
 def _count_matches(
     drafts: tl.tensor, tokens: tl.tensor, lengths: tl.tensor, matches: tl.tensor, num_nodes: int, WIDTH: tl.constexpr
 ) -> None:
-    request, places = tl.program_id(0), tl.arange(0, WIDTH)
+    request = tl.program_id(0)
+    places = tl.arange(0, WIDTH)
     exists = places < tl.minimum(tl.load(lengths + request), num_nodes - 1)
     draft = tl.load(drafts + request * (num_nodes - 1) + places, exists, 0)
     is_right = exists & (draft == tl.load(tokens + request * num_nodes + places, exists, 0))
@@ -36,8 +40,10 @@ def _walk_tree(
     parents: tl.tensor, drafts: tl.tensor, tokens: tl.tensor, lengths: tl.tensor, paths: tl.tensor, matches: tl.tensor,
     num_nodes: int, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    request, nodes = tl.program_id(0), tl.arange(0, WIDTH)
-    first, last = request * num_nodes, tl.minimum(tl.load(lengths + request).to(tl.int32), num_nodes - 1)
+    request = tl.program_id(0)
+    nodes = tl.arange(0, WIDTH)
+    first = request * num_nodes
+    last = tl.minimum(tl.load(lengths + request).to(tl.int32), num_nodes - 1)
     is_draft = (nodes > 0) & (nodes <= last)
     parent = tl.load(parents + first + nodes, is_draft, 0).to(tl.int32)
     draft = tl.load(drafts + request * (num_nodes - 1) + nodes - 1, is_draft, 0)

@@ -29,20 +29,28 @@ def attention(
     num_processors: int,
 ) -> Tensor:
     """`starts` holds each sequence's first row, and then the number of rows."""
-    shape, num_rows, num_sequences = cache.shape, len(queries), len(layout.page_table)
-    heads, dim, width = queries.shape[1] // shape.head_dim, shape.value_dim, power_of_two(shape.value_dim, _LEAST_DOT)
-    group, widest = heads // shape.num_heads, min(64, max(_LEAST_DOT, _KEY_TILE_BYTES // (width * queries.itemsize)))
+    shape = cache.shape
+    num_rows = len(queries)
+    num_sequences = len(layout.page_table)
+    heads = queries.shape[1] // shape.head_dim
+    dim = shape.value_dim
+    width = power_of_two(shape.value_dim, _LEAST_DOT)
+    group = heads // shape.num_heads
+    widest = min(64, max(_LEAST_DOT, _KEY_TILE_BYTES // (width * queries.itemsize)))
     tile = min(widest, power_of_two(blocks(num_rows * group, num_sequences), _LEAST_DOT))
     num_tiles = ragged_tiles(num_rows * group, num_sequences, tile)
     busy = max(num_sequences, num_rows * group // tile) * shape.num_heads
     num_splits = min(_MAX_SPLITS, max(1, 2 * num_processors // busy))
 
     out = queries.new_empty(num_rows, heads * dim)
-    parts, log_sums = out, None
+    parts = out
+    log_sums = None
     if num_splits > 1:
         parts = out.new_empty(num_rows * heads, num_splits, dim, dtype=torch.float32)
         log_sums = parts.new_empty(num_rows * heads, num_splits)
-    tree, table, values = layout.tree, layout.page_table.contiguous(), None if shape.latent_dim else cache.values
+    tree = layout.tree
+    table = layout.page_table.contiguous()
+    values = None if shape.latent_dim else cache.values
     mask = (tree.start.contiguous(), tree.ancestors.contiguous(), tree.ancestors.shape[1]) if tree else (None, None, 0)
     _attend[num_tiles, shape.num_heads, num_splits](
         queries, cache.keys, values, parts, log_sums, starts, num_sequences, table, table.shape[1],
@@ -71,13 +79,14 @@ def _attend(
     sequence, first, end = find_tile(starts, num_sequences, GROUP, TILE)
     if first >= end:
         return
-    head, split, num_splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    pairs, features, extras = (
-        first + tl.arange(0, TILE),
-        tl.arange(0, WIDTH)[None, :],
-        tl.arange(0, EXTRA_WIDTH)[None, :],
-    )
-    rows, exists = pairs // GROUP, pairs < end
+    head = tl.program_id(1)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+    pairs = first + tl.arange(0, TILE)
+    features = tl.arange(0, WIDTH)[None, :]
+    extras = tl.arange(0, EXTRA_WIDTH)[None, :]
+    rows = pairs // GROUP
+    exists = pairs < end
     pairs = (rows * KV_HEADS + head) * GROUP + pairs % GROUP  # among all heads
     own = queries + pairs[:, None] * (DIM + EXTRA)
     query = tl.load(own + features, exists[:, None] & (features < DIM), 0)
@@ -85,7 +94,8 @@ def _attend(
         extra_query = tl.load(own + DIM + extras, exists[:, None] & (extras < EXTRA), 0)
 
     # Each row sees the keys from `lows` to `highs`. Slots outside all rows' bounds may hold NaN, and are never read.
-    highs, lows = tl.load(key_end + rows, exists, 0).to(tl.int32), tl.zeros([TILE], tl.int32)
+    highs = tl.load(key_end + rows, exists, 0).to(tl.int32)
+    lows = tl.zeros([TILE], tl.int32)
     if WINDOW > 0:
         lows = tl.maximum(tl.load(positions + rows, exists, 0).to(tl.int32) + (1 - WINDOW), 0)
     if tree_start is not None:
@@ -96,7 +106,8 @@ def _attend(
     low += split * share
     high = tl.minimum(high, low + share)
 
-    top, total = tl.full([TILE], -1e30, tl.float32), tl.zeros([TILE], tl.float32)
+    top = tl.full([TILE], -1e30, tl.float32)
+    total = tl.zeros([TILE], tl.float32)
     mixed = tl.zeros([TILE, WIDTH], tl.float32)
     for start in range(low, high, KEYS):
         index = start + tl.arange(0, KEYS)
@@ -107,7 +118,8 @@ def _attend(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if EXTRA > 0:
             extra_key = tl.load(keys + places + DIM + extras, is_read & (extras < EXTRA), 0)
-            scores, value = tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee"), key
+            scores = tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee")
+            value = key
         else:
             value = tl.load(values + places + features, is_read & (features < DIM), 0)
 
@@ -118,11 +130,14 @@ def _attend(
             sees &= tl.load(ancestors + rows[:, None] * num_nodes + nodes, is_node, 1) != 0
         scores = tl.where(sees, scores * scale, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None])
+        kept = tl.exp2(top - new_top)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * kept[:, None], input_precision="ieee")
-        top, total = new_top, total * kept + tl.sum(weights, 1)
+        top = new_top
+        total = total * kept + tl.sum(weights, 1)
 
-    parts, total = pairs * num_splits + split, tl.where(total == 0, 1, total)
+    parts = pairs * num_splits + split
+    total = tl.where(total == 0, 1, total)
     mixed = tl.where(highs[:, None] > 0, mixed / total[:, None], 0)
     tl.store(out + parts[:, None] * DIM + features, mixed, exists[:, None] & (features < DIM))
     if log_sums is not None:
@@ -134,8 +149,11 @@ def _merge(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_pairs: int, num_splits: int,
     DIM: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    pairs, splits, features = block_of(0, PAIRS)[:, None], tl.arange(0, SPLITS)[None, :], tl.arange(0, WIDTH)
-    places, exists = pairs * num_splits + splits, (pairs < num_pairs) & (splits < num_splits)
+    pairs = block_of(0, PAIRS)[:, None]
+    splits = tl.arange(0, SPLITS)[None, :]
+    features = tl.arange(0, WIDTH)
+    places = pairs * num_splits + splits
+    exists = (pairs < num_pairs) & (splits < num_splits)
     logs = tl.load(log_sums + places, exists, -1e30)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
     values = tl.load(parts + places[:, :, None] * DIM + features, exists[:, :, None] & (features < DIM), 0)

@@ -35,7 +35,8 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, dtype: torch.dtype, device: torch.device, num_processors: int) -> None:
         super().__init__(dtype, num_threads=1, device=device)
         self._num_processors = num_processors
-        self._starts, self._grouping = _Latest(_first_rows), _Latest(experts.Grouping.of)
+        self._starts = _Latest(_first_rows)
+        self._grouping = _Latest(experts.Grouping.of)
 
     @staticmethod
     def is_interpreted() -> bool:
@@ -98,7 +99,8 @@ class TritonKernels(ReferenceKernels):
     def attention(
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
     ) -> Tensor:
-        queries, starts = queries.to(self.dtype).contiguous(), self._starts(layout.sequence, len(layout.page_table))
+        queries = queries.to(self.dtype).contiguous()
+        starts = self._starts(layout.sequence, len(layout.page_table))
         return attention.attention(queries, cache, layout, starts, scale, window, self._num_processors)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:

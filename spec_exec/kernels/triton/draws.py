@@ -10,8 +10,10 @@ from spec_exec.kernels.triton.launch import block_of, blocks, kernel, power_of_t
 
 def gumbel_argmax(scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
     rows, vocab = scores.shape
-    grid, tokens = (rows, blocks(vocab, CHUNK)), torch.empty_like(seeds)
-    maxima, firsts = scores.new_empty(grid), scores.new_empty(grid, dtype=torch.int32)
+    grid = (rows, blocks(vocab, CHUNK))
+    tokens = torch.empty_like(seeds)
+    maxima = scores.new_empty(grid)
+    firsts = scores.new_empty(grid, dtype=torch.int32)
     _draw_in_chunks[grid](scores, seeds, offsets, maxima, firsts, vocab, CHUNK)
     _pick_winners[(rows,)](maxima, firsts, tokens, CHUNK, grid[1], power_of_two(grid[1]), num_warps=1)
     return tokens
@@ -19,8 +21,10 @@ def gumbel_argmax(scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
 
 def top_share(logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    grid, shares = (rows, blocks(vocab, CHUNK)), logits.new_empty(rows)
-    maxima, sums = logits.new_empty(grid), logits.new_empty(grid)
+    grid = (rows, blocks(vocab, CHUNK))
+    shares = logits.new_empty(rows)
+    maxima = logits.new_empty(grid)
+    sums = logits.new_empty(grid)
     _sum_in_chunks[grid](logits, scales, seeds, offsets, maxima, sums, vocab, CHUNK)
     _join_sums[(rows,)](maxima, sums, shares, grid[1], power_of_two(grid[1]), num_warps=1)
     return shares
@@ -41,7 +45,8 @@ def uniform(seeds: Tensor, offsets: Tensor) -> Tensor:
 @kernel
 def _words(seed: tl.tensor, offset: tl.tensor, counters: tl.tensor, DOMAIN: tl.constexpr) -> tuple[tl.tensor, ...]:
     zeros = tl.zeros_like(counters).to(tl.uint32)
-    low, high = zeros + offset.to(tl.uint32), zeros + (offset >> 32).to(tl.uint32)
+    low = zeros + offset.to(tl.uint32)
+    high = zeros + (offset >> 32).to(tl.uint32)
     a, b, c, d = tl.philox(seed, counters.to(tl.uint32), low, high, zeros + DOMAIN)
     return a, b, c, d
 
@@ -103,7 +108,8 @@ def _sum_in_chunks(
 def _join_sums(
     maxima: tl.tensor, sums: tl.tensor, shares: tl.tensor, CHUNKS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
-    tops, share = load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH), 0.0
+    tops = load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH)
+    share = 0.0
     if is_finite(tl.max(tops)):
         share = 1 / tl.sum(load_by_chunk(sums, 0, CHUNKS, WIDTH) * tl.exp(tops - tl.max(tops)))
     tl.store(shares + tl.program_id(0), share)
@@ -115,7 +121,8 @@ def _gumbel_at(
     PER_ROW: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     places = block_of(0, BLOCK)
-    rows, exists = places // PER_ROW, places < num_tokens
+    rows = places // PER_ROW
+    exists = places < num_tokens
     token = tl.load(tokens + places, exists, 0)
     a, b, c, d = _words(tl.load(seeds + rows, exists, 0), tl.load(offsets + rows, exists, 0), token // 4, 0)
     is_even = token % 2 == 0

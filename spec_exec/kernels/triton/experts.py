@@ -27,10 +27,15 @@ class Grouping(NamedTuple):
 
 
 def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
-    count, inputs, outputs = len(bank.data), bank.in_features, bank.out_features
+    count = len(bank.data)
+    inputs = bank.in_features
+    outputs = bank.out_features
     order, starts, parts = grouping or (None, None, count)
-    num_pairs, out = len(x) * parts, x.new_empty(len(x), parts * outputs, dtype=dtype)
-    tile, width, depth = 16 if num_pairs <= 16 * count else 64, 64, 128 // bank.data.itemsize
+    num_pairs = len(x) * parts
+    out = x.new_empty(len(x), parts * outputs, dtype=dtype)
+    tile = 16 if num_pairs <= 16 * count else 64
+    width = 64
+    depth = 128 // bank.data.itemsize
     num_tiles = ragged_tiles(num_pairs, count, tile) if grouping else count * blocks(len(x), tile)
     _bank_linear[num_tiles, blocks(outputs, width)](
         x, bank.data, out, order, starts, len(x), count, parts, parts if x.shape[1] == inputs else 1,
@@ -51,8 +56,10 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
 
 
 def mix(parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-    rows, size = len(parts), parts.shape[1] // weights.shape[1]
-    out, width = parts.new_empty(rows, size), min(_TILE, power_of_two(size))
+    rows = len(parts)
+    size = parts.shape[1] // weights.shape[1]
+    out = parts.new_empty(rows, size)
+    width = min(_TILE, power_of_two(size))
     grid = blocks(rows, _TILE // width), blocks(size, width)
     _mix[grid](parts, weights, residual, out, rows, size, weights.shape[1], _TILE // width, width)
     return out
@@ -71,13 +78,17 @@ def _bank_linear(
         exists = first + tl.arange(0, TILE) < end
         pairs = tl.load(order + first + tl.arange(0, TILE), exists, 0)
     else:
-        matrix, rows = tl.program_id(0) % COUNT, (tl.program_id(0) // COUNT).to(tl.int64) * TILE + tl.arange(0, TILE)
-        exists, pairs = rows < num_rows, rows * PARTS + matrix
-    columns, features = block_of(1, WIDTH)[None, :], tl.arange(0, DEPTH)
+        matrix = tl.program_id(0) % COUNT
+        rows = (tl.program_id(0) // COUNT).to(tl.int64) * TILE + tl.arange(0, TILE)
+        exists = rows < num_rows
+        pairs = rows * PARTS + matrix
+    columns = block_of(1, WIDTH)[None, :]
+    features = tl.arange(0, DEPTH)
     inputs = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + features[None, :]
     weights = bank + (matrix.to(tl.int64) * (OUTPUTS + OUTPUTS * GATED) + columns) * INPUTS + features[:, None]
 
-    y, up = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE, WIDTH], tl.float32)
+    y = tl.zeros([TILE, WIDTH], tl.float32)
+    up = tl.zeros([TILE, WIDTH], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         is_left = start + features < INPUTS
         values = tl.load(inputs + start, exists[:, None] & is_left[None, :], 0).to(bank.dtype.element_ty)
@@ -107,7 +118,9 @@ def _route(
     NORMALISE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One row's experts, as `[groups, members]`."""
-    row, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.arange(0, HEIGHT)
+    members = tl.arange(0, WIDTH)[None, :]
     experts = groups[:, None] * (COUNT // GROUPS) + members
     exists = (groups[:, None] < GROUPS) & (members < COUNT // GROUPS)
     scores = tl.load(logits + row * COUNT + experts, exists, -float("inf"))
@@ -140,8 +153,10 @@ def _mix(
     parts: tl.tensor, weights: tl.tensor, residual: tl.tensor | None, out: tl.tensor, num_rows: int,
     SIZE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, columns = block_of(0, ROWS)[:, None], block_of(1, WIDTH)[None, :]
-    exists, total = (rows < num_rows) & (columns < SIZE), tl.zeros([ROWS, WIDTH], tl.float32)
+    rows = block_of(0, ROWS)[:, None]
+    columns = block_of(1, WIDTH)[None, :]
+    exists = (rows < num_rows) & (columns < SIZE)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)
     for part in tl.static_range(PARTS):
         pairs = rows * PARTS + part
         total += tl.load(parts + pairs * SIZE + columns, exists, 0) * tl.load(weights + pairs, rows < num_rows, 0)

@@ -21,10 +21,14 @@ CHUNK = 1024
 
 def filter_logits(logits: Tensor, filters: Filters) -> Tensor:
     rows, vocab = logits.shape
-    grid, scores = (rows, blocks(vocab, CHUNK)), torch.empty_like(logits)
-    maxima, firsts = logits.new_empty(grid), logits.new_empty(grid, dtype=torch.int32)
-    tallies, cuts = logits.new_empty(rows, 2, dtype=torch.int64), logits.new_empty(rows)
-    sizes, chunks = (vocab, CHUNK), (grid[1], power_of_two(grid[1]))
+    grid = (rows, blocks(vocab, CHUNK))
+    scores = torch.empty_like(logits)
+    maxima = logits.new_empty(grid)
+    firsts = logits.new_empty(grid, dtype=torch.int32)
+    tallies = logits.new_empty(rows, 2, dtype=torch.int64)
+    cuts = logits.new_empty(rows)
+    sizes = (vocab, CHUNK)
+    chunks = (grid[1], power_of_two(grid[1]))
     settings = [each.contiguous() for each in (filters.temperature, filters.top_k, filters.top_p, filters.min_p)]
     _find_maxima[grid](logits, maxima, firsts, tallies, *sizes)
     _list_candidates[grid](logits, maxima, *settings, scores, tallies, *sizes, *chunks)  # `scores` is free so far
@@ -36,7 +40,8 @@ def filter_logits(logits: Tensor, filters: Filters) -> Tensor:
 @kernel
 def load_chunk(matrix: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's row, its tokens, and their values. NaN reads as +inf, so that a maximum shows it."""
-    row, tokens = tl.program_id(0).to(tl.int64), block_of(1, CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    tokens = block_of(1, CHUNK)
     values = tl.load(matrix + row * VOCAB + tokens, tokens < VOCAB, -float("inf"))
     return row, tokens, tl.where(values == values, values, float("inf"))
 
@@ -96,18 +101,18 @@ def _list_candidates(
     VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row's tallies are the length of its list, and the mass that min-p leaves."""
-    row, tops = tl.program_id(0).to(tl.int64), load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH)
-    temperature, top_k, top_p, top = (
-        tl.load(temperatures + row),
-        tl.load(top_ks + row),
-        tl.load(top_ps + row),
-        tl.max(tops),
-    )
+    row = tl.program_id(0).to(tl.int64)
+    tops = load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH)
+    temperature = tl.load(temperatures + row)
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
+    top = tl.max(tops)
     has_top_k = (top_k > 0) & (top_k < VOCAB)
     if ~((temperature > 0) & (has_top_k | (top_p < 1)) & is_finite(top)):
         return
     _, _, values = load_chunk(logits, VOCAB, CHUNK)
-    depths, cut = _depths(values, top, temperature), _min_p_cut(tl.load(min_ps + row))
+    depths = _depths(values, top, temperature)
+    cut = _min_p_cut(tl.load(min_ps + row))
     tl.atomic_add(tallies + 2 * row + 1, tl.sum(tl.where(depths <= cut, _masses(depths), 0)))
     if has_top_k:  # at least k tokens are as high as the k-th highest of the chunks' maxima
         if WIDTH > 1:
@@ -143,7 +148,8 @@ def _least_limit(
     while least < most:
         middle = least + (most - least) // 2
         is_enough = _weight_within(listed, count, middle, BY_MASS, BLOCK) >= wanted
-        least, most = tl.where(is_enough, least, middle + 1), tl.where(is_enough, middle, most)
+        least = tl.where(is_enough, least, middle + 1)
+        most = tl.where(is_enough, middle, most)
     return most
 
 
@@ -153,8 +159,11 @@ def _find_cut(
     min_ps: tl.tensor, cuts: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    count, mass, listed = tl.load(tallies + 2 * row).to(tl.int32), tl.load(tallies + 2 * row + 1), listed + row * VOCAB
-    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
+    count = tl.load(tallies + 2 * row).to(tl.int32)
+    mass = tl.load(tallies + 2 * row + 1)
+    listed = listed + row * VOCAB
+    top_k = tl.load(top_ks + row)
+    top_p = tl.load(top_ps + row)
     cut = _min_p_cut(tl.load(min_ps + row)).to(tl.int32, bitcast=True)
     if (count > 0) & (top_k > 0) & (top_k < VOCAB):
         cut = _least_limit(listed, count, cut, top_k, False, BLOCK)
@@ -171,7 +180,8 @@ def _write_scores(
 ) -> None:  # fmt: skip
     row, tokens, values = load_chunk(logits, VOCAB, CHUNK)
     top, chunk = tl.max(load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH), 0, return_indices=True)
-    temperature, depths = tl.load(temperatures + row), tl.zeros([CHUNK], tl.float32)
+    temperature = tl.load(temperatures + row)
+    depths = tl.zeros([CHUNK], tl.float32)
     if (temperature > 0) & is_finite(top):
         depths = _depths(values, top, temperature)
         is_kept = depths <= tl.load(cuts + row)

@@ -39,7 +39,8 @@ def find_tile(starts: tl.tensor, num_groups: int, SCALE: tl.constexpr, TILE: tl.
 
     Group g owns the items from `starts[g] * SCALE` on, and the programs from `starts[g] * SCALE // TILE + g` on.
     """
-    program, group = tl.program_id(0), tl.full((), -1, tl.int32)
+    program = tl.program_id(0)
+    group = tl.full((), -1, tl.int32)
     for first in range(0, num_groups, 256):
         groups = first + tl.arange(0, 256)
         programs = tl.load(starts + groups, groups < num_groups, 0) * SCALE // TILE + groups

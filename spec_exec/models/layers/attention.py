@@ -30,7 +30,9 @@ class RotaryEmbedding:
     """Makes the cosines and sines that all layers of a pass share."""
 
     def __init__(self, kernels: Kernels, spec: DecoderSpec) -> None:
-        self.kernels, self.inv_freq, self.scale = kernels, spec.rope_inv_freq.to(kernels.device), spec.rope_scale
+        self.kernels = kernels
+        self.inv_freq = spec.rope_inv_freq.to(kernels.device)
+        self.scale = spec.rope_scale
 
     def __call__(self, layout: AttentionLayout) -> Tensor:
         return self.kernels.rotary(layout.positions, self.inv_freq, self.scale)
@@ -40,23 +42,30 @@ class QkvProjection:
     """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
-        dim, first_kv = spec.head_dim, load.group.shard(spec.num_kv_heads).start
-        kv_size, query_width = kv_shape(spec, load.group).num_heads * dim, dim * (1 + spec.is_gated)
-        self.kernels, self.gemma, self.kv_size = load.kernels, spec.gemma, kv_size
+        dim = spec.head_dim
+        first_kv = load.group.shard(spec.num_kv_heads).start
+        kv_size = kv_shape(spec, load.group).num_heads * dim
+        query_width = dim * (1 + spec.is_gated)
+        self.kernels = load.kernels
+        self.gemma = spec.gemma
+        self.kv_size = kv_size
         sizes = {f"{name}.q_proj": spec.num_heads * query_width} if queries else {}
         shares = [scaled(load.group.shard(spec.num_heads), query_width)] * queries
         for part in "k" if spec.gemma and spec.gemma.value_is_key else "kv":
             sizes[f"{name}.{part}_proj"] = spec.num_kv_heads * dim
             shares.append(slice(first_kv * dim, first_kv * dim + kv_size))
 
-        head_order, order, features = None, None, torch.arange(sum(share.stop - share.start for share in shares))
+        head_order = None
+        order = None
+        features = torch.arange(sum(share.stop - share.start for share in shares))
         if spec.rope_interleaved:
             head_order = _rope_order(spec)
             order = torch.cat([features[:-kv_size].view(-1, dim)[:, head_order].flatten(), features[-kv_size:]])
         elif spec.is_gated:  # each head's query is followed by its gate
             order = torch.cat([features[: -2 * kv_size].view(-1, 2, dim)[:, 0].flatten(), features[-2 * kv_size :]])
         self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, shares=shares, order=order)
-        self.qk_norms, self.eps = None, load.norm_eps
+        self.qk_norms = None
+        self.eps = load.norm_eps
         if spec.qk_norm:
             self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
 
@@ -73,9 +82,13 @@ class Attention:
     def __init__(
         self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
     ) -> None:
-        query_size, share = spec.num_heads * spec.head_dim, scaled(load.group.shard(spec.num_heads), spec.head_dim)
-        self.kernels, self.sum, inputs = load.kernels, AllReduce(load.kernels, load.group), inputs or spec.hidden_size
-        self.qkv, self.gate = QkvProjection(load, name, spec, inputs), None
+        query_size = spec.num_heads * spec.head_dim
+        share = scaled(load.group.shard(spec.num_heads), spec.head_dim)
+        self.kernels = load.kernels
+        self.sum = AllReduce(load.kernels, load.group)
+        inputs = inputs or spec.hidden_size
+        self.qkv = QkvProjection(load, name, spec, inputs)
+        self.gate = None
         if spec.is_gated:
             gates = torch.arange(2 * query_size).view(-1, 2, spec.head_dim)[:, 1].flatten()[share]
             self.gate = load.linear({f"{name}.q_proj": 2 * query_size}, inputs, bias=spec.qkv_bias, order=gates)
@@ -109,10 +122,17 @@ class LatentAttention:
     """
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
-        hidden, heads, plain, rank = spec.hidden_size, spec.num_heads, latent.plain_dim, latent.rank
-        load, turned = replace(load, norm_eps=latent.norm_eps), _rope_order(spec)
-        self.kernels, self.scale, self.sum = load.kernels, spec.attention_scale, AllReduce(load.kernels, load.group)
-        own, up_size = load.group.shard(heads), plain + latent.value_dim
+        hidden = spec.hidden_size
+        heads = spec.num_heads
+        plain = latent.plain_dim
+        rank = latent.rank
+        load = replace(load, norm_eps=latent.norm_eps)
+        turned = _rope_order(spec)
+        self.kernels = load.kernels
+        self.scale = spec.attention_scale
+        self.sum = AllReduce(load.kernels, load.group)
+        own = load.group.shard(heads)
+        up_size = plain + latent.value_dim
 
         self.query_down = self.query_norm = None
         if latent.query_rank:
@@ -143,7 +163,8 @@ class LatentAttention:
     def __call__(
         self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        kernels, linear = self.kernels, self.kernels.linear
+        kernels = self.kernels
+        linear = self.kernels.linear
         query, query_norm = (linear(x, self.query_down, norm), self.query_norm) if self.query_down else (x, norm)
         absorbed = kernels.grouped_linear(linear(query, self.query_plain, query_norm), self.key_up)
         key = linear(x, self.key_latent, norm), linear(x, self.key_turned, norm)

@@ -20,8 +20,10 @@ class Mlp:
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, size: int | None = None) -> None:
         size = size or spec.intermediate_size
-        halves, share = {f"{name}.gate_proj": size, f"{name}.up_proj": size}, load.group.shard(size, _FEATURE_UNIT)
-        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
+        halves = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
+        share = load.group.shard(size, _FEATURE_UNIT)
+        self.kernels = load.kernels
+        self.sum = AllReduce(load.kernels, load.group)
         self.gate_up = load.linear(halves, spec.hidden_size, bias=spec.mlp_bias, gated=True, shares=[share] * 2)
         self.down = load.row_parallel_linear(f"{name}.down_proj", spec.hidden_size, size, share, bias=spec.mlp_bias)
 
@@ -36,8 +38,11 @@ class MixtureOfExperts:
     """Each rank holds a share of every expert, so all have equal work whichever are chosen."""
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, experts: ExpertSpec) -> None:
-        hidden, size, count = spec.hidden_size, experts.size, experts.count
-        share, read = load.group.shard(size, _FEATURE_UNIT), load.weights.read
+        hidden = spec.hidden_size
+        size = experts.size
+        count = experts.count
+        share = load.group.shard(size, _FEATURE_UNIT)
+        read = load.weights.read
 
         is_fused = f"{name}.experts.gate_up_proj" in load.weights  # all experts in one tensor, as Qwen3.5 may have them
 
@@ -53,7 +58,8 @@ class MixtureOfExperts:
                 return read(f"{name}.experts.down_proj", count, hidden, size)[index, :, share]
             return read(f"{name}.experts.{index}.down_proj.weight", hidden, size, columns=share)
 
-        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
+        self.kernels = load.kernels
+        self.sum = AllReduce(load.kernels, load.group)
         self.gate = load.unquantised.linear({f"{name}.gate": count}, hidden)
         self.router = experts.router
         if self.router.sigmoid:
@@ -65,7 +71,8 @@ class MixtureOfExperts:
         self.shared_gate = load.unquantised.linear({f"{shared}_gate": 1}, hidden) if spec.is_gated else None
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
-        kernels, normed = self.kernels, self.kernels.rms_norm(x, norm)
+        kernels = self.kernels
+        normed = self.kernels.rms_norm(x, norm)
         choices, weights = kernels.route(kernels.linear(normed, self.gate), self.router)
         outputs = kernels.grouped_linear(kernels.grouped_linear(normed, self.gate_up, choices), self.down, choices)
         rest = self.sum.once(x)
@@ -86,10 +93,12 @@ class DecoderLayer:
     def __init__(
         self, load: WeightLoader, spec: DecoderSpec, index: int, name: str | None = None, inputs: int | None = None
     ) -> None:
-        name, experts = name or f"layers.{index}", spec.experts_of(index)
+        name = name or f"layers.{index}"
+        experts = spec.experts_of(index)
         self.attention_norm = load.norm(f"{name}.input_layernorm", spec.hidden_size)
         if spec.gemma:
-            self.attention, self.mlp = GemmaAttention(load, name, spec, inputs), GemmaMlp(load, name, spec)
+            self.attention = GemmaAttention(load, name, spec, inputs)
+            self.mlp = GemmaMlp(load, name, spec)
             self.mlp_norm = load.norm(f"{name}.pre_feedforward_layernorm", spec.hidden_size)
             return
         self.attention = (

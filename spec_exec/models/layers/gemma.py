@@ -12,7 +12,8 @@ from spec_exec.models.layers.parallel import AllReduce
 
 class GemmaAttention:
     def __init__(self, load: WeightLoader, layer: str, spec: DecoderSpec, inputs: int | None) -> None:
-        self.kernels, self.inner = load.kernels, Attention(load, f"{layer}.self_attn", spec, None, inputs)
+        self.kernels = load.kernels
+        self.inner = Attention(load, f"{layer}.self_attn", spec, None, inputs)
         self.output_norm = load.norm(f"{layer}.post_attention_layernorm", spec.hidden_size)
 
     def __call__(
@@ -23,9 +24,12 @@ class GemmaAttention:
 
 class GemmaMlp:
     def __init__(self, load: WeightLoader, layer: str, spec: DecoderSpec) -> None:
-        hidden, size, share = spec.hidden_size, spec.intermediate_size, load.group.shard(spec.intermediate_size)
+        hidden = spec.hidden_size
+        size = spec.intermediate_size
+        share = load.group.shard(spec.intermediate_size)
         halves = dict.fromkeys((f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"), size)
-        self.kernels, self.sum = load.kernels, AllReduce(load.kernels, load.group)
+        self.kernels = load.kernels
+        self.sum = AllReduce(load.kernels, load.group)
         self.gate_up = load.linear(halves, hidden, shares=[share] * 2)
         self.down = load.row_parallel_linear(f"{layer}.mlp.down_proj", hidden, size, share)
         self.output_norm = load.norm(f"{layer}.post_feedforward_layernorm", hidden)

@@ -30,7 +30,9 @@ class StreamWeights:
     """Weighs the streams by what they hold. It yields three groups of numbers around a sublayer, or one at the end."""
 
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, mixing: StreamSpec, *, is_last: bool) -> None:
-        streams, self._mixing, self._eps = spec.streams, mixing, load.norm_eps
+        streams = spec.streams
+        self._mixing = mixing
+        self._eps = load.norm_eps
         self._sizes = [streams] if is_last else [streams, streams, streams * streams]
         self._matrix = load.tensor(f"{name}_fn", sum(self._sizes), streams * spec.hidden_size)
         self._base, scales = (
@@ -47,7 +49,8 @@ class StreamWeights:
         return ((shares.sigmoid() + self._mixing.mixing_eps)[..., None] * streams).sum(1), rest
 
     def expand(self, output: Tensor, streams: Tensor, numbers: list[Tensor]) -> Tensor:
-        eps, mix = self._mixing.mixing_eps, numbers[1].unflatten(1, (streams.shape[1], -1))
+        eps = self._mixing.mixing_eps
+        mix = numbers[1].unflatten(1, (streams.shape[1], -1))
         mix = mix.softmax(2) + eps
         for turn in range(2 * self._mixing.mixing_rounds - 1):  # Sinkhorn: columns, then rows and columns in turn
             mix = mix / (mix.sum(1 + turn % 2, keepdim=True) + eps)
@@ -56,17 +59,17 @@ class StreamWeights:
 
 class WindowAttention:
     def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, mixing: StreamSpec) -> None:
-        hidden, dim, size, groups = (
-            spec.hidden_size,
-            spec.head_dim,
-            spec.num_heads * spec.head_dim,
-            mixing.output_groups,
-        )
-        self.kernels, self.spec = load.kernels, spec
+        hidden = spec.hidden_size
+        dim = spec.head_dim
+        size = spec.num_heads * spec.head_dim
+        groups = mixing.output_groups
+        self.kernels = load.kernels
+        self.spec = spec
         self.query_down = load.linear({f"{name}.wq_a": mixing.query_rank}, hidden)
         self.query_norm = load.norm(f"{name}.q_norm", mixing.query_rank)
         self.query_up = load.linear({f"{name}.wq_b": size}, mixing.query_rank)
-        self.key, self.key_norm = load.linear({f"{name}.wkv": dim}, hidden), load.norm(f"{name}.kv_norm", dim)
+        self.key = load.linear({f"{name}.wkv": dim}, hidden)
+        self.key_norm = load.norm(f"{name}.kv_norm", dim)
         self.sinks = load.tensor(f"{name}.attn_sink", spec.num_heads)  # a score for each head that carries no value
         down = load.weights.read(f"{name}.wo_a.weight", groups * mixing.output_rank, size // groups).chunk(groups)
         self.output_down = load.kernels.pack_grouped(groups, down.__getitem__, int8=load.int8)
@@ -74,11 +77,13 @@ class WindowAttention:
 
     def fill_cache(self, x: Tensor, norm: Norm, store: Tensor, layout: AttentionLayout, rotary: Tensor) -> None:
         key = self.kernels.rms_norm(self.kernels.linear(x, self.key, norm), self.key_norm)
-        slots, page_size = layout.write_slots, store.shape[1]
+        slots = layout.write_slots
+        page_size = store.shape[1]
         store[slots // page_size, slots % page_size] = _turn(key[:, None], rotary, 1)[:, 0]  # -1 is in padding's page
 
     def __call__(self, x: Tensor, norm: Norm, window: Window) -> Tensor:
-        kernels, dim = self.kernels, self.spec.head_dim
+        kernels = self.kernels
+        dim = self.spec.head_dim
         self.fill_cache(x, norm, window.store, window.layout, window.rotary)
         queries = kernels.linear(kernels.linear(x, self.query_down, norm), self.query_up, self.query_norm)
         queries = _turn(F.rms_norm(queries.unflatten(1, (-1, dim)), (dim,), eps=norm.eps), window.rotary, 1)
@@ -87,7 +92,8 @@ class WindowAttention:
         return kernels.linear(kernels.grouped_linear(mixed.flatten(1), self.output_down), self.output_up)
 
     def _attend(self, queries: Tensor, window: Window, rows: slice) -> Tensor:
-        layout, page_size = window.layout, window.store.shape[1]
+        layout = window.layout
+        page_size = window.store.shape[1]
         positions = window.first[rows, None] + torch.arange(window.size, device=queries.device)
         is_seen = (positions >= 0) & (positions < layout.key_end[rows, None])
         positions = positions * is_seen
@@ -107,18 +113,24 @@ class ClampedExperts:
 
             return load.kernels.pack_grouped(len(names), read, int8=load.int8)
 
-        self.kernels, self.experts, self.limit = load.kernels, experts, limit
+        self.kernels = load.kernels
+        self.experts = experts
+        self.limit = limit
         self.gate = load.unquantised.linear({f"{name}.gate": experts.count}, hidden)
         self.bias = load.tensor(f"{name}.gate.bias", experts.count)
-        self.gate_up, self.down = bank(("w1", "w3"), experts.size, hidden), bank(("w2",), hidden, experts.size)
+        self.gate_up = bank(("w1", "w3"), experts.size, hidden)
+        self.down = bank(("w2",), hidden, experts.size)
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         """The shared expert is the banks' last, which every row takes at full weight."""
-        kernels, router, x = self.kernels, self.experts.router, self.kernels.rms_norm(x, norm)
+        kernels = self.kernels
+        router = self.experts.router
+        x = self.kernels.rms_norm(x, norm)
         scores = F.softplus(kernels.linear(x, self.gate)).sqrt()
         choices = (scores + self.bias).topk(router.top_k).indices
         weights = F.normalize(scores.gather(1, choices), p=1, eps=1e-20) * router.scale
-        choices, weights = F.pad(choices, (0, 1), value=self.experts.count), F.pad(weights, (0, 1), value=1.0)
+        choices = F.pad(choices, (0, 1), value=self.experts.count)
+        weights = F.pad(weights, (0, 1), value=1.0)
         gate, up = kernels.grouped_linear(x, self.gate_up, choices).unflatten(1, (-1, 2, self.experts.size)).unbind(2)
         inner = F.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
         return kernels.mix(kernels.grouped_linear(inner.flatten(1), self.down, choices), weights, None)
@@ -146,8 +158,11 @@ class StreamLayer:
 
 def _turn(heads: Tensor, rotary: Tensor, direction: int) -> Tensor:
     """RoPE on adjacent pairs among the last features of `[rows, heads, features]`."""
-    (cos, sin), turned = rotary[:, None].chunk(2, dim=2), rotary.shape[1]
-    a, b, sin = heads[..., -turned::2], heads[..., 1 - turned :: 2], sin * direction
+    (cos, sin) = rotary[:, None].chunk(2, dim=2)
+    turned = rotary.shape[1]
+    a = heads[..., -turned::2]
+    b = heads[..., 1 - turned :: 2]
+    sin = sin * direction
     return torch.cat(
         [heads[..., :-turned], torch.stack([a * cos - b * sin, b * cos + a * sin], dim=3).flatten(2)], dim=2
     )

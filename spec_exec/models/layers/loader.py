@@ -51,7 +51,8 @@ class WeightLoader:
         named = list(zip(outputs, outputs.values(), shares or [ALL] * len(outputs), strict=True))
         parts = [self.weights.read(f"{name}.weight", size, inputs, rows=share) for name, size, share in named]
         biases = [self.weights.read_vector(f"{name}.bias", size)[share] for name, size, share in named if bias]
-        weight, rows = torch.cat(parts) if len(parts) > 1 else parts[0], ALL if order is None else order
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        rows = ALL if order is None else order
         return self.kernels.pack(weight[rows], torch.cat(biases)[rows] if bias else None, gated=gated, int8=self.int8)
 
     def row_parallel_linear(

@@ -22,7 +22,8 @@ class AllReduce:
     """Closes a block: each rank yields a partial sum, and all get the total."""
 
     def __init__(self, kernels: Kernels, group: Group) -> None:
-        self._kernels, self._group = kernels, group
+        self._kernels = kernels
+        self._group = group
 
     def once(self, residual: Tensor | None) -> Tensor | None:
         """What this rank adds of a term that all of them have."""
@@ -37,12 +38,10 @@ class VocabParallelEmbedding:
 
     def __init__(self, rows: Tensor, size: int, kernels: Kernels, group: Group = ALONE, *, int8: bool = False) -> None:
         """`rows` are this rank's, of `size` in all."""
-        self._kernels, self._group, self._shape, self._share = (
-            kernels,
-            group,
-            (size, rows.shape[1]),
-            _share(size, group),
-        )
+        self._kernels = kernels
+        self._group = group
+        self._shape = (size, rows.shape[1])
+        self._share = _share(size, group)
         missing = self._share.stop - self._share.start - len(rows)
         self.weight = kernels.pack(F.pad(rows, (0, 0, 0, missing)) if missing else rows, int8=int8)
 

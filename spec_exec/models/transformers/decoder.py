@@ -31,7 +31,8 @@ class History:
 
 class Decoder:
     def __init__(self, model: Any, num_layers: int) -> None:
-        self.model, self.body = model, model.model if model.get_decoder() is model else model.get_decoder()
+        self.model = model
+        self.body = model.model if model.get_decoder() is model else model.get_decoder()
         self.piece_len = _PIECE_LEN  # the most tokens in one pass over a cache
         stacks = (each for each in self.body.modules() if isinstance(each, nn.ModuleList) and len(each) == num_layers)
         self._layers = next(stacks, None)
@@ -44,7 +45,8 @@ class Decoder:
         example = self.body(**self.inputs(torch.zeros(1, dtype=torch.int64), 0), use_cache=True)
         if self._cache_name not in example:
             raise TypeError("its forward pass returns no cache")
-        self._output_class, self._state = type(example), example.last_hidden_state
+        self._output_class = type(example)
+        self._state = example.last_hidden_state
 
     def inputs(self, tokens: Tensor, start: int) -> dict[str, Tensor]:
         """As `generate` gives them. Without positions, some families would count from 0 in every pass."""

@@ -35,7 +35,8 @@ class _Lazy:
 def load_model(
     model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, placement: dict[str, Any]
 ) -> Any:
-    weights, depth = Weights(checkpoint), config.get_text_config(decoder=True).num_hidden_layers
+    weights = Weights(checkpoint)
+    depth = config.get_text_config(decoder=True).num_hidden_layers
     num_modules = count_mtp_layers(DrafterConfig(checkpoint.config, checkpoint.name))
     drafters = "mtp.", *(f"layers.{depth + module}." for module in range(num_modules))
     state = {key: _Lazy(weights, name) for name, key in weights.stored_keys().items() if not name.startswith(drafters)}

@@ -30,7 +30,8 @@ def reachable_bytes(device_map: DeviceMap, disk_bytes: int) -> int:
     free = _free_bytes()
     if isinstance(device_map, str):
         return sum(free.values())
-    free["disk"], places = disk_bytes, set(map(_place, device_map.values()))
+    free["disk"] = disk_bytes
+    places = set(map(_place, device_map.values()))
     if unknown := [str(place) for place in places if place not in free]:
         raise ConfigError(f"device_map: there is no device {min(unknown)}. Choose from {', '.join(map(str, free))}.")
     return sum(free[place] for place in places)

@@ -28,7 +28,8 @@ class TransformersPlan(TargetPlan):
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         checkpoint.check_readable()
-        self._checkpoint, self._args = checkpoint, args
+        self._checkpoint = checkpoint
+        self._args = args
         with reading_config(checkpoint.name):
             self._class, self._config = _causal_model(checkpoint)
             text = self._config.get_text_config(decoder=True)
@@ -85,7 +86,8 @@ def _causal_model(checkpoint: Checkpoint) -> tuple[Any, Any]:
     import transformers
     from transformers.models.auto import modeling_auto as auto
 
-    family, declared = str(checkpoint.config.get("model_type")), checkpoint.config.get("architectures")
+    family = str(checkpoint.config.get("model_type"))
+    declared = checkpoint.config.get("architectures")
     name = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family) or auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(
         family
     )

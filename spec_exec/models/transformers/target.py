@@ -24,7 +24,10 @@ class TransformersTarget(Target):
     supports_prefix_reuse = False
 
     def __init__(self, model: Any, name: str, spec: TargetSpec, kernels: Kernels) -> None:
-        self.vocab_size, self.hidden_size, self._spec, self._kernels = spec.vocab_size, spec.hidden_size, spec, kernels
+        self.vocab_size = spec.vocab_size
+        self.hidden_size = spec.hidden_size
+        self._spec = spec
+        self._kernels = kernels
         self._histories: dict[int, History] = {}  # by slot
         self._last_pass: list[tuple[History, slice]] = []
         self._tables = WeakValueDictionary[
@@ -35,7 +38,8 @@ class TransformersTarget(Target):
                 self._decoder = Decoder(model, spec.num_layers)
                 trials = Trials(self._decoder, spec.vocab_size)
                 trials.check_decoding()
-                self._output_size, self.why_no_rollback = trials.whole.shape[1], trials.why_no_rollback()
+                self._output_size = trials.whole.shape[1]
+                self.why_no_rollback = trials.why_no_rollback()
                 if not trials.takes_several_tokens:
                     self._decoder.piece_len = 1
         except torch.OutOfMemoryError:
@@ -50,11 +54,13 @@ class TransformersTarget(Target):
         hidden, *tapped = outputs = [
             batch.tokens.new_zeros(len(batch.tokens), width, dtype=torch.float32) for width in widths
         ]
-        self._last_pass, layout = [], batch.layout
+        self._last_pass = []
+        layout = batch.layout
         for sequence, (slot, anchor) in enumerate(zip(batch.slots.tolist(), batch.anchors.tolist(), strict=True)):
             if not (own := (batch.live & (layout.sequence == sequence)).nonzero()[:, 0].tolist()):
                 continue
-            rows, start = slice(own[0], own[-1] + 1), int(layout.positions[own[0]])
+            rows = slice(own[0], own[-1] + 1)
+            start = int(layout.positions[own[0]])
             history = self._histories.setdefault(slot, History())
             if start != history.length:
                 raise RuntimeError(f"slot {slot} has cached {history.length} positions, and cannot go on from {start}")
@@ -69,7 +75,9 @@ class TransformersTarget(Target):
         return self._decoder.logits(hidden).to(hidden.device).contiguous()
 
     def commit(self, batch: Batch, kept: Tensor) -> None:
-        is_kept, passed, self._last_pass = kept.tolist(), self._last_pass, []
+        is_kept = kept.tolist()
+        passed = self._last_pass
+        self._last_pass = []
         for history, rows in passed:
             self._decoder.forget(history, is_kept[rows].count(False))
 

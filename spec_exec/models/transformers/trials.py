@@ -7,7 +7,8 @@ from torch import Tensor
 
 from spec_exec.models.transformers.decoder import Decoder, History
 
-_PROMPT, _DRAFTS = 6, 3
+_PROMPT = 6
+_DRAFTS = 3
 # Mamba-1 starts a pass of several tokens from an empty state. In 16 bits, rounding could hide that from a trial.
 _FORGETFUL = ("mamba", "falcon_mamba", "jamba", "zamba")
 
@@ -19,12 +20,10 @@ class Trials:
         generator = torch.Generator().manual_seed(0)
         count = _PROMPT + 1 + 2 * _DRAFTS  # from the middle of the vocabulary, away from special tokens
         tokens = torch.randint(vocab_size // 4, vocab_size // 2, (count,), generator=generator, device="cpu")
-        self._decoder, self._vocab_size, self._tokens, self._wrong = (
-            decoder,
-            vocab_size,
-            tokens[:-_DRAFTS],
-            tokens[-_DRAFTS:],
-        )
+        self._decoder = decoder
+        self._vocab_size = vocab_size
+        self._tokens = tokens[:-_DRAFTS]
+        self._wrong = tokens[-_DRAFTS:]
         self.whole = decoder.run(self._tokens, History())[0]
 
     def check_decoding(self) -> None:
@@ -47,7 +46,8 @@ class Trials:
     def why_no_rollback(self) -> str | None:
         if not self.takes_several_tokens:
             return "its layers lose their state in a pass of several tokens"
-        decoder, history = self._decoder, self._after_prompt()
+        decoder = self._decoder
+        history = self._after_prompt()
         try:
             if not history.cache.is_croppable:
                 return "transformers cannot crop its cache"
