@@ -23,8 +23,8 @@ class AcceptanceBoundError(SpecExecError, RuntimeError):
     """A step accepted more tokens than the sampler was sized for, or none."""
 
 
-class SampledRequest(Protocol):
-    """A request, as the sampler sees it."""
+class SamplingRequest(Protocol):
+    """What the sampler reads of a request, to check it and to set up its slot."""
 
     id: int
     tokens: list[int]
@@ -32,9 +32,13 @@ class SampledRequest(Protocol):
     seed: int
     params: SamplingParams
 
+
+class SampledRequest(SamplingRequest, Protocol):
+    """A request that `SpecSampler.update_requests` can hand its tokens to."""
+
     @property
     def num_predicted(self) -> int:
-        """Drafts in this step that came from its `prediction`, which the mode's length does not cap."""
+        """The number of drafts in this step that came from its `prediction`, which the mode's length does not cap."""
 
     def commit(self, tokens: list[int]) -> None:
         """Takes one step's accepted drafts and the token after them. A token of -1 means non-finite logits."""
@@ -126,7 +130,7 @@ class SpecSampler:
         if use_rejection_sampling and args.max_draft_len > 0:
             self._draft_probs = kernels.zeros((num_slots, args.max_draft_len, vocab_size), torch.float32)
 
-    def validate_request(self, request: SampledRequest) -> None:
+    def validate_request(self, request: SamplingRequest) -> None:
         """Raises `ConfigError` for a request that this sampler cannot serve."""
         if request.prompt_len >= self.args.max_seq_len:
             raise ConfigError(
@@ -155,7 +159,7 @@ class SpecSampler:
         """Whether a request's tokens depend on which drafts are verified. Under exact matching they never do."""
         return (self._relaxed if params.is_greedy else self._draft_probs) is not None
 
-    def settings_of(self, request: SampledRequest) -> SlotSettings:
+    def settings_of(self, request: SamplingRequest) -> SlotSettings:
         params = request.params
         return SlotSettings(
             temperature=0.0 if params.is_greedy else params.temperature or 1.0,
@@ -191,15 +195,20 @@ class SpecSampler:
             self._is_thinking[slots] = self._relaxed.follow(self._is_thinking[slots], tokens, counts)
         return SampleState(tokens[:, :width], counts, path)
 
+    def check_accepted(self, request_id: int, count: int, num_predicted: int = 0) -> None:
+        """Raises `AcceptanceBoundError` unless a request may gain `count` tokens in one step."""
+        if not 1 <= count <= max(self.accepted_width, num_predicted + 1):
+            raise AcceptanceBoundError(
+                f"Request {request_id} accepted {count} tokens in one step, but the bound is 1 to "
+                f"max_draft_len + 1 = {self.accepted_width}. The mode drafts deeper than it declared."
+            )
+
     def update_requests(self, state: SampleState, requests: Sequence[SampledRequest | None]) -> None:
         """Hands each request its tokens. `None` stands for one that had no rows, or has since left."""
         results = list(zip(requests, state.tokens.tolist(), state.counts.tolist(), strict=False))
         for request, _, count in results:
-            if request is not None and not 1 <= count <= max(self.accepted_width, request.num_predicted + 1):
-                raise AcceptanceBoundError(
-                    f"Request {request.id} accepted {count} tokens in one step, but the bound is 1 to "
-                    f"max_draft_len + 1 = {self.accepted_width}. The mode drafts deeper than it declared."
-                )
+            if request is not None:
+                self.check_accepted(request.id, count, request.num_predicted)
         for request, tokens, count in results:
             if request is not None:
                 request.commit(tokens[:count])

@@ -9,7 +9,7 @@ from tiny_models import TARGET
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    *("errors", "host", "config", "distributed", "kernels", "checkpoints", "models", "samplers", "modes"),
+    *("arithmetic", "errors", "host", "config", "distributed", "kernels", "checkpoints", "models", "samplers", "modes"),
     *("executor", "prompts", "outputs", "llm", "llmapi", "__init__", "serve", "bench", "cli"),
 ]
 MODE_INTERFACE = {"spec_exec.modes", "spec_exec.modes.registry"}
