@@ -27,14 +27,22 @@ from spec_exec.errors import (
     RequestError,
     SpecExecError,
 )
-from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor, SpeculativeDecodingStats
+from spec_exec.executor import (
+    ExecutorRequest,
+    ExecutorResponse,
+    ExecutorStatus,
+    PyExecutor,
+    RequestPerfMetrics,
+    SpeculativeDecodingStats,
+)
 from spec_exec.llm import LLM
 from spec_exec.outputs import CompletionOutput, RequestOutput
-from spec_exec.samplers import SpecSampler
+from spec_exec.samplers import AcceptanceBoundError, SampleState, SlotSettings, SpecSampler, Verification
 from spec_exec.samplers.logprobs import Logprob
 
 __all__ = [
     "LLM",
+    "AcceptanceBoundError",
     "AutoDecodingConfig",
     "CapacitySchedulerPolicy",
     "CheckpointError",
@@ -50,6 +58,7 @@ __all__ = [
     "EagleDecodingConfig",
     "ExecutorRequest",
     "ExecutorResponse",
+    "ExecutorStatus",
     "GuidedDecodingParams",
     "InsufficientMemoryError",
     "KvCacheConfig",
@@ -62,11 +71,15 @@ __all__ = [
     "RankError",
     "RequestError",
     "RequestOutput",
+    "RequestPerfMetrics",
     "SADecodingConfig",
     "SAEnhancerConfig",
+    "SampleState",
     "SamplingParams",
     "SchedulerConfig",
+    "SlotSettings",
     "SpecExecError",
     "SpecSampler",
     "SpeculativeDecodingStats",
+    "Verification",
 ]
