@@ -7,6 +7,7 @@ import torch
 
 from spec_exec.errors import ConfigError
 from spec_exec.kernels.cpu import CpuKernels, library
+from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat, weight_format_named
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
@@ -18,11 +19,14 @@ from spec_exec.kernels.interface import (
     Norm,
     Router,
     TreeMask,
+    WeightBank,
 )
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
 
 __all__ = [
+    "INT8",
+    "UNQUANTISED",
     "AttentionLayout",
     "Filters",
     "GroupedWeight",
@@ -34,7 +38,10 @@ __all__ = [
     "Ragged",
     "Router",
     "TreeMask",
+    "WeightBank",
+    "WeightFormat",
     "create_kernels",
+    "weight_format_named",
 ]
 
 logger = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.kernels import philox, walks
+from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.memory import lazy_zeros
 
 
@@ -26,6 +27,7 @@ class LinearWeight:
     in_features: int
     out_features: int
     gated: bool
+    format: WeightFormat = UNQUANTISED
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,10 @@ class GroupedWeight:
     in_features: int
     out_features: int
     gated: bool
+    format: WeightFormat = UNQUANTISED
+
+
+WeightBank = GroupedWeight  # its released name
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +138,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of the KV cache; the inputs of matrix products may be rounded to it too
     torch_threads: int  # how many threads torch's own operations should use beside this back end
-    supports_int8: bool
+    weight_formats: tuple[WeightFormat, ...]  # those that it can pack
 
     def fuse(self, layers: Layers) -> Layers:
         """Lets the back end run a pass as one unit. The pass may use its tensors only as arguments of kernels."""
@@ -160,17 +166,56 @@ class Kernels(ABC):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The dtype in which an unquantised checkpoint matrix is held."""
 
-    @abstractmethod
+    def supports(self, weight_format: WeightFormat) -> bool:
+        return weight_format in self.weight_formats
+
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        int8: bool = False,
+        weight_format: WeightFormat = UNQUANTISED,
     ) -> LinearWeight:
-        """Takes a copy of an `[out, in]` matrix. A gated one is the gate's rows, then the up projection's."""
+        """Returns a copy of an `[out, in]` matrix, in `weight_format` and in this back end's layout.
+
+        A gated matrix is the gate's rows, then the up projection's. `int8=True` is the released spelling of
+        `weight_format=INT8`.
+        """
+        if int8:
+            weight_format = INT8
+        self._require(weight_format)
+        return self._pack(weight, bias, gated, weight_format)
+
+    def pack_grouped(
+        self,
+        count: int,
+        read: Callable[[int], Tensor],
+        *,
+        gated: bool = False,
+        int8: bool = False,
+        weight_format: WeightFormat = UNQUANTISED,
+    ) -> GroupedWeight:
+        """Packs `count` matrices of one shape, as `pack` does. `read(index)` gives them one at a time."""
+        if int8:
+            weight_format = INT8
+        self._require(weight_format)
+        return self._pack_grouped(count, read, gated, weight_format)
+
+    def _require(self, weight_format: WeightFormat) -> None:
+        if not self.supports(weight_format):
+            raise ValueError(f"the {self.name} kernels have no {weight_format.name} weights")
 
     @abstractmethod
-    def pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
+        """Does the work of `pack`, for a format that this back end supports."""
+
+    @abstractmethod
+    def _pack_grouped(
+        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
     ) -> GroupedWeight:
-        """Like `pack`, for matrices that are read one at a time."""
+        """Does the work of `pack_grouped`, for a format that this back end supports."""
 
     @abstractmethod
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache: ...
@@ -265,3 +310,20 @@ class Kernels(ABC):
         Returns the path's nodes by depth, in that shape too, and its number of drafts.
         """
         return walks.walk_tree(parents, drafts, tokens, num_drafts)
+
+    # Released names, which plug-ins may still use.
+
+    @property
+    def supports_int8(self) -> bool:
+        return self.supports(INT8)
+
+    def pack_bank(
+        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    ) -> GroupedWeight:
+        return self.pack_grouped(count, read, gated=gated, weight_format=INT8 if int8 else UNQUANTISED)
+
+    def bank_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        return self.grouped_linear(x, bank, choices)
+
+    def in_turn(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
+        return self.host_call(function, x)

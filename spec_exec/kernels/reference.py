@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.kernels import philox
+from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
@@ -27,7 +28,7 @@ from spec_exec.kernels.interface import (
 
 class ReferenceKernels(Kernels):
     name = "reference"
-    supports_int8 = False
+    weight_formats = (UNQUANTISED,)
 
     def __init__(self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
@@ -37,19 +38,15 @@ class ReferenceKernels(Kernels):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype
 
-    def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
-    ) -> LinearWeight:
-        if int8:
-            raise ValueError("the reference kernels have no int8 weights")
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
 
-    def pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    def _pack_grouped(
+        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
     ) -> GroupedWeight:
-        first = self.pack(read(0), gated=gated, int8=int8)
+        first = self.pack(read(0), gated=gated, weight_format=weight_format)
         data = first.data.new_empty(count, *first.data.shape)
         for index, matrix in enumerate(data):
             matrix.copy_(read(index) if index else first.data)

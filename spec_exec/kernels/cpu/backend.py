@@ -9,6 +9,7 @@ from torch import Tensor, float32, int64
 
 from spec_exec.kernels.cpu import library, packing
 from spec_exec.kernels.cpu.replay import ReplayedLayers
+from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
@@ -29,7 +30,7 @@ _KV_SLACK = 64  # elements that a vector load may read past the last page
 
 class CpuKernels(Kernels):
     torch_threads = 1  # torch's pool would spin on the cores that the kernels need
-    supports_int8 = True
+    weight_formats = (UNQUANTISED, INT8)
 
     def __init__(self, runtime: library.Runtime, dtype: torch.dtype) -> None:
         self.name = f"cpu ({runtime.isa})"
@@ -49,17 +50,15 @@ class CpuKernels(Kernels):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored.itemsize == 2 else self.dtype  # widening as they are read loses nothing
 
-    def pack(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, int8: bool = False
-    ) -> LinearWeight:
-        return packing.pack(self._arena, weight, bias, torch.int8 if int8 else self.weight_dtype(weight.dtype), gated)
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
+        return packing.pack(self._arena, weight, bias, self.weight_dtype(weight.dtype), gated, weight_format)
 
-    def pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False
+    def _pack_grouped(
+        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
     ) -> GroupedWeight:
         first = read(0)
-        dtype = torch.int8 if int8 else self.weight_dtype(first.dtype)
-        bank = packing.allocate_bank(self._arena, count, first, dtype, gated)
+        dtype = self.weight_dtype(first.dtype)
+        bank = packing.allocate_bank(self._arena, count, first, dtype, gated, weight_format)
         for index in range(count):
             packing.fill(bank, index, read(index) if index else first)
         return bank
@@ -104,7 +103,7 @@ class CpuKernels(Kernels):
             pointer(residual, float32, rows, outputs),
             output.data_ptr(),
             rows, inputs, outputs,
-            library.FORMATS[weight.data.dtype], weight.gated, self.dtype is torch.bfloat16,
+            _format_code(weight), weight.gated, self.dtype is torch.bfloat16,
             norm.eps if norm else 0.0,
         )  # fmt: skip
 
@@ -121,7 +120,7 @@ class CpuKernels(Kernels):
             pointer(x, float32, rows, bank.in_features * (1 if shared else parts)),
             bank.data.data_ptr(), 0 if scales is None else scales.data_ptr(), 0, 0, 0, output.data_ptr(),
             rows * parts, bank.in_features, bank.out_features,
-            library.FORMATS[bank.data.dtype], bank.gated, self.dtype is torch.bfloat16, 0.0,
+            _format_code(bank), bank.gated, self.dtype is torch.bfloat16, 0.0,
             pointer(choices, int64, rows, parts),
             parts, shared, count, bank.data.nbytes // count, 0 if scales is None else scales.numel() // count,
         )  # fmt: skip
@@ -285,6 +284,10 @@ class CpuKernels(Kernels):
         """Reads a byte tensor on every thread and computes nothing, for measuring memory bandwidth."""
         address = self._runtime.pointer(data, torch.uint8, len(data))
         self._runtime.submit(library.READ_MEMORY, data, None, address, len(data), max(1, streams), prefetch_distance)
+
+
+def _format_code(weight: LinearWeight | GroupedWeight) -> int:
+    return library.FORMATS[weight.format if weight.format.is_quantised else weight.data.dtype]
 
 
 def _query_heads(width: int, cache: KvCache) -> int:

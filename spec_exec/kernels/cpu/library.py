@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import ConfigError
+from spec_exec.kernels.formats import INT8, WeightFormat
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ MIX = Command(10, "4P3q")
 CACHE_LATENT = Command(11, "8P2qd" + _KV_CACHE)
 TOP_SHARE = Command(12, "5P2q")
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+FORMATS: dict[torch.dtype | WeightFormat, int] = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, INT8: 3}
 
 # Allocating from a template is quick, and ignores whatever default dtype and device the user has set.
 _empty = torch.empty(0, dtype=torch.float32, device="cpu").new_empty

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spec_exec.kernels.formats import INT8, WeightFormat
 from spec_exec.kernels.interface import GroupedWeight, LinearWeight
 from spec_exec.kernels.memory import Arena
 
@@ -12,26 +13,32 @@ GROUP = 64  # inputs are padded to a multiple of this, and share an int8 scale i
 _CHUNK_ELEMENTS = 1 << 20  # packed at a time, to keep temporaries small
 
 
-def pack(arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool) -> LinearWeight:
-    bank = allocate_bank(arena, 1, weight, dtype, gated)
+def pack(
+    arena: Arena, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gated: bool, weight_format: WeightFormat
+) -> LinearWeight:
+    bank = allocate_bank(arena, 1, weight, dtype, gated, weight_format)
     fill(bank, 0, weight)
     if bias is not None:
         bias = _panels(bias[:, None], gated, 0, bank.data.shape[1]).flatten().float()
     scales = None if bank.scales is None else bank.scales[0]
-    return LinearWeight(bank.data[0], scales, bias, bank.in_features, bank.out_features, gated)
+    return LinearWeight(bank.data[0], scales, bias, bank.in_features, bank.out_features, gated, weight_format)
 
 
-def allocate_bank(arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool) -> GroupedWeight:
+def allocate_bank(
+    arena: Arena, count: int, example: Tensor, dtype: torch.dtype, gated: bool, weight_format: WeightFormat
+) -> GroupedWeight:
     in_features = example.shape[1]
     out_features = example.shape[0] // (2 if gated else 1)
     outputs_per_panel = PANEL // 2 if gated else PANEL
     num_panels = -(-out_features // outputs_per_panel)
     num_groups = -(-in_features // GROUP)
+    if weight_format == INT8:
+        dtype = torch.int8
     step_inputs = 4 // dtype.itemsize
     step = (step_inputs, PANEL) if dtype is torch.float16 else (PANEL, step_inputs)
     data = arena.allocate((count, num_panels, num_groups * GROUP // step_inputs, *step), dtype)
     scales = arena.allocate((count, num_panels, num_groups, PANEL), torch.bfloat16) if dtype is torch.int8 else None
-    return GroupedWeight(data, scales, in_features, out_features, gated)
+    return GroupedWeight(data, scales, in_features, out_features, gated, weight_format)
 
 
 def fill(bank: GroupedWeight, index: int, weight: Tensor) -> None:
