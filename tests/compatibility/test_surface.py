@@ -1,0 +1,81 @@
+"""Today's public surface must be a compatible superset of every release's. `surface.py` says how to record one."""
+
+import json
+
+import pytest
+
+import surface
+
+RECORDS = {path.stem: json.loads(path.read_text()) for path in sorted(surface.RELEASES.glob("*.json"))}
+
+
+@pytest.mark.parametrize("section", surface.SECTIONS)
+def test_nothing_that_was_released_has_broken(section):
+    assert RECORDS["0.1.0"][section]
+    current = json.loads(json.dumps(surface.SECTIONS[section]()))
+    problems = [
+        f"since {version}, {line}"
+        for version, record in RECORDS.items()
+        for line in surface.breaks(record.get(section, {}), current)
+    ]
+    if problems:
+        pytest.fail("\n".join(problems), pytrace=False)
+
+
+def test_every_recorded_section_is_still_checked():
+    assert {section for record in RECORDS.values() for section in record} <= surface.SECTIONS.keys()
+
+
+def signature_breaks(released, current):
+    old, new = ({"f": {"parameters": surface.parameters(each, skip_self=False)}} for each in (released, current))
+    return [line.removeprefix("f: ") for line in surface.breaks(old, new)]
+
+
+@pytest.mark.parametrize(
+    ("current", "expected"),
+    [
+        (lambda a, b=1, *, c=2, **rest: 0, []),
+        (lambda a=0, b=1, c=2, d=3, *, e=4, **others: 0, []),
+        (lambda x, b=1, *, c=2, **rest: 0, ["the parameter a is gone", "the new parameter x is required"]),
+        (lambda a, d=0, b=1, *, c=2, **rest: 0, ["the parameter b moved from place 2 to 3"]),
+        (lambda a, *, b=1, c=2, **rest: 0, ["the parameter b can no longer be given by position"]),
+        (lambda a, b, *, c=2, **rest: 0, ["the parameter b is now required"]),
+        (lambda a, b=1, *, c=3, **rest: 0, ["the default of c was 2, and is 3"]),
+        (lambda a, b=1, *, c=2, d, **rest: 0, ["the new parameter d is required"]),
+        (lambda a, b=1, *, c=2: 0, ["no longer takes **kwargs"]),
+    ],
+)
+def test_a_changed_signature_is_noticed(current, expected):
+    assert signature_breaks(lambda a, b=1, *, c=2, **rest: 0, current) == expected
+
+
+@pytest.mark.parametrize(
+    ("released", "current", "expected"),
+    [
+        ({"choices": ["a"], "required": ["x"]}, {"choices": ["b", "a"], "required": [], "default": "1"}, None),
+        ({"choices": ["a", "b"]}, {"choices": ["a"]}, "choices no longer has b"),
+        ({"bases": ["ValueError"]}, {}, "bases no longer has ValueError"),
+        ({"required": []}, {"required": ["x"]}, "now requires x"),
+        ({"default": "32"}, {"default": "16"}, "default was 32, and is 16"),
+        ({"default": "32"}, {}, "default was 32, and is gone"),
+        ({"labels": ["a"]}, {"labels": ["a", "b"]}, "labels was ['a'], and is ['a', 'b']"),
+        ({"parameters": []}, {}, "is no longer callable"),
+        ({}, {"parameters": []}, "was an attribute, and is a method"),
+    ],
+)
+def test_a_changed_fact_is_noticed(released, current, expected):
+    assert surface.breaks({"x": released}, {"x": current, "y": {}}) == ([f"x: {expected}"] if expected else [])
+
+
+def test_damage_to_the_real_package_is_noticed(monkeypatch):
+    from spec_exec import LLM, modes
+
+    before = surface.python_names()
+    monkeypatch.setattr(modes, "__all__", [name for name in modes.__all__ if name != "Drafts"])
+    monkeypatch.setattr(modes.HostDrafter, "__abstractmethods__", modes.HostDrafter.__abstractmethods__ | {"reset"})
+    monkeypatch.delattr(LLM, "chat")
+    assert surface.breaks(before, surface.python_names()) == [
+        "spec_exec.llmapi.LLM.chat: is gone",
+        "spec_exec.modes.Drafts: is gone",
+        "spec_exec.modes.HostDrafter: now requires reset",
+    ]
