@@ -1,7 +1,8 @@
-"""What a back end computes. `reference.py` states each operation in plain torch.
+"""The kernel interface: what a back end computes, and the types that its kernels take.
 
-Rows are tokens. Activations are float32 `[rows, features]` and indices are int64. Only queries, the result of
-attention and that of a gated product may be narrower, since nothing but another kernel reads them.
+`reference.py` states each operation in plain torch. A row is one token. Activations are float32 `[rows, features]`, and
+indices are int64. Only queries, the result of attention and that of a gated matmul may be narrower, since nothing but
+another kernel reads them.
 """
 
 import time
@@ -22,17 +23,17 @@ class LinearWeight:
     """A matrix in the layout of the back end that packed it."""
 
     data: Tensor
-    scales: Tensor | None
+    scales: Tensor | None  # only if it is quantised
     bias: Tensor | None
     in_features: int
-    out_features: int
-    gated: bool
+    out_features: int  # of the result, so half of a gated matrix's rows
+    gated: bool  # it holds a gate and an up projection, and yields their SwiGLU
     format: WeightFormat = UNQUANTISED
 
 
 @dataclass(frozen=True, slots=True)
 class GroupedWeight:
-    """Matrices of one shape, stacked along the first dimension of `data`: one per expert, or per head."""
+    """The matrices of a grouped GEMM, one per expert or per head, stacked along the first dimension of `data`."""
 
     data: Tensor
     scales: Tensor | None
@@ -47,12 +48,15 @@ WeightBank = GroupedWeight  # its released name
 
 @dataclass(frozen=True, slots=True)
 class Router:
-    """How a row picks its experts. A group scores the sum of its best two, and only the best groups compete."""
+    """The rule by which a row picks its experts.
+
+    Experts are in groups. A group scores the sum of its best two, and only the experts of the best groups compete.
+    """
 
     top_k: int
     num_groups: int
     top_groups: int
-    sigmoid: bool  # else the scores are a softmax
+    sigmoid: bool  # the scores are sigmoids of the logits; otherwise they are their softmax
     bias: Tensor | None  # added to the scores for the choice, but not for the weights
     normalise: bool  # the chosen weights sum to 1 before they are scaled
     scale: float
@@ -60,7 +64,7 @@ class Router:
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """An RMS norm."""
+    """The parameters of an RMS norm."""
 
     gain: Tensor
     eps: float
@@ -68,7 +72,7 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
-    """What one layer caches per token: a key and a value for each head."""
+    """The shape of what one layer caches per token: a key and a value for each head."""
 
     num_heads: int
     head_dim: int
@@ -92,7 +96,10 @@ class KvCache:
 
 @dataclass(frozen=True, slots=True)
 class TreeMask:
-    """Row r sees the key at index `start[r] + i` only if `ancestors[r, i]`. A node counts as its own ancestor."""
+    """The mask of a draft tree: row r sees the key at index `start[r] + i` only if `ancestors[r, i]`.
+
+    A node counts as its own ancestor.
+    """
 
     start: Tensor  # [rows]
     ancestors: Tensor  # [rows, nodes] bool
@@ -107,7 +114,7 @@ class AttentionLayout:
     """
 
     page_table: Tensor  # [sequences, pages]
-    sequence: Tensor  # [rows] row of the page table
+    sequence: Tensor  # [rows] which of the page table's sequences the row belongs to
     positions: Tensor  # [rows] for RoPE and windows; below the cache index for most nodes of a tree
     write_slots: Tensor  # [rows] page * page_size + offset
     key_end: Tensor  # [rows] keys at cache indices below this are visible
@@ -125,10 +132,10 @@ class Filters:
 
 
 Latent = tuple[Tensor, Tensor]
-"""MLA's two parts: `[rows, heads * latent_dim]`, and the `[rows, heads * rope_dim]` that RoPE turns."""
+"""The two parts of MLA's query or key: `[rows, heads * latent_dim]`, and `[rows, heads * rope_dim]` for RoPE."""
 
 Layers = Callable[..., tuple[Tensor, ...]]
-"""A pass through some layers: `(x, layout, *constants)`, where the constants are hashable."""
+"""A pass through some layers, such as `(x, layout, caches)`. `Kernels.fuse` says what it may take and do."""
 
 
 class Kernels(ABC):
@@ -136,38 +143,66 @@ class Kernels(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of the KV cache; the inputs of matrix products may be rounded to it too
+    dtype: torch.dtype  # of the KV cache; the inputs of matmuls may be rounded to it too
     torch_threads: int  # how many threads torch's own operations should use beside this back end
     weight_formats: tuple[WeightFormat, ...]  # those that it can pack
 
+    # Fused passes.
+
     def fuse(self, layers: Layers) -> Layers:
-        """Lets the back end run a pass as one unit. The pass may use its tensors only as arguments of kernels."""
+        """Returns a function that computes the same as `layers`, and that the back end may run as one unit.
+
+        Its arguments are positional. Tensors and `AttentionLayout`s, alone or in tuples and lists, are its *inputs*.
+        Anything else is a *constant*, and must be hashable. It returns a tuple of tensors, which may be empty.
+
+        A back end may call `layers` just once for each set of constants and input shapes, and replay the kernels. So
+        whatever changes from call to call must be an argument. The pass may ask its inputs and the kernels' results
+        for their shapes, and hand them to kernels, but any torch work on them goes in `torch_call` or `host_call`.
+        The C++ back end raises otherwise.
+        """
         return layers
 
     def host_call(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
-        """Has `function` edit `x` in place, and returns that. It may be part of a fused pass, as collectives are."""
+        """Has `function` edit `x` in place, and returns `x`. It may be part of a fused pass, as an all-reduce is."""
         function(x)
         return x
 
+    def torch_call(
+        self,
+        function: Callable[..., Tensor],
+        *inputs: Tensor,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Returns `function(*inputs)`, contiguous and in `dtype`. This is how a fused pass uses torch between kernels.
+
+        The result must have `shape`, which by default is that of the first input. `function` runs anew in every
+        pass. It must not change or keep its inputs, and may close over weights but not over the pass's tensors.
+        """
+        expected = inputs[0].shape if shape is None else tuple(shape)
+        result = function(*inputs)
+        if result.shape != expected:
+            raise ValueError(f"torch_call expected shape {list(expected)}, but the function gave {list(result.shape)}")
+        return result.to(dtype).contiguous()
+
+    # State, weights and caches.
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Storage for state that lasts across steps."""
+        """Returns zeroed storage on the device, for state that lasts across steps."""
         if self.device.type == "cpu":
             return lazy_zeros(shape, dtype)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def clock(self) -> Tensor:
-        """Nanoseconds, read when the device gets this far. A captured graph reads it anew at each replay."""
+        """Returns the time in nanoseconds at which the device gets this far. A graph reads it anew at each replay."""
         return torch.full((), time.perf_counter_ns(), device=self.device)
-
-    def kv_bytes_per_token(self, shape: KvShape) -> int:
-        return shape.num_heads * (shape.head_dim + shape.value_dim) * self.dtype.itemsize
-
-    @abstractmethod
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """The dtype in which an unquantised checkpoint matrix is held."""
 
     def supports(self, weight_format: WeightFormat) -> bool:
         return weight_format in self.weight_formats
+
+    @abstractmethod
+    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """Returns the dtype in which an unquantised matrix is held, given its dtype in the checkpoint."""
 
     def pack(
         self,
@@ -217,44 +252,59 @@ class Kernels(ABC):
     ) -> GroupedWeight:
         """Does the work of `pack_grouped`, for a format that this back end supports."""
 
+    def kv_bytes_per_token(self, shape: KvShape) -> int:
+        return shape.num_heads * (shape.head_dim + shape.value_dim) * self.dtype.itemsize
+
     @abstractmethod
-    def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache: ...
+    def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
+        """Returns one layer's cache, filled with zeros."""
 
     @abstractmethod
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
-        """Copies between write slots, reading every source first. A destination of -1 copies nothing."""
+        """Copies between cache slots, reading every source first. A destination of -1 copies nothing."""
+
+    # Layers.
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
-        """Rows of an unquantised matrix, so that a tied head and embedding are held once."""
+        """Returns the tokens' rows of an unquantised matrix. It is packed, so that a tied head can share it."""
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Returns `[rows, features]` tensors side by side, as `torch.cat(parts, dim=1)` does outside a fused pass."""
+        width = sum(part.shape[1] for part in parts)
+        return self.torch_call(lambda *values: torch.cat(values, dim=1), *parts, shape=(parts[0].shape[0], width))
 
     @abstractmethod
     def linear(
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """`residual + norm(x) @ weight.T + bias`; a gated weight yields `silu(gate) * up`."""
+        """Returns `residual + norm(x) @ weight.T + bias`. A gated weight yields `residual + silu(gate) * up`."""
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        """`[rows, k * out]`: part j is a product with matrix `choices[row, j]`, or without choices with matrix j.
+    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        """Returns a grouped GEMM, `[rows, k * out]`, in which a row's part j comes from matrix `choices[row, j]`.
 
-        `x` holds one input for all parts, `[rows, in]`, or one for each, `[rows, k * in]`.
+        Without `choices`, part j comes from matrix j. `x` holds one input for all parts, `[rows, in]`, or one for
+        each, `[rows, k * in]`.
         """
 
     @abstractmethod
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        """Each row's experts in rising order, and their weights; both `[rows, top_k]`."""
+        """Returns each row's experts in rising order, and their weights. Both are `[rows, top_k]`."""
 
     @abstractmethod
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-        """`residual` plus the `[rows, k * width]` parts times their `[rows, k]` weights, added in order."""
+        """Returns `residual` plus the `[rows, k * width]` parts times their `[rows, k]` weights, added in order."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Returns each row divided by its root mean square, and multiplied by the gain."""
+
+    # Attention.
 
     @abstractmethod
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
-        """Each row's scaled cosines, then its sines. They turn as many leading features of a head."""
+        """Returns each row's scaled cosines, then its sines. RoPE rotates that many leading features of a head."""
 
     @abstractmethod
     def rope_and_cache(
@@ -266,7 +316,10 @@ class Kernels(ABC):
     def cache_latent(
         self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        """MLA's `rope_and_cache`: normalises the key's latent, turns the positional parts, and joins each pair."""
+        """Does for MLA what `rope_and_cache` does: caches the key, and returns the queries.
+
+        It normalises the key's latent, rotates the RoPE parts, and joins the two parts of each head.
+        """
 
     @abstractmethod
     def attention(
@@ -274,40 +327,44 @@ class Kernels(ABC):
     ) -> Tensor:
         """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself."""
 
+    # Sampling and acceptance.
+
     @abstractmethod
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
-        """Log-weights with their maximum at 0, and -inf for tokens that min-p, top-k, then top-p exclude.
+        """Returns log-weights with their maximum at 0, and -inf for tokens that min-p, top-k, then top-p exclude.
 
         Ties at a cut are kept. A greedy row keeps its first maximum; a row without a finite maximum keeps nothing.
         """
 
     @abstractmethod
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        """A draw from each row's softmax, under the noise of `philox.gumbel`; -1 if no score is finite."""
+        """Draws a token from each row's softmax, under the noise of `philox.gumbel`; -1 if no score is finite."""
 
     @abstractmethod
     def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        """`[rows]`: the largest entry of `softmax(logits + scale * noise)`, with that same noise; an estimate will do.
+        """Returns each row's largest entry of `softmax(logits + scale * noise)`, with the noise of `gumbel_argmax`.
 
-        At the row's temperature, it says how clearly a draw was won. It is 0 if the logits have no finite maximum.
+        At the row's temperature, it says how clearly a draw was won, and an estimate will do. It is 0 if the logits
+        have no finite maximum.
         """
 
     def gumbel_at(self, seeds: Tensor, offsets: Tensor, tokens: Tensor) -> Tensor:
-        """That noise itself, for `[rows, count]` tokens."""
+        """Returns the noise that `gumbel_argmax` adds to the scores of `[rows, count]` tokens."""
         return philox.gumbel_at(seeds, offsets, tokens)
 
     def uniform(self, seeds: Tensor, offsets: Tensor) -> Tensor:
-        """As `philox.uniform`."""
+        """Returns a number between 0 and 1 for each row, which is that of `philox.uniform`."""
         return philox.uniform(seeds, offsets)
 
     def count_matches(self, drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> Tensor:
-        """`[requests]`: how many leading `drafts` equal `tokens`, which is `[requests, drafts + 1]`."""
+        """Returns how many of each request's leading `drafts` equal its `tokens`, `[requests, drafts + 1]`."""
         return walks.count_matches(drafts, tokens, num_drafts)
 
     def walk_tree(self, parents: Tensor, drafts: Tensor, tokens: Tensor, num_drafts: Tensor) -> tuple[Tensor, Tensor]:
-        """The longest path on which each draft is the token that its parent yields; `parents` is like `tokens`.
+        """Finds the longest path on which each draft is the token that its parent yields.
 
-        Returns the path's nodes by depth, in that shape too, and its number of drafts.
+        `parents` and `tokens` are `[requests, drafts + 1]`. Returns the path's nodes by depth, in that shape too, and
+        its number of drafts.
         """
         return walks.walk_tree(parents, drafts, tokens, num_drafts)
 

@@ -75,15 +75,15 @@ class ReferenceKernels(Kernels):
         y = _gate(y) if weight.gated else y
         return y if residual is None else residual + y
 
-    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        inputs = x.view(len(x), -1, bank.in_features).to(self.dtype)
+    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        inputs = x.view(len(x), -1, weight.in_features).to(self.dtype)
         if choices is None:
-            y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(bank.data), -1), bank.data)
+            y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(weight.data), -1), weight.data)
         else:  # every matrix is applied, since which of them are needed is data
-            y = inputs.new_zeros(*choices.shape, bank.data.shape[1])
-            for index, matrix in enumerate(bank.data):
+            y = inputs.new_zeros(*choices.shape, weight.data.shape[1])
+            for index, matrix in enumerate(weight.data):
                 y = F.linear(inputs, matrix).where(choices[..., None] == index, y)
-        return (_gate(y.float()) if bank.gated else y.float()).flatten(1)
+        return (_gate(y.float()) if weight.gated else y.float()).flatten(1)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)

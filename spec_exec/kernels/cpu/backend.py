@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, float32, int64
 
-from spec_exec.kernels.cpu import library, packing
-from spec_exec.kernels.cpu.replay import ReplayedLayers
+from spec_exec.kernels.cpu import commands, library, packing
+from spec_exec.kernels.cpu.commands import NULL, Format
+from spec_exec.kernels.cpu.replay import FusedPass
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.interface import (
     AttentionLayout,
@@ -27,8 +28,16 @@ from spec_exec.kernels.memory import Arena, lazy_zeros
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
 
+_FLOAT_FORMATS = {torch.float32: Format.F32, torch.bfloat16: Format.BF16, torch.float16: Format.F16}
+_QUANTISED_FORMATS = {INT8.name: Format.INT8}
+
 
 class CpuKernels(Kernels):
+    """The C++ back end. Each kernel allocates its output, and submits one command that fills it.
+
+    `embed`, `copy_kv` and `concat` only move data, and do so with torch.
+    """
+
     torch_threads = 1  # torch's pool would spin on the cores that the kernels need
     weight_formats = (UNQUANTISED, INT8)
 
@@ -37,268 +46,383 @@ class CpuKernels(Kernels):
         self.device = torch.device("cpu")
         self.dtype = dtype
         self._runtime = runtime
-        self._allocate = runtime.allocate
         self._arena = Arena()
+        self._allocate = runtime.allocate
+        self._address = runtime.address
+        self._checked = runtime.checked_address
+        self._submit = runtime.submit
+
+    # Fused passes.
 
     def fuse(self, layers: Layers) -> Layers:
-        return ReplayedLayers(self._runtime, layers)
+        return FusedPass(self._runtime, layers)
 
     def host_call(self, function: Callable[[Tensor], None], x: Tensor) -> Tensor:
-        self._runtime.interrupt(partial(function, x.detach()))  # holding `x` itself would keep its buffer from reuse
+        self._runtime.submit_python(function, x)
         return x
 
+    def torch_call(
+        self,
+        function: Callable[..., Tensor],
+        *inputs: Tensor,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype = float32,
+    ) -> Tensor:
+        call_now = partial(super().torch_call, function, shape=shape, dtype=dtype)
+        if not self._runtime.is_queueing:
+            return call_now(*inputs)
+
+        def fill(output: Tensor, *values: Tensor) -> None:
+            output.copy_(call_now(*values))
+
+        output = self._allocate(tuple(inputs[0].shape if shape is None else shape), dtype)
+        self._runtime.submit_python(fill, output, *inputs)
+        return output
+
+    # Weights and caches.
+
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return stored if stored.itemsize == 2 else self.dtype  # widening as they are read loses nothing
+        # 16-bit weights stay as they are stored, since widening them as they are read loses nothing.
+        return stored if stored.itemsize == 2 else self.dtype
 
     def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
-        return packing.pack(self._arena, weight, bias, self.weight_dtype(weight.dtype), gated, weight_format)
+        dtype = self.weight_dtype(weight.dtype)
+        return packing.pack(self._arena, weight, bias, dtype=dtype, gated=gated, weight_format=weight_format)
 
     def _pack_grouped(
         self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
     ) -> GroupedWeight:
         first = read(0)
         dtype = self.weight_dtype(first.dtype)
-        bank = packing.allocate_bank(self._arena, count, first, dtype, gated, weight_format)
-        for index in range(count):
-            packing.fill(bank, index, read(index) if index else first)
-        return bank
+        grouped = packing.allocate(
+            self._arena, count, first.shape, dtype=dtype, gated=gated, weight_format=weight_format
+        )
+        packing.fill(grouped, 0, first)
+        for index in range(1, count):
+            packing.fill(grouped, index, read(index))
+        return grouped
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
-        def allocate(*page: int) -> Tensor:
-            size = (num_pages, shape.num_heads, *page)
-            return lazy_zeros((math.prod(size) + _KV_SLACK,), self.dtype)[:-_KV_SLACK].view(size)
-
-        keys = allocate(shape.head_dim, page_size)
-        values = allocate(page_size, shape.value_dim)
+        keys = self._zeros_with_slack((num_pages, shape.num_heads, shape.head_dim, page_size))
+        values = self._zeros_with_slack((num_pages, shape.num_heads, page_size, shape.value_dim))
         return KvCache(keys, values, shape, num_pages, page_size)
 
+    def _zeros_with_slack(self, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape)
+        return lazy_zeros((size + _KV_SLACK,), self.dtype)[:size].view(shape)
+
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
-        if not (moves := destinations >= 0).any():
-            return
-        size = caches[0].page_size
-        source, destination = ((slots[moves] // size, slots[moves] % size) for slots in (sources, destinations))
-        for cache in caches:
-            for by_slot in cache.keys.permute(0, 3, 1, 2), cache.values.transpose(1, 2):
-                by_slot[destination] = by_slot[source]
+        self._runtime.submit_python(partial(_copy_kv, caches), sources, destinations)
+
+    # Layers.
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
-        rows = packing.by_output(table.data)[tokens // packing.PANEL, tokens % packing.PANEL]
-        return rows.flatten(1)[:, : table.in_features].float().contiguous()
+        return self.torch_call(partial(packing.read_rows, table), tokens, shape=(len(tokens), table.in_features))
 
     def linear(
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        pointer = self._runtime.pointer
         rows = x.shape[0]
-        inputs = weight.in_features
-        outputs = weight.out_features
-        output = self._allocate((rows, outputs))
-        return self._runtime.submit(
-            library.LINEAR, output, weight,
-            pointer(x, float32, rows, inputs),
-            weight.data.data_ptr(),
-            0 if weight.scales is None else weight.scales.data_ptr(),
-            0 if weight.bias is None else weight.bias.data_ptr(),
-            pointer(norm.gain, float32, inputs) if norm else 0,
-            pointer(residual, float32, rows, outputs),
-            output.data_ptr(),
-            rows, inputs, outputs,
-            _format_code(weight), weight.gated, self.dtype is torch.bfloat16,
-            norm.eps if norm else 0.0,
-        )  # fmt: skip
+        output = self._allocate((rows, weight.out_features))
+        command = commands.Linear(
+            input=self._checked(x, float32, rows, weight.in_features),
+            weight=self._address(weight.data),
+            scales=self._address(weight.scales),
+            bias=self._address(weight.bias),
+            norm_gain=self._checked(norm.gain, float32, weight.in_features) if norm else NULL,
+            residual=self._checked(residual, float32, rows, weight.out_features),
+            output=self._address(output),
+            rows=rows,
+            in_features=weight.in_features,
+            out_features=weight.out_features,
+            format=_format_of(weight),
+            gated=weight.gated,
+            bf16_activations=self.dtype is torch.bfloat16,
+            norm_eps=norm.eps if norm else 0.0,
+        )
+        self._submit(command)
+        return output
 
-    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        pointer = self._runtime.pointer
-        rows = x.shape[0]
-        count = bank.data.shape[0]
-        scales = bank.scales
-        parts = count if choices is None else choices.shape[1]
-        shared = x.shape[1] == bank.in_features
-        output = self._allocate((rows, parts * bank.out_features))
-        return self._runtime.submit(
-            library.BANK_LINEAR, output, bank,
-            pointer(x, float32, rows, bank.in_features * (1 if shared else parts)),
-            bank.data.data_ptr(), 0 if scales is None else scales.data_ptr(), 0, 0, 0, output.data_ptr(),
-            rows * parts, bank.in_features, bank.out_features,
-            _format_code(bank), bank.gated, self.dtype is torch.bfloat16, 0.0,
-            pointer(choices, int64, rows, parts),
-            parts, shared, count, bank.data.nbytes // count, 0 if scales is None else scales.numel() // count,
-        )  # fmt: skip
+    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        num_matrices = weight.data.shape[0]
+        num_parts = num_matrices if choices is None else choices.shape[1]
+        shared_input = width == weight.in_features
+        inputs_per_row = 1 if shared_input else num_parts
+        num_scales = 0 if weight.scales is None else weight.scales.numel()
+        output = self._allocate((rows, num_parts * weight.out_features))
+        matmul = commands.Linear(
+            input=self._checked(x, float32, rows, inputs_per_row * weight.in_features),
+            weight=self._address(weight.data),
+            scales=self._address(weight.scales),
+            bias=NULL,
+            norm_gain=NULL,
+            residual=NULL,
+            output=self._address(output),
+            rows=rows * num_parts,
+            in_features=weight.in_features,
+            out_features=weight.out_features,
+            format=_format_of(weight),
+            gated=weight.gated,
+            bf16_activations=self.dtype is torch.bfloat16,
+            norm_eps=0.0,
+        )
+        command = commands.GroupedLinear(
+            matmul=matmul,
+            choices=self._checked(choices, int64, rows, num_parts),
+            num_parts=num_parts,
+            shared_input=shared_input,
+            num_matrices=num_matrices,
+            bytes_per_matrix=weight.data.nbytes // num_matrices,
+            scales_per_matrix=num_scales // num_matrices,
+        )
+        self._submit(command)
+        return output
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        pointer = self._runtime.pointer
-        (rows, experts) = logits.shape
-        choices = self._allocate((rows, router.top_k), dtype=int64)
+        rows, experts = logits.shape
+        choices = self._allocate((rows, router.top_k), int64)
         weights = self._allocate((rows, router.top_k))
-        return choices, self._runtime.submit(
-            library.ROUTE, weights, choices,
-            pointer(logits, float32, rows, experts), pointer(router.bias, float32, experts),
-            choices.data_ptr(), weights.data_ptr(),
-            rows, experts, router.top_k, router.num_groups, router.top_groups, router.sigmoid, router.normalise,
-            router.scale,
-        )  # fmt: skip
+        command = commands.Route(
+            logits=self._checked(logits, float32, rows, experts),
+            bias=self._checked(router.bias, float32, experts),
+            choices=self._address(choices),
+            weights=self._address(weights),
+            rows=rows,
+            experts=experts,
+            top_k=router.top_k,
+            groups=router.num_groups,
+            top_groups=router.top_groups,
+            sigmoid=router.sigmoid,
+            normalise=router.normalise,
+            scale=router.scale,
+        )
+        self._submit(command)
+        return choices, weights
 
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, count) = weights.shape
-        width = parts.shape[1] // weights.shape[1]
+        rows, num_parts = weights.shape
+        width = parts.shape[1] // num_parts
         output = self._allocate((rows, width))
-        return self._runtime.submit(
-            library.MIX, output, None,
-            pointer(parts, float32, rows, count * width),
-            pointer(weights, float32, rows, count),
-            pointer(residual, float32, rows, width),
-            output.data_ptr(),
-            rows, count, width,
-        )  # fmt: skip
+        command = commands.Mix(
+            parts=self._checked(parts, float32, rows, num_parts * width),
+            weights=self._checked(weights, float32, rows, num_parts),
+            residual=self._checked(residual, float32, rows, width),
+            output=self._address(output),
+            rows=rows,
+            num_parts=num_parts,
+            width=width,
+        )
+        self._submit(command)
+        return output
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, width) = x.shape
+        rows, width = x.shape
         output = self._allocate((rows, width))
-        return self._runtime.submit(
-            library.RMS_NORM, output, None,
-            pointer(x, float32, rows, width), pointer(norm.gain, float32, width), output.data_ptr(),
-            rows, width, norm.eps,
-        )  # fmt: skip
+        command = commands.RmsNorm(
+            input=self._checked(x, float32, rows, width),
+            gain=self._checked(norm.gain, float32, width),
+            output=self._address(output),
+            rows=rows,
+            width=width,
+            eps=norm.eps,
+        )
+        self._submit(command)
+        return output
+
+    # Attention.
 
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
-        pointer = self._runtime.pointer
         rows = positions.shape[0]
         pairs = inv_freq.shape[0]
         output = self._allocate((rows, 2 * pairs))
-        return self._runtime.submit(
-            library.ROTARY, output, None,
-            pointer(positions, int64, rows), pointer(inv_freq, float32, pairs), output.data_ptr(),
-            rows, pairs, scale,
-        )  # fmt: skip
+        command = commands.Rotary(
+            positions=self._checked(positions, int64, rows),
+            inv_freq=self._checked(inv_freq, float32, pairs),
+            output=self._address(output),
+            rows=rows,
+            pairs=pairs,
+            scale=scale,
+        )
+        self._submit(command)
+        return output
 
     def rope_and_cache(
         self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, width) = qkv.shape
-        dim = cache.shape.head_dim
-        query_heads = _query_heads(width - 2 * cache.shape.num_heads * dim, cache)
-        queries = self._allocate((rows, query_heads * dim))
-        return self._runtime.submit(
-            library.ROPE_AND_CACHE, queries, cache,
-            pointer(qkv, float32, rows, width),
-            pointer(rotary, float32, rows, min(dim, rotary.shape[1])),
-            pointer(qk_norms[0].gain, float32, dim) if qk_norms else 0,
-            pointer(qk_norms[1].gain, float32, dim) if qk_norms else 0,
-            pointer(layout.write_slots, int64, rows),
-            queries.data_ptr(),
-            rows, query_heads, rotary.shape[1], qk_norms[0].eps if qk_norms else 0.0,
-            *_cache_fields(cache),
-        )  # fmt: skip
+        rows, width = qkv.shape
+        head_dim = cache.shape.head_dim
+        rotary_dim = rotary.shape[1]
+        query_width = width - 2 * cache.shape.num_heads * head_dim
+        query_heads = _count_query_heads(query_width, cache)
+        queries = self._allocate((rows, query_width))
+        command = commands.RopeAndCache(
+            qkv=self._checked(qkv, float32, rows, width),
+            rotary=self._checked(rotary, float32, rows, min(head_dim, rotary_dim)),  # no wider than a head
+            query_gain=self._checked(qk_norms[0].gain, float32, head_dim) if qk_norms else NULL,
+            key_gain=self._checked(qk_norms[1].gain, float32, head_dim) if qk_norms else NULL,
+            write_slots=self._checked(layout.write_slots, int64, rows),
+            queries=self._address(queries),
+            rows=rows,
+            query_heads=query_heads,
+            rotary_dim=rotary_dim,
+            norm_eps=qk_norms[0].eps if qk_norms else 0.0,
+            cache=self._describe_cache(cache),
+        )
+        self._submit(command)
+        return queries
 
     def cache_latent(
         self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        pointer = self._runtime.pointer
+        query_latents, query_ropes = queries
+        key_latents, key_ropes = key
         rows = rotary.shape[0]
-        latent = cache.shape.value_dim
-        heads = queries[0].shape[1] // latent
-        turned = cache.shape.head_dim - latent
-        output = self._allocate((rows, heads * cache.shape.head_dim))
-        return self._runtime.submit(
-            library.CACHE_LATENT, output, cache,
-            pointer(queries[0], float32, rows, heads * latent), pointer(queries[1], float32, rows, heads * turned),
-            pointer(key[0], float32, rows, latent), pointer(key[1], float32, rows, turned),
-            pointer(norm.gain, float32, latent),
-            pointer(rotary, float32, rows, turned),
-            pointer(layout.write_slots, int64, rows),
-            output.data_ptr(),
-            rows, heads, norm.eps,
-            *_cache_fields(cache),
-        )  # fmt: skip
+        latent_dim = cache.shape.value_dim
+        rope_dim = cache.shape.head_dim - latent_dim
+        query_heads = query_latents.shape[1] // latent_dim
+        output = self._allocate((rows, query_heads * cache.shape.head_dim))
+        command = commands.CacheLatent(
+            query_latents=self._checked(query_latents, float32, rows, query_heads * latent_dim),
+            query_ropes=self._checked(query_ropes, float32, rows, query_heads * rope_dim),
+            key_latents=self._checked(key_latents, float32, rows, latent_dim),
+            key_ropes=self._checked(key_ropes, float32, rows, rope_dim),
+            gain=self._checked(norm.gain, float32, latent_dim),
+            rotary=self._checked(rotary, float32, rows, rope_dim),
+            write_slots=self._checked(layout.write_slots, int64, rows),
+            queries=self._address(output),
+            rows=rows,
+            query_heads=query_heads,
+            norm_eps=norm.eps,
+            cache=self._describe_cache(cache),
+        )
+        self._submit(command)
+        return output
 
     def attention(
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
     ) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, width) = queries.shape
-        tree = layout.tree
+        rows, width = queries.shape
         sequences, table_width = layout.page_table.shape
+        tree = layout.tree
         tree_width = tree.ancestors.shape[1] if tree else 0
-        query_heads = _query_heads(width, cache)
+        query_heads = _count_query_heads(width, cache)
         output = self._allocate((rows, query_heads * cache.shape.value_dim))
-        return self._runtime.submit(
-            library.ATTENTION, output, cache,
-            pointer(queries, float32, rows, width),
-            pointer(layout.page_table, int64, sequences, table_width),
-            pointer(layout.sequence, int64, rows),
-            pointer(layout.positions, int64, rows),
-            pointer(layout.key_end, int64, rows),
-            pointer(tree.start, int64, rows) if tree else 0,
-            pointer(tree.ancestors, torch.bool, rows, tree_width) if tree else 0,
-            output.data_ptr(),
-            rows, query_heads, sequences, table_width, tree_width, window or 0, scale,
-            *_cache_fields(cache),
-        )  # fmt: skip
+        command = commands.Attention(
+            queries=self._checked(queries, float32, rows, width),
+            page_table=self._checked(layout.page_table, int64, sequences, table_width),
+            sequence=self._checked(layout.sequence, int64, rows),
+            positions=self._checked(layout.positions, int64, rows),
+            key_end=self._checked(layout.key_end, int64, rows),
+            tree_start=self._checked(tree.start, int64, rows) if tree else NULL,
+            ancestors=self._checked(tree.ancestors, torch.bool, rows, tree_width) if tree else NULL,
+            output=self._address(output),
+            rows=rows,
+            query_heads=query_heads,
+            sequences=sequences,
+            table_width=table_width,
+            tree_width=tree_width,
+            window=window or 0,
+            scale=scale,
+            cache=self._describe_cache(cache),
+        )
+        self._submit(command)
+        return output
+
+    def _describe_cache(self, cache: KvCache) -> commands.KvCache:
+        return commands.KvCache(
+            keys=self._address(cache.keys),
+            values=self._address(cache.values),
+            pages=cache.num_pages,
+            heads=cache.shape.num_heads,
+            page_size=cache.page_size,
+            head_dim=cache.shape.head_dim,
+            value_dim=cache.shape.value_dim,
+            format=_FLOAT_FORMATS[cache.keys.dtype],
+        )
+
+    # Sampling.
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, vocab_size) = logits.shape
+        rows, vocab_size = logits.shape
         scores = self._allocate((rows, vocab_size))
-        return self._runtime.submit(
-            library.FILTER_LOGITS, scores, None,
-            pointer(logits, float32, rows, vocab_size),
-            pointer(filters.temperature, float32, rows),
-            pointer(filters.top_k, int64, rows),
-            pointer(filters.top_p, float32, rows),
-            pointer(filters.min_p, float32, rows),
-            scores.data_ptr(),
-            rows, vocab_size,
-        )  # fmt: skip
+        command = commands.FilterLogits(
+            logits=self._checked(logits, float32, rows, vocab_size),
+            temperature=self._checked(filters.temperature, float32, rows),
+            top_k=self._checked(filters.top_k, int64, rows),
+            top_p=self._checked(filters.top_p, float32, rows),
+            min_p=self._checked(filters.min_p, float32, rows),
+            scores=self._address(scores),
+            rows=rows,
+            vocab=vocab_size,
+        )
+        self._submit(command)
+        return scores
 
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, vocab_size) = scores.shape
-        tokens = torch.empty_like(seeds)
-        return self._runtime.submit(
-            library.GUMBEL_ARGMAX, tokens, None,
-            pointer(scores, float32, rows, vocab_size),
-            pointer(seeds, int64, rows),
-            pointer(offsets, int64, rows),
-            tokens.data_ptr(),
-            rows, vocab_size,
-        )  # fmt: skip
+        rows, vocab_size = scores.shape
+        tokens = self._allocate((rows,), int64)
+        command = commands.GumbelArgmax(
+            scores=self._checked(scores, float32, rows, vocab_size),
+            seeds=self._checked(seeds, int64, rows),
+            offsets=self._checked(offsets, int64, rows),
+            tokens=self._address(tokens),
+            rows=rows,
+            vocab=vocab_size,
+        )
+        self._submit(command)
+        return tokens
 
     def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        pointer = self._runtime.pointer
-        (rows, vocab_size) = logits.shape
+        rows, vocab_size = logits.shape
         shares = self._allocate((rows,))
-        return self._runtime.submit(
-            library.TOP_SHARE, shares, None,
-            pointer(logits, float32, rows, vocab_size),
-            pointer(scales, float32, rows),
-            pointer(seeds, int64, rows),
-            pointer(offsets, int64, rows),
-            shares.data_ptr(),
-            rows, vocab_size,
-        )  # fmt: skip
+        command = commands.TopShare(
+            logits=self._checked(logits, float32, rows, vocab_size),
+            scales=self._checked(scales, float32, rows),
+            seeds=self._checked(seeds, int64, rows),
+            offsets=self._checked(offsets, int64, rows),
+            shares=self._address(shares),
+            rows=rows,
+            vocab=vocab_size,
+        )
+        self._submit(command)
+        return shares
 
     def read_memory(self, data: Tensor, streams: int, prefetch_distance: int) -> None:
         """Reads a byte tensor on every thread and computes nothing, for measuring memory bandwidth."""
-        address = self._runtime.pointer(data, torch.uint8, len(data))
-        self._runtime.submit(library.READ_MEMORY, data, None, address, len(data), max(1, streams), prefetch_distance)
+        command = commands.ReadMemory(
+            data=self._checked(data, torch.uint8, len(data)),
+            bytes=len(data),
+            streams=max(1, streams),
+            prefetch_distance=prefetch_distance,
+        )
+        self._submit(command)
 
 
-def _format_code(weight: LinearWeight | GroupedWeight) -> int:
-    return library.FORMATS[weight.format if weight.format.is_quantised else weight.data.dtype]
+def _format_of(weight: LinearWeight | GroupedWeight) -> Format:
+    if weight.format.is_quantised:
+        return _QUANTISED_FORMATS[weight.format.name]
+    return _FLOAT_FORMATS[weight.data.dtype]
 
 
-def _query_heads(width: int, cache: KvCache) -> int:
+def _count_query_heads(width: int, cache: KvCache) -> int:
     if width < 0 or width % (cache.shape.num_heads * cache.shape.head_dim):
         raise ValueError(f"{width} query features do not form whole groups of heads for {cache.shape}")
     return width // cache.shape.head_dim
 
 
-def _cache_fields(cache: KvCache) -> tuple[int, ...]:
-    shape = cache.shape
-    element = library.FORMATS[cache.keys.dtype]
-    keys = cache.keys.data_ptr()
-    values = cache.values.data_ptr()
-    return keys, values, cache.num_pages, shape.num_heads, cache.page_size, shape.head_dim, shape.value_dim, element
+def _copy_kv(caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
+    moves = destinations >= 0
+    if not moves.any():
+        return
+    sources = sources[moves]
+    destinations = destinations[moves]
+    page_size = caches[0].page_size
+    source_index = (sources // page_size, sources % page_size)
+    destination_index = (destinations // page_size, destinations % page_size)
+    for cache in caches:
+        # Both are seen as [pages, page_size, heads, features].
+        keys = cache.keys.permute(0, 3, 1, 2)
+        values = cache.values.transpose(1, 2)
+        keys[destination_index] = keys[source_index]
+        values[destination_index] = values[source_index]

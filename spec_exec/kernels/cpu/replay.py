@@ -1,76 +1,162 @@
-"""Records a small pass once per shape, and replays it: what a CUDA graph does, for the C++ kernels.
+"""Fused passes on the C++ kernels. A small one is recorded once per shape and replayed, as a CUDA graph is.
 
-Describing a 30-layer drafter's pass from Python takes a third as long as running it.
+That pays because describing a 30-layer drafter's pass from Python takes a third as long as running it.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from spec_exec.kernels.cpu.library import Program, Runtime
+from spec_exec.kernels.cpu.pending import buffer_of, pending
 from spec_exec.kernels.interface import AttentionLayout, Layers, TreeMask
 
-_MAX_ROWS = 32  # beyond this, Python's share of a pass is negligible
+_MAX_RECORDED_ROWS = 32  # beyond this, Python's share of a pass is negligible
 _MAX_RECORDINGS = 128
 _MAX_RECORDED_BYTES = 64 << 20
-_MIN_TABLE_WIDTH = 64  # page tables are padded to a power of two, so that a recording outlives its context length
+_MIN_TABLE_WIDTH = 64
+
+# The arguments that are searched for input tensors. Any other, such as a `KvCache` or a weight, is a constant.
+_SEQUENCES = (tuple, list)
+_LAYOUTS = (AttentionLayout, TreeMask)
+
+
+class _Inputs:
+    """The tensors among one call's arguments, in order, and the key of the recording that can serve the call."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.tensors: list[Tensor] = []
+        self.padded_shapes: dict[int, tuple[int, int]] = {}  # of the page tables, by their index in `tensors`
+        self.key = self._collect(arguments)
+
+    @property
+    def num_rows(self) -> int:
+        """The length of the first tensor that is neither a page table nor a scalar."""
+        for index, tensor in enumerate(self.tensors):
+            if index not in self.padded_shapes and tensor.ndim > 0:
+                return tensor.shape[0]
+        return 0
+
+    def new_buffers(self) -> list[Tensor]:
+        """Returns a buffer for each tensor, from which a recording can read it."""
+        buffers = []
+        for index, tensor in enumerate(self.tensors):
+            if index in self.padded_shapes:
+                buffers.append(tensor.new_full(self.padded_shapes[index], -1))
+            else:
+                buffers.append(tensor.new_empty(tensor.shape))
+        return buffers
+
+    def copy_into(self, buffers: list[Tensor]) -> None:
+        for index, tensor in enumerate(self.tensors):
+            if index in self.padded_shapes:
+                buffers[index][:, : tensor.shape[1]] = tensor
+            else:
+                buffers[index].copy_(tensor)
+
+    def _collect(self, value: Any) -> Hashable:
+        """Notes the tensors in `value`, and returns `value` with a shape and a dtype in place of each."""
+        if type(value) in _SEQUENCES:
+            return tuple(map(self._collect, value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return value.shape, value.dtype
+        if isinstance(value, _LAYOUTS):
+            return tuple([self._collect_field(value, name) for name in _field_names(type(value))])
+        constant: Hashable = value
+        return constant
+
+    def _collect_field(self, layout: AttentionLayout | TreeMask, name: str) -> Hashable:
+        value = getattr(layout, name)
+        if name != "page_table":
+            return self._collect(value)
+        # Its width is padded to a power of two, so that a recording still serves when the context has grown.
+        sequences, pages = value.shape
+        shape = (sequences, max(_MIN_TABLE_WIDTH, 1 << (pages - 1).bit_length()))
+        self.padded_shapes[len(self.tensors)] = shape
+        self.tensors.append(value)
+        return shape, value.dtype
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Returns `value` with `function` applied to its tensors, in the order in which `_Inputs` finds them."""
+    if type(value) in _SEQUENCES:
+        return type(value)(_map_tensors(function, item) for item in value)
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, _LAYOUTS):
+        mapped = {name: _map_tensors(function, getattr(value, name)) for name in _field_names(type(value))}
+        return replace(value, **mapped)
+    return value
+
+
+@cache
+def _field_names(layout_type: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(layout_type))
 
 
 class _Recording(NamedTuple):
+    """A queued pass, with the buffers from which it reads its inputs and in which it leaves its outputs."""
+
     program: Program
-    page_table: Tensor
     inputs: list[Tensor]
     outputs: tuple[Tensor, ...]
 
 
-class ReplayedLayers:
+class FusedPass:
+    """A pass whose kernels run as one program. It is what `CpuKernels.fuse` returns."""
+
     def __init__(self, runtime: Runtime, layers: Layers) -> None:
         self._runtime = runtime
         self._layers = layers
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()  # least recently used first
 
-    def __call__(self, x: Tensor, layout: AttentionLayout, *constants: Hashable) -> tuple[Tensor, ...]:
-        if len(x) > _MAX_ROWS:
-            outputs, program = self._runtime.queue(lambda: self._layers(x, layout, *constants))
-            self._runtime.run(program)
-            return outputs
-        table = layout.page_table
-        inputs = _flatten(x, layout)
-        sequences, pages = table.shape
-        width = max(_MIN_TABLE_WIDTH, 1 << (pages - 1).bit_length())
-        key = (sequences, width, *(tensor.shape for tensor in inputs), *constants)
-        if (recording := self._recordings.get(key)) is None:
-            padded = table.new_full((sequences, width), -1)
-            recording = self._record(key, padded, [tensor.clone() for tensor in inputs], constants)
-        else:
-            self._recordings.move_to_end(key)
-            for recorded, given in zip(recording.inputs, inputs, strict=True):
-                recorded.copy_(given)
-        recording.page_table[:, :pages] = table
+    def __call__(self, *arguments: Any) -> tuple[Tensor, ...]:
+        if self._runtime.is_queueing:  # within another fused pass, this one is simply a part of it
+            return self._layers(*arguments)
+        inputs = _Inputs(arguments)
+        if inputs.num_rows > _MAX_RECORDED_ROWS:
+            return self._run_once(arguments, inputs)
+        return self._replay(arguments, inputs)
+
+    def _run_once(self, arguments: tuple[Any, ...], inputs: _Inputs) -> tuple[Tensor, ...]:
+        """Queues the pass on the caller's own tensors, runs it, and keeps nothing."""
+        recording = self._record(arguments, [tensor.contiguous() for tensor in inputs.tensors])
         self._runtime.run(recording.program)
-        return tuple(output.clone() for output in recording.outputs)
+        return recording.outputs
 
-    def _record(
-        self, key: Hashable, table: Tensor, inputs: list[Tensor], constants: tuple[Hashable, ...]
-    ) -> _Recording:
-        outputs, program = self._runtime.queue(lambda: self._layers(*_unflatten(table, inputs), *constants))
-        kept = self._recordings
-        recording = kept[key] = _Recording(program, table, inputs, outputs)
-        while (
-            len(kept) > _MAX_RECORDINGS
-            or sum(each.program.buffer_bytes for each in kept.values()) > _MAX_RECORDED_BYTES
-        ):
-            kept.popitem(last=False)
-        return recording
+    def _replay(self, arguments: tuple[Any, ...], inputs: _Inputs) -> tuple[Tensor, ...]:
+        """Runs the recording for these shapes and constants, making it first if there is none."""
+        recording = self._recordings.get(inputs.key)
+        if recording is None:
+            recording = self._record(arguments, inputs.new_buffers())
+            self._recordings[inputs.key] = recording
+            self._evict()
+        else:
+            self._recordings.move_to_end(inputs.key)
 
+        inputs.copy_into(recording.inputs)
+        self._runtime.run(recording.program)
+        return tuple(output.clone() for output in recording.outputs)  # the next replay overwrites the originals
 
-def _flatten(x: Tensor, layout: AttentionLayout) -> list[Tensor]:
-    tree = [layout.tree.start, layout.tree.ancestors] if layout.tree else []
-    return [x, layout.sequence, layout.positions, layout.write_slots, layout.key_end, *tree]
+    def _record(self, arguments: tuple[Any, ...], buffers: list[Tensor]) -> _Recording:
+        """Queues the pass, with `buffers` in place of the tensors among its arguments.
 
+        The pass sees only stand-ins for them: torch work on an input would be done once, and be stale at each replay.
+        """
+        remaining = iter(buffers)
+        stand_ins = _map_tensors(lambda _: pending(next(remaining)), arguments)
+        outputs, program = self._runtime.queue(lambda: self._layers(*stand_ins))
+        return _Recording(program, buffers, tuple(map(buffer_of, outputs)))
 
-def _unflatten(page_table: Tensor, tensors: list[Tensor]) -> tuple[Tensor, AttentionLayout]:
-    x, sequence, positions, write_slots, key_end, *tree = tensors
-    return x, AttentionLayout(page_table, sequence, positions, write_slots, key_end, TreeMask(*tree) if tree else None)
+    def _evict(self) -> None:
+        """Drops the least recently used recordings until the rest are within both limits."""
+        while len(self._recordings) > _MAX_RECORDINGS or self._recorded_bytes() > _MAX_RECORDED_BYTES:
+            self._recordings.popitem(last=False)
+
+    def _recorded_bytes(self) -> int:
+        return sum(recording.program.buffer_bytes for recording in self._recordings.values())

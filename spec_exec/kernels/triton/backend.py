@@ -69,9 +69,9 @@ class TritonKernels(ReferenceKernels):
             return pointwise.finish_product(y, weight, None, self.dtype if weight.gated else torch.float32)
         return pointwise.finish_product(y, weight, residual.contiguous(), torch.float32)
 
-    def grouped_linear(self, x: Tensor, bank: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        grouping = None if choices is None else self._grouping(choices, len(bank.data))
-        return experts.grouped_linear(x.contiguous(), bank, grouping, self.dtype if bank.gated else torch.float32)
+    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        grouping = None if choices is None else self._grouping(choices, len(weight.data))
+        return experts.grouped_linear(x.contiguous(), weight, grouping, self.dtype if weight.gated else torch.float32)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         return experts.route(logits.contiguous(), router)
