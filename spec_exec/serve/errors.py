@@ -20,7 +20,7 @@ def to_json(content: object) -> str:
     return json.dumps(content, separators=(",", ":"), allow_nan=False)
 
 
-class JsonReply(JSONResponse):
+class AsciiJsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()
 
@@ -55,8 +55,8 @@ class HttpError(SpecExecError):
         fields = {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         return {"object": "error", **fields, "error": fields}
 
-    def reply(self) -> JsonReply:
-        return JsonReply(self.body, self.status, self.headers)
+    def reply(self) -> AsciiJsonResponse:
+        return AsciiJsonResponse(self.body, self.status, self.headers)
 
 
 def _describe(problem: dict[str, Any]) -> str:

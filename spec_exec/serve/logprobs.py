@@ -10,7 +10,7 @@ from spec_exec.samplers.logprobs import Logprob, TokenLogprobs
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-class LogprobWriter:
+class LogprobFormatter:
     def __init__(self, tokenizer: "Tokenizer | None") -> None:
         self._bytes = lru_cache(1 << 16)(
             lambda token: f"token_id:{token}".encode() if tokenizer is None else token_bytes(tokenizer, token)

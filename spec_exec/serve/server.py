@@ -9,8 +9,8 @@ import uvicorn
 
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
-from spec_exec.serve.app import create_app
 from spec_exec.serve.errors import HttpError
+from spec_exec.serve.routes import create_app
 from spec_exec.serve.service import Service
 
 _LAST_WORDS_SECONDS = 5  # for clients to read their 503

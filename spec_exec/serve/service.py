@@ -17,7 +17,7 @@ from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError, RequestError
 from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor
 from spec_exec.serve.errors import HttpError
-from spec_exec.serve.logprobs import LogprobWriter
+from spec_exec.serve.logprobs import LogprobFormatter
 from spec_exec.serve.metrics import Metrics
 
 _SMALL_BODY_BYTES = 64 << 10
@@ -83,7 +83,7 @@ class Service:
         folder = Path(model).expanduser()
         self.model_name = args.served_model_name or (folder.absolute().name if folder.is_dir() else model)
         self.metrics = Metrics(executor, self.model_name)
-        self.logprobs = LogprobWriter(executor.tokenizer)
+        self.logprobs = LogprobFormatter(executor.tokenizer)
         self.capacity = min(executor.args.max_batch_size, executor.args.token_budget) + args.max_queue_size
         self.num_admitted = 0  # sequences that are being prepared, wait or run
         self._generations = WeakSet[Generation]()

@@ -6,12 +6,12 @@ from typing import Any
 from spec_exec import prompts
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorResponse
-from spec_exec.serve.endpoint import Exchange, Json
+from spec_exec.serve.handler import GenerationHandler, Json
 from spec_exec.serve.protocol import CompletionRequest
 from spec_exec.serve.service import Service
 
 
-class CompletionExchange(Exchange[CompletionRequest]):
+class CompletionHandler(GenerationHandler[CompletionRequest]):
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
 

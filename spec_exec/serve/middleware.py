@@ -13,7 +13,7 @@ _STEP_BY_BRACKET = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP_BY_BRACKET)
 
 
-class Guard:
+class GuardMiddleware:
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
         self._app = app
         self._args = args

@@ -13,10 +13,10 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import SpecExecError
 from spec_exec.executor import ExecutorRequest
 from spec_exec.executor.messages import DEFAULT_PRIORITY
-from spec_exec.serve.chat import ChatExchange
-from spec_exec.serve.completions import CompletionExchange
-from spec_exec.serve.errors import HttpError, JsonReply
-from spec_exec.serve.guard import Guard
+from spec_exec.serve.chat_handler import ChatHandler
+from spec_exec.serve.completion_handler import CompletionHandler
+from spec_exec.serve.errors import AsciiJsonResponse, HttpError
+from spec_exec.serve.middleware import GuardMiddleware
 from spec_exec.serve.protocol import ChatRequest, CompletionRequest
 from spec_exec.serve.service import Service
 
@@ -28,7 +28,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="spec_exec", version=spec_exec.__version__, docs_url=None, redoc_url=None, responses={"4XX": errors}
     )
-    app.add_middleware(Guard, args=service.args)
+    app.add_middleware(GuardMiddleware, args=service.args)
 
     async def on_error(_: Request, error: Exception) -> Response:
         return HttpError.of(error).reply()
@@ -38,16 +38,16 @@ def create_app(service: Service) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
-        return await CompletionExchange(service, body).run(request)
+        return await CompletionHandler(service, body).run(request)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        return await ChatExchange(service, body).run(request)
+        return await ChatHandler(service, body).run(request)
 
     @app.get("/v1/models")
     async def models() -> Response:
         card = {"id": service.model_name, "object": "model", "created": created, "owned_by": "tensorrt_llm"}
-        return JsonReply({"object": "list", "data": [card | {"max_model_len": executor.args.max_seq_len}]})
+        return AsciiJsonResponse({"object": "list", "data": [card | {"max_model_len": executor.args.max_seq_len}]})
 
     @app.get("/health")
     async def health() -> Response:
@@ -67,17 +67,17 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/version")
     async def version() -> Response:
-        return JsonReply({"version": spec_exec.__version__})
+        return AsciiJsonResponse({"version": spec_exec.__version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:
         """The step records since the last call. Needs `enable_iter_perf_stats`."""
-        return JsonReply(executor.get_latest_iteration_stats() if executor.args.enable_iter_perf_stats else [])
+        return AsciiJsonResponse(executor.get_latest_iteration_stats() if executor.args.enable_iter_perf_stats else [])
 
     @app.get("/perf_metrics")
     async def perf_metrics() -> Response:
         """Requests that finished since the last call. Needs `return_perf_metrics` and `perf_metrics_max_requests`."""
-        return JsonReply(service.metrics.take_records())
+        return AsciiJsonResponse(service.metrics.take_records())
 
     @app.get("/prometheus/metrics")
     async def prometheus_metrics() -> Response:

@@ -15,7 +15,7 @@ from spec_exec.config.sampling_params import GuidedDecodingParams, SamplingParam
 from spec_exec.errors import ConfigError, SpecExecError
 from spec_exec.executor import ExecutorRequest, ExecutorResponse
 from spec_exec.outputs import check_streamable, keep_best
-from spec_exec.serve.errors import HttpError, JsonReply, to_json
+from spec_exec.serve.errors import AsciiJsonResponse, HttpError, to_json
 from spec_exec.serve.protocol import GenerationRequest, Sampling, text_of
 from spec_exec.serve.service import Generation, Service
 
@@ -28,7 +28,7 @@ _SPECULATION_KEYS = (
 )
 
 
-class Exchange(ABC, Generic[Asked]):
+class GenerationHandler(ABC, Generic[Asked]):
     """One request and its reply. A whole reply is built as a stream of one response, so that the two cannot differ."""
 
     id_prefix: ClassVar[str]
@@ -139,7 +139,7 @@ class Exchange(ABC, Generic[Asked]):
             for final in keep_best(finals[first : first + size], self.body.n)
         ]
         choices = [self._choice(index, final) for index, final in enumerate(kept)]
-        return JsonReply(self._head | {"object": self.reply_object, "choices": choices, "usage": self._usage()})
+        return AsciiJsonResponse(self._head | {"object": self.reply_object, "choices": choices, "usage": self._usage()})
 
     async def _events(self, generation: Generation) -> AsyncIterator[str]:
         options = self.body.stream_options

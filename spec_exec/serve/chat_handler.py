@@ -13,7 +13,7 @@ from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.executor import ExecutorResponse
 from spec_exec.executor.requests.reasoning import THINK_END, THINK_START, opens_a_thought, thought_length
-from spec_exec.serve.endpoint import Exchange, Json
+from spec_exec.serve.handler import GenerationHandler, Json
 from spec_exec.serve.parsers import CALL_START, Parsed, ReasoningParser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Message, text_of
 from spec_exec.serve.service import Service
@@ -31,7 +31,7 @@ class _Reply:
     tokens: list[int] = field(default_factory=list)
 
 
-class ChatExchange(Exchange[ChatRequest]):
+class ChatHandler(GenerationHandler[ChatRequest]):
     id_prefix = "chatcmpl"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
