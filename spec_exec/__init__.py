@@ -14,7 +14,9 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__all__" or name[0].isupper():  # every public name is a class; the rest are submodules
+    """Returns a public name, or `__all__`, from `spec_exec.llmapi`, which the first such call imports."""
+    # Every public name is a class. Python also looks here for a submodule, which must not cost that import.
+    if name == "__all__" or name[0].isupper():
         llmapi = importlib.import_module("spec_exec.llmapi")
         if name == "__all__" or name in llmapi.__all__:
             return getattr(llmapi, name)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class SpecExecError(Exception):
-    """Base class of the errors below."""
+    """The base class of every error that spec_exec raises on purpose."""
 
 
 class ConfigError(SpecExecError, ValueError):
@@ -29,6 +29,7 @@ class RankError(SpecExecError, RuntimeError):
 
 
 def request_error(what: str, cause: BaseException) -> RequestError:
+    """Returns a `RequestError` that says `what` went wrong, quotes the cause and is chained to it."""
     error = RequestError(f"{what}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
@@ -36,7 +37,10 @@ def request_error(what: str, cause: BaseException) -> RequestError:
 
 @contextmanager
 def naming_item(noun: str, index: int, count: int) -> Iterator[None]:
-    """Says which of several inputs a `ConfigError` is about."""
+    """Prefixes a `ConfigError` from the block with the input that it is about, as in "Prompt at index 2: ...".
+
+    If there is only one input (`count`), the message stays as it is.
+    """
     try:
         yield
     except ConfigError as error:

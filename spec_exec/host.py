@@ -10,33 +10,67 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def allowed_processors() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """Returns the ids of the logical processors that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
-    allowed = len(allowed_processors())
+    """Returns the number of physical cores that this process can keep busy."""
+    num_allowed = len(allowed_processors())
     # A second thread on one core adds no bandwidth and no arithmetic.
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    num_physical = psutil.cpu_count(logical=False) or num_allowed
+    cores = min(num_allowed, num_physical)
+    quota = _cgroup_cpu_quota()
+    if quota is None:
+        return cores
+    return min(cores, math.ceil(quota))
 
 
 def available_memory() -> int:
-    """Bytes that can still be allocated without swapping."""
+    """Returns the number of bytes that can still be allocated without swapping."""
     available = psutil.virtual_memory().available
-    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-    # The group's own usage counts file cache, which the system gives back; count this process instead.
-    return max(0, min(available, limit[0] - psutil.Process().memory_info().rss)) if limit else available
+    limit = _cgroup_memory_limit()
+    if limit is None:
+        return available
+    # The cgroup's own usage counts file cache, which the system gives back; count this process instead.
+    used = psutil.Process().memory_info().rss
+    return max(0, min(available, limit - used))
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    """Returns a size for a message, in decimal megabytes or gigabytes."""
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.1f} MB"
 
 
-def _numbers(name: str) -> list[int]:
-    """The numbers in a cgroup file; none if it is absent or says that there is no limit."""
+def _cgroup_cpu_quota() -> float | None:
+    """Returns how many processors' worth of time the cgroup may use, or `None` if there is no limit."""
+    numbers = _read_cgroup_numbers("cpu.max")
+    if not numbers:  # cgroup v1 has a file for each number
+        numbers = _read_cgroup_numbers("cpu/cpu.cfs_quota_us") + _read_cgroup_numbers("cpu/cpu.cfs_period_us")
+    if len(numbers) != 2:
+        return None
+    quota, period = numbers
+    return quota / period
+
+
+def _cgroup_memory_limit() -> int | None:
+    """Returns the cgroup's limit in bytes, or `None` if there is none."""
+    numbers = _read_cgroup_numbers("memory.max")
+    if not numbers:  # cgroup v1
+        numbers = _read_cgroup_numbers("memory/memory.limit_in_bytes")
+    return numbers[0] if numbers else None
+
+
+def _read_cgroup_numbers(name: str) -> list[int]:
+    """Returns the numbers in a cgroup file. The list is empty if the file is absent or says that there is no limit."""
     try:
         fields = (CGROUP / name).read_text().split()
     except OSError:
         return []
-    return [int(field) for field in fields] if all(field.isdigit() for field in fields) else []
+    if not all(field.isdigit() for field in fields):  # "max", or -1
+        return []
+    return [int(field) for field in fields]

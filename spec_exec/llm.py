@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, Self, overload
 
 from tqdm.auto import tqdm
@@ -13,16 +14,20 @@ from tqdm.auto import tqdm
 from spec_exec import prompts
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, naming_item
-from spec_exec.executor import ExecutorRequest, PyExecutor
+from spec_exec.executor import PyExecutor
 from spec_exec.executor.messages import DEFAULT_PRIORITY
 from spec_exec.outputs import RequestOutput, check_streamable
 from spec_exec.prompts import Conversation, Prompt
 
-Params = SamplingParams | Sequence[SamplingParams | None] | None
+Params = SamplingParams | Sequence[SamplingParams | None] | None  # for all prompts, or for each
 
 
 class LLM:
-    """A loaded model that any thread may send requests to. Further options are in docs/configuration.md."""
+    """A loaded model that any thread may send requests to.
+
+    It tokenises prompts on the caller's thread and hands them to a `PyExecutor`, whose own thread generates.
+    The further `options` are described in docs/configuration.md.
+    """
 
     def __init__(
         self,
@@ -76,13 +81,17 @@ class LLM:
         priority: float | Sequence[float] = DEFAULT_PRIORITY,
         **unknown: Any,
     ) -> RequestOutput | list[RequestOutput]:
-        """One prompt gives one output; a list gives a list. Options are given once, or once per prompt."""
-        _refuse(lora_request=lora_request, **unknown)
+        """Generates to the end, and returns one output for one prompt or a list of outputs for a list.
+
+        `sampling_params`, `cache_salt` and `priority` are each given once, or once per prompt.
+        """
+        _refuse_unsupported(lora_request=lora_request, **unknown)
         is_batch = prompts.is_batch(inputs)
         batch: list[Any] = list(inputs) if is_batch else [inputs]
         outputs = self._submit(batch, sampling_params, cache_salt, priority, streaming=False)
+        shows_progress = use_tqdm and is_batch
         try:
-            with tqdm(outputs, "Generating", unit="request", disable=not (use_tqdm and is_batch)) as progress:
+            with tqdm(outputs, "Generating", unit="request", disable=not shows_progress) as progress:
                 for output in progress:
                     output.result()
         except BaseException:  # Ctrl-C too: nobody is left to read the rest
@@ -103,9 +112,9 @@ class LLM:
         priority: float = DEFAULT_PRIORITY,
         **unknown: Any,
     ) -> RequestOutput:
-        """Queues one prompt and returns at once."""
-        _refuse(lora_request=lora_request, prompt_adapter_request=prompt_adapter_request, **unknown)
-        return self._submit([inputs], sampling_params, cache_salt, priority, streaming)[0]
+        """Queues one prompt and returns its output at once, to be waited for or, with `streaming`, iterated."""
+        _refuse_unsupported(lora_request=lora_request, prompt_adapter_request=prompt_adapter_request, **unknown)
+        return self._submit([inputs], sampling_params, cache_salt, priority, streaming=streaming)[0]
 
     def chat(
         self,
@@ -117,14 +126,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
-        """`generate` for one conversation, or a list of them, under the model's chat template."""
-        is_batch = prompts.is_batch(messages) and all(map(prompts.is_batch, messages))
-        batch: Sequence[Any] = messages if is_batch and messages else [messages]
+        """Renders one conversation, or a list of them, with the chat template, and returns what `generate` does."""
+        is_batch = prompts.is_batch(messages) and len(messages) > 0 and all(map(prompts.is_batch, messages))
+        conversations: Sequence[Any] = messages if is_batch else [messages]
         rendered = [
             self.chat_prompt(conversation, chat_template=chat_template, chat_template_kwargs=chat_template_kwargs)
-            for conversation in batch
+            for conversation in conversations
         ]
-        return self.generate(rendered if is_batch else rendered[0], sampling_params, use_tqdm, **options)
+        inputs = rendered if is_batch else rendered[0]
+        return self.generate(inputs, sampling_params, use_tqdm, **options)
 
     def chat_prompt(
         self,
@@ -133,11 +143,11 @@ class LLM:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """A conversation as a prompt, for streaming it with `generate_async`."""
+        """Returns a conversation as a prompt, so that `generate_async` can stream the reply to it."""
         return prompts.render_chat(messages, self.tokenizer, chat_template, chat_template_kwargs or {})
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
-        """One dict per step since the last call. Needs `enable_iter_perf_stats`."""
+        """Returns one record for each step since the last call. It needs `enable_iter_perf_stats`."""
         return self._executor.get_latest_iteration_stats(timeout)
 
     async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
@@ -147,7 +157,7 @@ class LLM:
                 yield record
 
     def shutdown(self) -> None:
-        """Cancels what is unfinished and frees the models. Also runs at exit, and when the `LLM` is dropped."""
+        """Cancels what is unfinished and frees the models. It also runs at exit, and when the `LLM` is dropped."""
         self._executor.shutdown()
 
     def __enter__(self) -> Self:
@@ -157,28 +167,37 @@ class LLM:
         self.shutdown()
 
     def _submit(
-        self, batch: Sequence[Prompt], params: object, salts: Any, priorities: Any, streaming: bool
+        self, batch: Sequence[Prompt], params: object, cache_salt: Any, priority: Any, streaming: bool
     ) -> list[RequestOutput]:
-        given = {"sampling_params": params, "cache_salt": salts, "priority": priorities}
-        columns = [_one_each(name, value, len(batch)) for name, value in given.items()]
+        """Queues all of the prompts or, if one is invalid, none. Returns an unfinished output for each."""
+        params_by_prompt = _one_per_prompt("sampling_params", params, len(batch))
+        cache_salts = _one_per_prompt("cache_salt", cache_salt, len(batch))
+        priorities = _one_per_prompt("priority", priority, len(batch))
+
+        # A prompt has one output, which listens to one executor request for each of its samples.
         outputs = []
+        sample_counts = []
         requests = []
         listeners = []
-        for index, (prompt, own, salt, priority) in enumerate(zip(batch, *columns, strict=True)):
+        for index, prompt in enumerate(batch):
             with naming_item("Prompt", index, len(batch)):
-                sampling = SamplingParams() if own is None else SamplingParams.coerce(own)
+                given = params_by_prompt[index]
+                sampling = SamplingParams() if given is None else SamplingParams.coerce(given)
                 check_streamable(sampling, streaming)
                 text, token_ids = prompts.encode(prompt, sampling, self.tokenizer)
-            output = RequestOutput(text, token_ids[-(sampling.truncate_prompt_tokens or 0) :], sampling, streaming)
+            output = RequestOutput(text, prompts.truncate(token_ids, sampling), sampling, streaming)
+            samples = prompts.sample_requests(
+                token_ids, sampling, streaming=streaming, priority=priorities[index], cache_salt=cache_salts[index]
+            )
             outputs.append(output)
-            for sample in range(sampling.num_samples):
-                requests.append(ExecutorRequest(token_ids, sampling, streaming, priority, salt, sample))
-                listeners.append(partial(output._receive, sample))
-        counts = [len(output.outputs) for output in outputs]  # before any can finish, and keep only its best
-        ids = iter(self._executor.enqueue_requests(requests, listeners))
-        for output, count in zip(outputs, counts, strict=True):
-            own_ids = [next(ids) for _ in range(count)]
-            output._start(own_ids[0], partial(self._cancel, own_ids))
+            sample_counts.append(len(samples))
+            requests += samples
+            listeners += [partial(output._receive, sample.sample_index) for sample in samples]
+
+        request_ids = iter(self._executor.enqueue_requests(requests, listeners))
+        for output, num_samples in zip(outputs, sample_counts, strict=True):
+            sample_ids = list(islice(request_ids, num_samples))
+            output._mark_enqueued(sample_ids[0], cancel=partial(self._cancel, sample_ids))
         return outputs
 
     def _cancel(self, request_ids: list[int]) -> None:
@@ -186,7 +205,8 @@ class LLM:
             self._executor.cancel_request(request_id)
 
 
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+def _one_per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
+    """Returns an option's value for each of `count` prompts, whether it was given once or as a list."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -194,7 +214,8 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def _refuse(**options: object) -> None:
+def _refuse_unsupported(**options: object) -> None:
+    """Raises `ConfigError` for the first of these options that is not `None`."""
     for name, value in options.items():
         if value is not None:
             hint = "set it in SamplingParams" if name in SamplingParams.model_fields else "remove it"

@@ -1,4 +1,4 @@
-"""Turns what a caller calls a prompt into token ids."""
+"""From a caller's prompt or conversation to token ids, and from those to the executor's requests."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -7,63 +7,113 @@ from typing import Any, NamedTuple, TypeAlias
 from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
+from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
 
-Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]  # a dict has `prompt`, `prompt_token_ids` or both
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class EncodedPrompt(NamedTuple):
+    """A prompt's token ids, with its text if the caller gave any."""
+
     text: str | None
     token_ids: list[int]
 
 
 def is_batch(inputs: object) -> bool:
-    """False for a single prompt, a list of token ids included."""
+    """Returns whether `inputs` is a list of prompts. A list of token ids is a single prompt."""
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Sequence):
         return False
-    return not inputs or not isinstance(inputs[0], numbers.Number)
+    return len(inputs) == 0 or not isinstance(inputs[0], numbers.Number)
 
 
 def encode(prompt: object, params: SamplingParams, tokenizer: "Tokenizer | None") -> EncodedPrompt:
+    """Returns the token ids of a prompt in any of its forms. The executor checks the ids themselves."""
     if isinstance(prompt, Mapping):
-        if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-            raise ConfigError(f"A prompt dict takes `prompt` or `prompt_token_ids`, but this one has {list(prompt)}.")
-        if prompt.get("prompt_token_ids") is None:
-            return encode(prompt.get("prompt"), params, tokenizer)
-        return EncodedPrompt(prompt.get("prompt"), encode(prompt["prompt_token_ids"], params, tokenizer).token_ids)
+        return _encode_dict(prompt, params, tokenizer)
     if isinstance(prompt, str):
         return EncodedPrompt(prompt, _tokenize(prompt, tokenizer, params.add_special_tokens))
-    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if isinstance(ids, bytes) or not isinstance(ids, Sequence):
+    token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # an array or a tensor
+    if isinstance(token_ids, bytes) or not isinstance(token_ids, Sequence):
         raise ConfigError(f"A prompt should be a string, a list of token ids or a dict, but is {prompt!r:.80}.")
-    return EncodedPrompt(None, list(ids))
+    return EncodedPrompt(text=None, token_ids=list(token_ids))
+
+
+def truncate(token_ids: list[int], params: SamplingParams) -> list[int]:
+    """Returns the end of the prompt that `truncate_prompt_tokens` keeps.
+
+    The executor truncates for itself. This is for reporting the prompt that it saw.
+    """
+    if params.truncate_prompt_tokens is None:
+        return token_ids
+    return token_ids[-params.truncate_prompt_tokens :]
+
+
+def sample_requests(
+    token_ids: list[int],
+    params: SamplingParams,
+    *,
+    streaming: bool,
+    cache_salt: str | None,
+    priority: float = DEFAULT_PRIORITY,
+) -> list[ExecutorRequest]:
+    """Returns one executor request for each sample of a prompt: `best_of` of them, or else `n`."""
+    return [
+        ExecutorRequest(
+            prompt_token_ids=token_ids,
+            sampling_params=params,
+            streaming=streaming,
+            priority=priority,
+            cache_salt=cache_salt,
+            sample_index=sample_index,
+        )
+        for sample_index in range(params.num_samples)
+    ]
 
 
 def render_chat(
     messages: Conversation, tokenizer: "Tokenizer | None", template: str | None, template_kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The conversation as a prompt, ready for the assistant's turn."""
+    """Returns a conversation as a prompt dict, ready for the assistant's turn."""
     text = apply_template(messages, tokenizer, template, template_kwargs)
-    return {"prompt": text, "prompt_token_ids": _tokenize(text, tokenizer, add_special_tokens=False)}  # it has its own
+    token_ids = _tokenize(text, tokenizer, add_special_tokens=False)  # the template has written them
+    return {"prompt": text, "prompt_token_ids": token_ids}
 
 
 def apply_template(
     messages: Conversation, tokenizer: "Tokenizer | None", template: str | None, template_kwargs: Mapping[str, Any]
 ) -> str:
+    """Returns the text of a conversation under `template`, or else under the tokenizer's own chat template."""
     if tokenizer is None or not (template or tokenizer.chat_template):
         raise ConfigError(
             "This model has no chat template. Send the prompt as it is (`generate`, or --raw), or pass chat_template."
         )
-    is_list = isinstance(messages, Sequence) and len(messages) > 0
-    if not is_list or not all(
-        isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages
-    ):
+    if not _is_conversation(messages):
         raise ConfigError(f"A conversation should be a list of dicts with a role and content, not {messages!r:.80}.")
     options = {"add_generation_prompt": True, **template_kwargs, "tokenize": False}
     try:
-        return str(tokenizer.apply_chat_template([dict(item) for item in messages], chat_template=template, **options))
+        conversation = [dict(message) for message in messages]
+        return str(tokenizer.apply_chat_template(conversation, chat_template=template, **options))
     except Exception as error:  # a template is a program, and may fail in any way
         raise ConfigError(f"The chat template refused the conversation: {error}") from None
+
+
+def _is_conversation(messages: object) -> bool:
+    if not isinstance(messages, Sequence) or len(messages) == 0:
+        return False
+    return all(isinstance(message, Mapping) and "role" in message and "content" in message for message in messages)
+
+
+def _encode_dict(prompt: Mapping[str, Any], params: SamplingParams, tokenizer: "Tokenizer | None") -> EncodedPrompt:
+    """Encodes a prompt dict. If it has both keys, the ids are the prompt and the text is only passed along."""
+    unknown_keys = prompt.keys() - {"prompt", "prompt_token_ids"}
+    if not prompt or unknown_keys:
+        raise ConfigError(f"A prompt dict takes `prompt` or `prompt_token_ids`, but this one has {list(prompt)}.")
+    text = prompt.get("prompt")
+    token_ids = prompt.get("prompt_token_ids")
+    if token_ids is None:
+        return encode(text, params, tokenizer)
+    return EncodedPrompt(text, encode(token_ids, params, tokenizer).token_ids)
 
 
 def _tokenize(text: str, tokenizer: "Tokenizer | None", add_special_tokens: bool) -> list[int]:
