@@ -1,4 +1,4 @@
-"""`POST /v1/completions`."""
+"""The handler of `POST /v1/completions`: its prompts, `echo`, and the shape of its choices."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,71 +6,100 @@ from typing import Any
 from spec_exec import prompts
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorResponse
-from spec_exec.serve.handler import GenerationHandler, Json
+from spec_exec.serve.encoding import Json
+from spec_exec.serve.handler import GenerationHandler
 from spec_exec.serve.protocol import CompletionRequest
+from spec_exec.serve.sampling import shared_sampling_fields
 from spec_exec.serve.service import Service
 
 
 class CompletionHandler(GenerationHandler[CompletionRequest]):
+    """The handler of one completion request, which has one prompt or several, as text or as token ids."""
+
     id_prefix = "cmpl"
-    reply_object = chunk_object = "text_completion"
+    reply_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest) -> None:
-        self._given: list[Any] = list(body.prompt) if body.prompt and prompts.is_batch(body.prompt) else [body.prompt]
-        super().__init__(service, body, len(self._given))
-        self._only_scores = (
-            body.echo and body.max_tokens == 0
-        )  # as evaluation harnesses ask; a token is made and dropped
-        self._offsets: dict[int, int] = {}  # by choice, once it has begun
+        is_batch = len(body.prompt) > 0 and prompts.is_batch(body.prompt)  # an empty list is one empty prompt
+        self._given_prompts: list[Any] = list(body.prompt) if is_batch else [body.prompt]
+        super().__init__(service, body, num_prompts=len(self._given_prompts))
 
-    def prepare(self) -> tuple[list[list[int]], Json]:
+        # Evaluation harnesses ask for the prompt's logprobs alone. One token is then generated, and dropped.
+        self._only_scores_prompt = body.echo and body.max_tokens == 0
+        # For each choice that has begun, the `text_offset` that its next token has in the logprobs.
+        self._text_offsets: dict[int, int] = {}
+
+    def encode_prompts(self) -> list[list[int]]:
         body = self.body
-        encoded = []
         if body.echo and body.detokenize and self.tokenizer is None:
             raise ConfigError("echo: needs a tokenizer; set detokenize: false.")
-        for index, prompt in enumerate(self._given):
-            with naming_item("Prompt", index, len(self._given)):
-                encoded.append(self.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt)
-        own = {
-            "max_tokens": 1 if self._only_scores else body.max_tokens,
-            **body.model_dump(include={"logprobs", "detokenize", "return_context_logits"}),
-        }
-        if body.echo and body.logprobs is not None:
-            if body.prompt_logprobs not in (None, body.logprobs):
-                raise ConfigError(
-                    "prompt_logprobs: differs from logprobs, which echo applies to the prompt; remove it."
-                )
-            own["prompt_logprobs"] = body.logprobs
-        return encoded, own
+        encoded = []
+        for index, prompt in enumerate(self._given_prompts):
+            if isinstance(prompt, str):
+                with naming_item("Prompt", index, len(self._given_prompts)):
+                    encoded.append(self.tokenize(prompt, body.add_special_tokens))
+            else:
+                encoded.append(prompt)
+        return encoded
 
-    def choice(self, index: int, response: ExecutorResponse) -> Json:
+    def sampling_fields(self) -> Json:
         body = self.body
-        choice = Json(logprobs=None)
-        if self._only_scores:
+        echoes_logprobs = body.echo and body.logprobs is not None
+        if echoes_logprobs and body.prompt_logprobs not in (None, body.logprobs):
+            raise ConfigError("prompt_logprobs: differs from logprobs, which echo applies to the prompt; remove it.")
+
+        fields = shared_sampling_fields(body, self.service)
+        fields["max_tokens"] = 1 if self._only_scores_prompt else body.max_tokens
+        fields["logprobs"] = body.logprobs
+        fields["detokenize"] = body.detokenize
+        fields["return_context_logits"] = body.return_context_logits
+        if echoes_logprobs:
+            fields["prompt_logprobs"] = body.logprobs
+        return fields
+
+    def choice_fields(self, choice_index: int, response: ExecutorResponse) -> Json:
+        body = self.body
+        choice: Json = {"logprobs": None}
+        if self._only_scores_prompt:
             response = replace(response, text="", token_ids=[], logprobs=[])
-            choice.update(finish_reason="length", stop_reason=None)
+            choice["finish_reason"] = "length"
+            choice["stop_reason"] = None
+
         text = response.text
-        tokens = response.token_ids
-        entries = response.logprobs or []
-        if body.echo and index not in self._offsets:
-            text = self._prompt_text(index // body.n) + text
-            tokens = self.prompts[index // body.n] + tokens
-            entries = (response.prompt_logprobs or []) + entries
-        offset = self._offsets.setdefault(index, 0)
-        if body.logprobs is not None and len(entries) == len(tokens):  # they differ only for a cancelled prompt
-            choice["logprobs"], self._offsets[index] = self.service.logprobs.for_completion(tokens, entries, offset)
+        token_ids = response.token_ids
+        logprobs = response.logprobs or []
+        if choice_index not in self._text_offsets:  # this is the choice's first response
+            self._text_offsets[choice_index] = 0
+            if body.echo:
+                prompt_index = choice_index // body.n
+                text = self._prompt_text(prompt_index) + text
+                token_ids = self.prompt_token_ids[prompt_index] + token_ids
+                logprobs = (response.prompt_logprobs or []) + logprobs
+
+        formatter = self.service.logprob_formatter
+        # The lengths differ only if the request was cancelled during its prompt.
+        if body.logprobs is not None and len(logprobs) == len(token_ids):
+            formatted, next_offset = formatter.for_completion(token_ids, logprobs, self._text_offsets[choice_index])
+            choice["logprobs"] = formatted
+            self._text_offsets[choice_index] = next_offset
         if body.prompt_logprobs is not None and response.prompt_logprobs:
-            choice["prompt_logprobs"] = self.service.logprobs.for_prompt(response.prompt_logprobs)
+            choice["prompt_logprobs"] = formatter.for_prompt(response.prompt_logprobs)
         if not body.detokenize or self.tokenizer is None:
-            choice["token_ids"] = tokens
-        return choice | {"text": text}
+            choice["token_ids"] = token_ids
+        choice["text"] = text
+        return choice
 
-    def num_returned(self, response: ExecutorResponse) -> int:
-        return 0 if self._only_scores else response.num_output_tokens
+    def num_completion_tokens(self, response: ExecutorResponse) -> int:
+        return 0 if self._only_scores_prompt else response.num_output_tokens
 
-    def _prompt_text(self, index: int) -> str:
-        if not self.body.detokenize or self.tokenizer is None:
+    def _prompt_text(self, prompt_index: int) -> str:
+        """Returns the text that `echo` repeats: the prompt as it was sent, or else its token ids decoded."""
+        body = self.body
+        if not body.detokenize or self.tokenizer is None:
             return ""
-        if isinstance(given := self._given[index], str) and self.body.truncate_prompt_tokens is None:
+        given = self._given_prompts[prompt_index]
+        if isinstance(given, str) and body.truncate_prompt_tokens is None:
             return given
-        return str(self.tokenizer.decode(self.prompts[index], skip_special_tokens=self.body.skip_special_tokens))
+        token_ids = self.prompt_token_ids[prompt_index]
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=body.skip_special_tokens))

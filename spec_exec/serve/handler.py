@@ -1,195 +1,234 @@
-"""What the two generating routes share: from a body to sequences, and from their responses to a reply or a stream."""
+"""The path of a request for text: from its body into the executor, and from the responses to JSON or events."""
 
 import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import ClassVar, Generic, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from spec_exec import prompts
 from spec_exec.checkpoints.tokenizer import encode_text, shorten
-from spec_exec.config.sampling_params import GuidedDecodingParams, SamplingParams
+from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
-from spec_exec.executor import ExecutorRequest, ExecutorResponse
+from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
 from spec_exec.outputs import check_streamable, keep_best
-from spec_exec.serve.errors import AsciiJsonResponse, HttpError, to_json
-from spec_exec.serve.protocol import GenerationRequest, Sampling, text_of
-from spec_exec.serve.service import Generation, Service
+from spec_exec.serve.encoding import AsciiJsonResponse, Json, server_sent_event
+from spec_exec.serve.errors import HttpError
+from spec_exec.serve.protocol import GenerationRequest
+from spec_exec.serve.response_queue import ResponseQueue
+from spec_exec.serve.sampling import check_limits
+from spec_exec.serve.service import Service
 
-Json = dict[str, Any]
-Asked = TypeVar("Asked", bound=GenerationRequest)
+BodyT = TypeVar("BodyT", bound=GenerationRequest)
 
-_SPECULATION_KEYS = (
-    *("num_spec_steps", "total_draft_tokens", "total_accepted_draft_tokens"),
-    *("acceptance_rate", "acceptance_length", "acceptance_histogram", "mean_draft_length", "draftless_steps"),
-)
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that proxies hold no event back
+_END_OF_STREAM = "data: [DONE]\n\n"
 
 
-class GenerationHandler(ABC, Generic[Asked]):
-    """One request and its reply. A whole reply is built as a stream of one response, so that the two cannot differ."""
+class GenerationHandler(ABC, Generic[BodyT]):
+    """The handler of one HTTP request to a generating route. It lives until the reply is complete.
+
+    A subclass for each route supplies the prompts and the route's own fields. A whole reply's choice is built as a
+    stream of one response, by the same code, so that the two cannot differ.
+
+    Sequences are numbered prompt by prompt: sample `s` of prompt `p` has the index `p * num_samples + s`.
+    """
 
     id_prefix: ClassVar[str]
-    reply_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    reply_object: ClassVar[str]  # the `object` field of a whole reply
+    chunk_object: ClassVar[str]  # the `object` field of a streamed chunk
 
-    def __init__(self, service: Service, body: Asked, num_prompts: int = 1) -> None:
+    def __init__(self, service: Service, body: BodyT, num_prompts: int) -> None:
         self.service = service
         self.body = body
         self.tokenizer = service.executor.tokenizer
-        self.prompts: list[list[int]] = []
+        self.prompt_token_ids: list[list[int]] = []  # for each prompt, after truncation; set by `_enqueue`
+
         self._num_prompts = num_prompts
-        self._num_samples = max(body.n, body.best_of or 1)
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
-        self._latest: dict[int, ExecutorResponse] = {}  # by sequence
+        self._num_samples = max(body.n, body.best_of or 1)  # of each prompt
+        self._reply_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._latest_responses: dict[int, ExecutorResponse] = {}  # by sequence index
+
+    async def handle(self, http_request: Request) -> Response:
+        """Runs the request, and returns its whole reply or the start of its stream. This runs on the event loop.
+
+        Everything that can be refused is refused before the status goes out.
+        """
+        loop = asyncio.get_running_loop()
+        pool = self.service.worker_pool(http_request.state.body_bytes)
+        with self.service.admit(self._num_prompts * self._num_samples) as responses:
+            request_ids = await loop.run_in_executor(pool, self._enqueue, responses.listeners())
+        responses.cancel_when_abandoned(request_ids, http_request.receive)
+
+        if self.body.stream:
+            events = self._stream_events(responses)
+            return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
+
+        finals = await responses.final_responses()
+        if any(final.logprobs or final.prompt_logprobs for final in finals):
+            return await asyncio.to_thread(self._whole_reply, finals)  # logprobs are slow to format
+        return self._whole_reply(finals)
+
+    # What each route supplies.
 
     @abstractmethod
-    def prepare(self) -> tuple[list[list[int]], Json]:
-        """The prompts, and the route's own `SamplingParams` fields. Runs on a thread."""
+    def encode_prompts(self) -> list[list[int]]:
+        """Returns the token ids of each prompt. This runs on a worker thread."""
 
     @abstractmethod
-    def choice(self, index: int, response: ExecutorResponse) -> Json:
-        """The route's own fields of a choice, for what is new in `response`."""
+    def sampling_fields(self) -> Json:
+        """Returns the arguments of `SamplingParams`. This runs on a worker thread."""
 
-    def guide(self, asked: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
-        return asked
+    @abstractmethod
+    def choice_fields(self, choice_index: int, response: ExecutorResponse) -> Json:
+        """Returns the route's own fields of a choice, for what is new in `response`. They outrank the shared ones."""
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenises no more of a long text than it takes to refuse it, or to truncate it."""
-        room = self.service.executor.args.max_seq_len or 0
-        kept = self.body.truncate_prompt_tokens
-        part = shorten(self.tokenizer, text, room, keep_end=kept is not None)
-        if len(part) < len(text) and not (kept and kept < room):
+    def opening_choices(self) -> list[Json]:
+        """Returns the choices that a stream sends, one to a chunk, before any token."""
+        return []
+
+    def num_completion_tokens(self, response: ExecutorResponse) -> int:
+        """Returns how many tokens of a sequence count in the usage, given its latest response."""
+        return response.num_output_tokens
+
+    def completion_tokens_details(self) -> Json:
+        """Returns the route's own entries of the usage's `completion_tokens_details`."""
+        return {}
+
+    # The way in. All of this may be slow, so it runs on a worker thread.
+
+    def _enqueue(self, listeners: Sequence[Callable[[ExecutorResponse], None]]) -> list[int]:
+        """Turns the body into one `ExecutorRequest` for each sequence, and enqueues those. Returns their ids."""
+        body = self.body
+        encoded_prompts = self.encode_prompts()
+
+        params = SamplingParams(**self.sampling_fields())
+        check_streamable(params, body.stream)
+        check_limits(params, self.service.args)
+
+        requests = []
+        for token_ids in encoded_prompts:
+            self.prompt_token_ids.append(prompts.truncate(token_ids, params))
+            requests += prompts.sample_requests(token_ids, params, streaming=body.stream, cache_salt=body.cache_salt)
+        return self.service.executor.enqueue_requests(requests, listeners)
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Returns a prompt's token ids. Of a long text, it tokenises no more than it takes to refuse or truncate it."""
+        max_seq_len = self.service.executor.args.max_seq_len or 0
+        num_kept = self.body.truncate_prompt_tokens
+        part = shorten(self.tokenizer, text, max_seq_len, keep_end=num_kept is not None)
+
+        is_too_long = len(part) < len(text)
+        fits_once_truncated = bool(num_kept and num_kept < max_seq_len)
+        if is_too_long and not fits_once_truncated:
             raise ConfigError(
-                f"The prompt is longer than max_seq_len ({room}). Shorten it, or set truncate_prompt_tokens."
+                f"The prompt is longer than max_seq_len ({max_seq_len}). Shorten it, or set truncate_prompt_tokens."
             )
         return encode_text(self.tokenizer, part, "The prompt", add_special_tokens=add_special_tokens)
 
-    def opening_choices(self) -> list[Json]:
-        return []
+    # The way out.
 
-    def completion_details(self) -> Json:
-        return {}
+    def _whole_reply(self, finals: list[ExecutorResponse]) -> Response:
+        """Returns the JSON reply, given each sequence's final response. Each prompt keeps its `n` best samples."""
+        self._latest_responses = dict(enumerate(finals))
+        kept = []
+        for start in range(0, len(finals), self._num_samples):
+            samples = finals[start : start + self._num_samples]
+            kept += keep_best(samples, self.body.n)
+        choices = [self._choice(choice_index, final) for choice_index, final in enumerate(kept)]
+        return AsciiJsonResponse(self._envelope(self.reply_object, choices, usage=self._usage()))
 
-    def num_returned(self, response: ExecutorResponse) -> int:
-        return response.num_output_tokens
-
-    async def run(self, request: Request) -> Response:
-        """Everything that can be refused is refused before the status goes out."""
-        generation = await self.service.start(self._num_prompts * self._num_samples, self._sequences, request)
-        if self.body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(generation), media_type="text/event-stream", headers=headers)
-        finals = await generation.finals()
-        has_logprobs = any(final.logprobs or final.prompt_logprobs for final in finals)  # slow to spell out
-        return await asyncio.to_thread(self._whole, finals) if has_logprobs else self._whole(finals)
-
-    def _sequences(self) -> list[ExecutorRequest]:
-        prompts, own = self.prepare()
-        params = self._sampling_params(own)
-        self.prompts = [prompt[-(params.truncate_prompt_tokens or 0) :] for prompt in prompts]
-        return [
-            ExecutorRequest(prompt, params, self.body.stream, cache_salt=self.body.cache_salt, sample_index=sample)
-            for prompt in prompts
-            for sample in range(self._num_samples)
-        ]
-
-    def _sampling_params(self, own: Json) -> SamplingParams:
-        body = self.body
-        limits = self.service.args
-        fields = {name: getattr(body, name) for name in Sampling.model_fields}
-        if body.temperature is None:  # unlike the Python API, HTTP samples by default
-            fields["temperature"] = self.service.executor.sampling_defaults.get("temperature", 1.0)
-        if body.top_k == -1:  # vLLM's way to say that there is no limit
-            fields["top_k"] = 0
-        if body.bad_words:
-            fields["bad"] = [*([body.bad] if isinstance(body.bad, str) else body.bad or ()), *body.bad_words]
-        if unknown := [name for name in body.logits_processors or () if name not in limits.logits_processors]:
-            raise ConfigError(
-                f"logits_processors: the server has no {unknown[0]!r:.80}; add it with --logits_processor."
-            )
-        fields.update(
-            logits_processor=[limits.logits_processors[name] for name in body.logits_processors or ()],
-            guided_decoding=self.guide(body.response_format.guided() if body.response_format else None),
-            prediction=body.prediction and text_of(body.prediction.content, ""),
-        )
-        params = SamplingParams(**fields | own)
-        check_streamable(params, body.stream)
-        amounts = {
-            "max_stop_strings": ("stop: the number of strings", len(params.stop_strings)),
-            "max_stop_length": ("stop: a string's length", max(map(len, params.stop_strings), default=0)),
-            "max_bad_words": ("bad: the number of words", len(params.bad) if isinstance(params.bad, list) else 1),
-            "max_logprobs": (
-                "logprobs: the number of alternatives",
-                max(params.logprobs or 0, params.prompt_logprobs or 0),
-            ),
-        }
-        for limit, (what, amount) in amounts.items():
-            if amount > getattr(limits, limit):
-                raise ConfigError(f"{what} is above {getattr(limits, limit)}. Lower it, or raise --{limit}.")
-        return params
-
-    def _whole(self, finals: list[ExecutorResponse]) -> Response:
-        self._latest, size = dict(enumerate(finals)), self._num_samples
-        kept = [
-            final
-            for first in range(0, len(finals), size)
-            for final in keep_best(finals[first : first + size], self.body.n)
-        ]
-        choices = [self._choice(index, final) for index, final in enumerate(kept)]
-        return AsciiJsonResponse(self._head | {"object": self.reply_object, "choices": choices, "usage": self._usage()})
-
-    async def _events(self, generation: Generation) -> AsyncIterator[str]:
+    async def _stream_events(self, responses: ResponseQueue) -> AsyncIterator[str]:
+        """Yields a server-sent event for each response. A stream drops no sample, so a sequence is a choice."""
         options = self.body.stream_options
-        is_continuous = options is not None and options.include_usage and options.continuous_usage_stats
-
-        def event(choices: Sequence[Json], with_usage: bool = is_continuous) -> str:
-            chunk = self._head | {
-                "object": self.chunk_object,
-                "choices": choices,
-                "usage": self._usage() if with_usage else None,
-            }
-            return f"data: {to_json(chunk)}\n\n"
+        ends_with_usage = options is not None and options.include_usage
+        always_has_usage = options is not None and options.include_usage and options.continuous_usage_stats
 
         for choice in self.opening_choices():
-            yield event([choice])
+            yield self._chunk([choice], with_usage=always_has_usage)
         try:
-            async for index, response in generation:
-                self._latest[index] = response
-                yield event([self._choice(index, response)])
-                await asyncio.sleep(0)  # a backlog must not keep the loop from other clients
-            if options is not None and options.include_usage:
-                yield event([], with_usage=True)
-        except SpecExecError as error:
-            yield f"data: {to_json(HttpError.of(error).body)}\n\n"
-        yield "data: [DONE]\n\n"
+            async for sequence_index, response in responses:
+                self._latest_responses[sequence_index] = response
+                choice = self._choice(sequence_index, response)
+                yield self._chunk([choice], with_usage=always_has_usage)
+                await asyncio.sleep(0)  # a backlog must not keep the event loop from other clients
+            if ends_with_usage:
+                yield self._chunk([], with_usage=True)
+        except SpecExecError as error:  # the status has gone out, so the error becomes an event
+            yield server_sent_event(HttpError.from_exception(error).body)
+        yield _END_OF_STREAM
 
-    def _choice(self, index: int, response: ExecutorResponse) -> Json:
-        choice: Json = {"index": index, "finish_reason": response.finish_reason, "stop_reason": response.stop_reason}
-        choice["avg_decoded_tokens_per_iter"] = response.num_output_tokens / (response.decoding_iter or 1)
+    def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
+        usage = self._usage() if with_usage else None
+        return server_sent_event(self._envelope(self.chunk_object, choices, usage))
+
+    def _envelope(self, object_name: str, choices: list[Json], usage: Json | None) -> Json:
+        """Returns the top-level JSON object of a whole reply or of a chunk."""
+        return {
+            "id": self._reply_id,
+            "created": self._created,
+            "model": self.body.model,
+            "object": object_name,
+            "choices": choices,
+            "usage": usage,
+        }
+
+    def _choice(self, choice_index: int, response: ExecutorResponse) -> Json:
+        choice: Json = {
+            "index": choice_index,
+            "finish_reason": response.finish_reason,
+            "stop_reason": response.stop_reason,
+            "avg_decoded_tokens_per_iter": response.num_output_tokens / (response.decoding_iter or 1),
+        }
         if response.is_final:
-            stats = response.speculative_decoding
-            figures = {key: getattr(stats, key) for key in _SPECULATION_KEYS}
-            choice["speculative_decoding"] = figures | {"num_spec_tokens": len(stats.drafted_by_position)}
-        return choice | self.choice(index, response)
+            choice["speculative_decoding"] = _speculation_fields(response.speculative_decoding)
+        return choice | self.choice_fields(choice_index, response)
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many samples it has. Samples that `best_of` dropped count too."""
-        responses = self._latest.values()
-        stats = [each.speculative_decoding for each in self._latest.values()]
-        prompt = sum(map(len, self.prompts))
-        completion = sum(map(self.num_returned, responses))
-        cached = sum(each.cached_tokens for index, each in self._latest.items() if index % self._num_samples == 0)
+        """Returns the token counts so far.
+
+        A prompt counts once, however many samples it has. Samples that `best_of` dropped count too.
+        """
+        prompt_tokens = sum(map(len, self.prompt_token_ids))
+        cached_tokens = 0
+        completion_tokens = 0
+        accepted_prediction_tokens = 0
+        rejected_prediction_tokens = 0
+        for sequence_index, response in self._latest_responses.items():
+            is_first_sample = sequence_index % self._num_samples == 0
+            if is_first_sample:
+                cached_tokens += response.cached_tokens
+            completion_tokens += self.num_completion_tokens(response)
+            accepted_prediction_tokens += response.speculative_decoding.accepted_prediction_tokens
+            rejected_prediction_tokens += response.speculative_decoding.rejected_prediction_tokens
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(each.accepted_prediction_tokens for each in stats),
-                "rejected_prediction_tokens": sum(each.rejected_prediction_tokens for each in stats),
-                **self.completion_details(),
+                "accepted_prediction_tokens": accepted_prediction_tokens,
+                "rejected_prediction_tokens": rejected_prediction_tokens,
+                **self.completion_tokens_details(),
             },
         }
+
+
+def _speculation_fields(stats: SpeculativeDecodingStats) -> Json:
+    """Returns the `speculative_decoding` object of a finished choice."""
+    return {
+        "num_spec_steps": stats.num_spec_steps,
+        "total_draft_tokens": stats.total_draft_tokens,
+        "total_accepted_draft_tokens": stats.total_accepted_draft_tokens,
+        "acceptance_rate": stats.acceptance_rate,
+        "acceptance_length": stats.acceptance_length,
+        "acceptance_histogram": stats.acceptance_histogram,
+        "mean_draft_length": stats.mean_draft_length,
+        "draftless_steps": stats.draftless_steps,
+        "num_spec_tokens": len(stats.drafted_by_position),  # the deepest that any step drafted
+    }

@@ -1,72 +1,99 @@
-"""Logprobs in the shapes of OpenAI's two routes, and of vLLM's `prompt_logprobs`."""
+"""Formats logprobs in the shapes of OpenAI's two routes, and of vLLM's `prompt_logprobs`."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
 
 from spec_exec.checkpoints.tokenizer import Tokenizer, token_bytes
 from spec_exec.samplers.logprobs import Logprob, TokenLogprobs
+from spec_exec.serve.encoding import Json
 
-_FLOOR = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
+_NUM_CACHED_TOKENS = 1 << 16
 
 
 class LogprobFormatter:
+    """A formatter of logprobs as JSON, which all requests share for its cache of decoded tokens.
+
+    An *entry* belongs to one position. It maps the token there, and the likeliest alternatives, to their logprobs.
+    The first token of a prompt has an empty entry, which is written as `null`.
+    """
+
     def __init__(self, tokenizer: "Tokenizer | None") -> None:
-        self._bytes = lru_cache(1 << 16)(
-            lambda token: f"token_id:{token}".encode() if tokenizer is None else token_bytes(tokenizer, token)
-        )
+        self._bytes = lru_cache(_NUM_CACHED_TOKENS)(partial(_bytes_or_id, tokenizer))
 
-    def for_chat(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs], top_k: int) -> dict[str, Any]:
-        def item(token: int, entry: TokenLogprobs) -> dict[str, Any]:
-            return {"token": self._text(token), "logprob": _value(entry[token]), "bytes": list(self._bytes(token))}
-
-        content = [
-            item(token, entry) | {"top_logprobs": [item(other, entry) for other in _best_first(entry)[:top_k]]}
-            for token, entry in zip(tokens, entries, strict=True)
-        ]
+    def for_chat(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], top_k: int) -> Json:
+        """Returns the `logprobs` of a chat choice, with `top_k` alternatives for each token."""
+        content = []
+        for token, entry in zip(token_ids, entries, strict=True):
+            item = self._chat_item(token, entry)
+            item["top_logprobs"] = [self._chat_item(other, entry) for other in _best_first(entry)[:top_k]]
+            content.append(item)
         return {"content": content}
 
     def for_completion(
-        self, tokens: Sequence[int], entries: Sequence[TokenLogprobs], offset: int
-    ) -> tuple[dict[str, Any], int]:
-        """`offset` counts the characters before these tokens, and is returned for those after them."""
-        offsets = []
-        for token in tokens:
-            offsets.append(offset)
-            offset += sum(not 0x80 <= byte < 0xC0 for byte in self._bytes(token))
-        written = {
-            "tokens": list(map(self._text, tokens)),
-            "token_logprobs": [
-                _value(entry[token]) if entry else None for token, entry in zip(tokens, entries, strict=True)
-            ],
-            "top_logprobs": [
-                {self._text(token): _value(entry[token]) for token in _best_first(entry)} or None for entry in entries
-            ],
-            "text_offset": offsets,
-        }
-        return written, offset
+        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], text_offset: int
+    ) -> tuple[Json, int]:
+        """Returns the `logprobs` of a completion's choice, and the `text_offset` of the token after these.
 
-    def for_prompt(self, entries: Sequence[TokenLogprobs]) -> list[dict[int, Any] | None]:
-        return [
-            {
-                token: {"logprob": _value(each), "rank": each.rank, "decoded_token": self._text(token)}
-                for token, each in entry.items()
-            }
-            or None
-            for entry in entries
-        ]
+        `text_offset` is the number of characters before the first of these tokens.
+        """
+        token_logprobs: list[float | None] = []
+        top_logprobs: list[dict[str, float] | None] = []
+        text_offsets = []
+        for token, entry in zip(token_ids, entries, strict=True):
+            if entry:
+                token_logprobs.append(_finite(entry[token]))
+                top_logprobs.append({self._text(other): _finite(entry[other]) for other in _best_first(entry)})
+            else:
+                token_logprobs.append(None)
+                top_logprobs.append(None)
+            text_offsets.append(text_offset)
+            text_offset += _num_characters(self._bytes(token))
+        logprobs = {
+            "tokens": [self._text(token) for token in token_ids],
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": text_offsets,
+        }
+        return logprobs, text_offset
+
+    def for_prompt(self, entries: Sequence[TokenLogprobs]) -> list[dict[int, Json] | None]:
+        """Returns the `prompt_logprobs` of a choice on either route."""
+        return [self._prompt_item(entry) if entry else None for entry in entries]
+
+    def _chat_item(self, token: int, entry: TokenLogprobs) -> Json:
+        return {"token": self._text(token), "logprob": _finite(entry[token]), "bytes": list(self._bytes(token))}
+
+    def _prompt_item(self, entry: TokenLogprobs) -> dict[int, Json]:
+        return {
+            token: {"logprob": _finite(logprob), "rank": logprob.rank, "decoded_token": self._text(token)}
+            for token, logprob in entry.items()
+        }
 
     def _text(self, token: int) -> str:
-        """A part of a character is spelt as OpenAI spells it, which keeps different tokens apart."""
+        """Returns a token's text. A part of a character is spelt as OpenAI spells it, which keeps tokens apart."""
         try:
             return self._bytes(token).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
 
 
+def _bytes_or_id(tokenizer: "Tokenizer | None", token: int) -> bytes:
+    """Returns a token's bytes or, without a tokenizer, a stand-in that holds its id."""
+    if tokenizer is None:
+        return f"token_id:{token}".encode()
+    return token_bytes(tokenizer, token)
+
+
+def _num_characters(utf8: bytes) -> int:
+    """Returns how many characters begin in these bytes. Continuation bytes, 0x80 to 0xBF, begin none."""
+    return sum(1 for byte in utf8 if not 0x80 <= byte <= 0xBF)
+
+
 def _best_first(entry: TokenLogprobs) -> list[int]:
     return sorted(entry, key=lambda token: entry[token].rank)
 
 
-def _value(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _FLOOR else _FLOOR
+def _finite(logprob: Logprob) -> float:
+    """Returns the logprob's value, or `_MIN_LOGPROB` if it is lower than that or is not a number."""
+    return logprob.logprob if logprob.logprob > _MIN_LOGPROB else _MIN_LOGPROB

@@ -1,4 +1,4 @@
-"""What is checked before a body is parsed: the key, the size and the nesting."""
+"""What is checked before a body is parsed: the API key, the body's size and the nesting of its JSON."""
 
 import itertools
 import secrets
@@ -9,62 +9,93 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from spec_exec.config.server import ServerArgs
 from spec_exec.serve.errors import HttpError
 
-_STEP_BY_BRACKET = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
-_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEP_BY_BRACKET)
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _DEPTH_CHANGE)
 
 
 class GuardMiddleware:
+    """ASGI middleware that reads each request's whole body, and passes the request on only if it meets the checks.
+
+    It leaves the body's size in `request.state.body_bytes`.
+    """
+
     def __init__(self, app: ASGIApp, args: ServerArgs) -> None:
         self._app = app
         self._args = args
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
+
         headers = Headers(scope=scope)
         try:
             if scope["path"] != "/health":
-                self._check_key(headers.get("authorization", ""))
+                self._check_api_key(headers.get("authorization", ""))
             body = await self._read_body(headers.get("content-length", ""), receive)
+            self._check_nesting(body)
         except HttpError as error:
-            return await error.reply()(scope, receive, send)
-        scope.setdefault("state", {})["body_bytes"] = len(body)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, replay, send)
-
-    def _check_key(self, authorization: str) -> None:
-        if (key := self._args.api_key) is None:
+            response = error.to_response()
+            await response(scope, receive, send)
             return
-        scheme, _, given = authorization.partition(" ")
-        if not (secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"):
+
+        state = scope.setdefault("state", {})
+        state["body_bytes"] = len(body)
+        await self._app(scope, _replaying(body, receive), send)
+
+    def _check_api_key(self, authorization: str) -> None:
+        api_key = self._args.api_key
+        if api_key is None:
+            return
+        scheme, _, given_key = authorization.partition(" ")
+        # Headers are decoded as Latin-1, so this restores the bytes that were sent.
+        key_matches = secrets.compare_digest(given_key.strip().encode("latin-1"), api_key.encode())
+        if not key_matches or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            raise HttpError(401, message, {"WWW-Authenticate": "Bearer"})
+            raise HttpError(401, message, headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, declared_length: str, receive: Receive) -> bytes:
+        """Returns the whole body, or raises a 413 as soon as it is known to be too large."""
+        if declared_length.isdigit():
+            self._check_size(int(declared_length))
         body = bytearray()
-        limit = self._args.max_body_bytes
-        too_large = HttpError(413, f"The body is above {limit} bytes. Send less, or raise --max_body_bytes.")
-        if declared_length.isdigit() and int(declared_length) > limit:
-            raise too_large
         while True:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise HttpError(400, "The connection closed before the body was complete.")
             body += message.get("body", b"")
-            if len(body) > limit:
-                raise too_large
+            self._check_size(len(body))
             if not message.get("more_body"):
-                break
-        if _nests_deeper(bytes(body), depth := self._args.max_json_depth):
-            raise HttpError(400, f"The JSON nests more than {depth} deep. Flatten it, or raise --max_json_depth.")
-        return bytes(body)
+                return bytes(body)
+
+    def _check_size(self, num_bytes: int) -> None:
+        limit = self._args.max_body_bytes
+        if num_bytes > limit:
+            raise HttpError(413, f"The body is above {limit} bytes. Send less, or raise --max_body_bytes.")
+
+    def _check_nesting(self, body: bytes) -> None:
+        limit = self._args.max_json_depth
+        if _nests_deeper_than(body, limit):
+            raise HttpError(400, f"The JSON nests more than {limit} deep. Flatten it, or raise --max_json_depth.")
 
 
-def _nests_deeper(text: bytes, limit: int) -> bool:
-    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = map(_STEP_BY_BRACKET.__getitem__, outside_strings.translate(None, _NOT_BRACKETS))
-    return limit + 1 in itertools.accumulate(steps)
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Returns a `receive` that gives the body that has been read already, and then the connection's later messages."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        if unread:
+            return unread.pop()
+        return await receive()
+
+    return replay
+
+
+def _nests_deeper_than(text: bytes, limit: int) -> bool:
+    """Returns whether JSON text nests too deep, without parsing it and without a Python loop over its bytes."""
+    # Without escaped backslashes and escaped quotes, every quote opens or closes a string.
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    brackets = outside_strings.translate(None, delete=_NOT_BRACKETS)
+    depths = itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets))
+    return limit + 1 in depths  # the depth moves by one, so it cannot skip this value

@@ -1,4 +1,4 @@
-"""The listening socket, and uvicorn on it."""
+"""The listening socket, and the uvicorn server on it, which drains its requests before it exits."""
 
 import asyncio
 import socket
@@ -13,29 +13,35 @@ from spec_exec.serve.errors import HttpError
 from spec_exec.serve.routes import create_app
 from spec_exec.serve.service import Service
 
-_LAST_WORDS_SECONDS = 5  # for clients to read their 503
+_KEEP_ALIVE_SECONDS = 75  # above that of common clients and proxies, which then never reuse a closing connection
+_DRAIN_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5  # after a drain has run out, for clients to read their 503
 
 
 def bind(args: ServerArgs) -> socket.socket:
-    """Comes before the model is loaded, so that a port in use is reported at once. It does not listen yet."""
+    """Returns a socket that is bound to the host and the port, but does not listen yet.
+
+    It is called before the model is loaded, so that a port in use is reported at once.
+    """
     listener = None
     try:
         candidates = socket.getaddrinfo(args.host, args.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
-        family, kind, protocol, _, address = min(candidates, key=lambda found: found[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
+        ipv4_candidates = [candidate for candidate in candidates if candidate[0] == socket.AF_INET]
+        preferred = ipv4_candidates or candidates
+        family, socket_type, protocol, _, address = preferred[0]
+        listener = socket.socket(family, socket_type, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener is not None:
             listener.close()
-        raise ConfigError(
-            f"Cannot listen on {args.host}:{args.port}: {error}. Choose another --host or --port."
-        ) from None
+        message = f"Cannot listen on {args.host}:{args.port}: {error}. Choose another --host or --port."
+        raise ConfigError(message) from None
     return listener
 
 
 class DrainingServer(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it takes no more connections, and lets the admitted requests finish.
+    """A uvicorn server that, on SIGTERM or Ctrl-C, takes no more connections and lets the admitted requests finish.
 
     After `drain_timeout`, or on a second signal, those that are left get a 503.
     """
@@ -46,28 +52,35 @@ class DrainingServer(uvicorn.Server):
             log_level=log_level,
             lifespan="off",
             ws="none",
-            timeout_keep_alive=75,  # above that of common clients and proxies, which then never reuse a closing one
-            timeout_graceful_shutdown=service.args.drain_timeout + _LAST_WORDS_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=service.args.drain_timeout + _GRACE_SECONDS,
         )
         super().__init__(config)
         self._service = service
-        self._is_out_of_patience = False
+        self._got_second_signal = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.should_exit and not self._is_out_of_patience:
-            self._is_out_of_patience = True
+        """Handles a signal. The second one ends the drain; all others go to uvicorn, where the first starts it."""
+        if self.should_exit and not self._got_second_signal:
+            self._got_second_signal = True
         else:
             super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
-        """The server ends with its ranks, so that their job can be restarted."""
+        """Returns whether the server should exit. It ends with its ranks, so that their job can be restarted."""
         executor = self._service.executor
-        has_lost_ranks = executor.args.tensor_parallel_size > 1 and executor.status().stopped_because is not None
-        return has_lost_ranks or await super().on_tick(counter)
+        has_ranks = executor.args.tensor_parallel_size > 1
+        if has_ranks and executor.status().stopped_because is not None:
+            return True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Waits for uvicorn to drain, and fails the remaining requests once their time is up."""
         deadline = time.monotonic() + self._service.args.drain_timeout
-        draining = asyncio.create_task(super().shutdown(sockets))
-        while not (await asyncio.wait([draining], timeout=0.1))[0]:
-            if self._is_out_of_patience or time.monotonic() > deadline:
+        drain = asyncio.create_task(super().shutdown(sockets))
+        while True:
+            await asyncio.wait([drain], timeout=_DRAIN_POLL_SECONDS)
+            if drain.done():
+                return
+            if self._got_second_signal or time.monotonic() > deadline:
                 self._service.fail_all(HttpError(503, "The server is shutting down. Send the request again."))

@@ -1,151 +1,93 @@
-"""Between the event loop and the executor's thread: admission, delivery, and cancellation on disconnect."""
+"""What all HTTP requests share: the executor, the server's options, the metrics and admission control."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakSet
 
-from jinja2 import TemplateSyntaxError
-from starlette.requests import Request
-from starlette.types import Receive
-
-from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.server import ServerArgs
-from spec_exec.errors import ConfigError, RequestError
-from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor
+from spec_exec.errors import RequestError
+from spec_exec.executor import ExecutorResponse, PyExecutor
+from spec_exec.serve.chat_template import check_template_syntax
 from spec_exec.serve.errors import HttpError
 from spec_exec.serve.logprobs import LogprobFormatter
 from spec_exec.serve.metrics import Metrics
+from spec_exec.serve.response_queue import ResponseQueue
 
-_SMALL_BODY_BYTES = 64 << 10
-
-
-class Generation:
-    """The sequences of one HTTP request. Responses queue up without a limit, so a slow reader holds nobody up."""
-
-    def __init__(self, executor: PyExecutor, count: int) -> None:
-        self._executor = executor
-        self._count = count
-        self._queue: asyncio.Queue[tuple[int, ExecutorResponse] | Exception] = asyncio.Queue()
-        self._ids: list[int] = []
-        self._watcher: asyncio.Task[None] | None = None
-
-    def deliver(self, index: int, response: ExecutorResponse) -> None:
-        self._queue.put_nowait((index, response))
-
-    def fail(self, error: Exception) -> None:
-        self._queue.put_nowait(error)
-
-    def begin(self, ids: list[int], receive: Receive) -> None:
-        self._ids, self._watcher = ids, asyncio.create_task(self._cancel_on_disconnect(receive))
-
-    async def __aiter__(self) -> AsyncIterator[tuple[int, ExecutorResponse]]:
-        """(index of the sequence, response), until all have ended or one has failed."""
-        unfinished = self._count
-        try:
-            while unfinished:
-                if isinstance(item := await self._queue.get(), Exception):
-                    raise item
-                index, response = item
-                if response.error is not None:
-                    raise response.error
-                unfinished -= response.is_final
-                yield index, response
-        finally:
-            if self._watcher is not None:
-                self._watcher.cancel()
-            if unfinished:
-                self._cancel()
-
-    async def finals(self) -> list[ExecutorResponse]:
-        """Without streaming, each sequence has just one response."""
-        by_index = {index: response async for index, response in self}
-        return [by_index[index] for index in range(self._count)]
-
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._cancel()
-
-    def _cancel(self) -> None:
-        for request_id in self._ids:
-            self._executor.cancel_request(request_id)
+_MAX_SMALL_BODY_BYTES = 64 << 10
 
 
 class Service:
+    """The state of one server. Its methods run on the event loop, so its counts need no lock."""
+
     def __init__(self, executor: PyExecutor, args: ServerArgs) -> None:
+        check_template_syntax(args.chat_template, executor.tokenizer)
         self.executor = executor
         self.args = args
-        model = executor.args.model
-        folder = Path(model).expanduser()
-        self.model_name = args.served_model_name or (folder.absolute().name if folder.is_dir() else model)
+        self.model_name = args.served_model_name or _default_model_name(executor.args.model)
         self.metrics = Metrics(executor, self.model_name)
-        self.logprobs = LogprobFormatter(executor.tokenizer)
-        self.capacity = min(executor.args.max_batch_size, executor.args.token_budget) + args.max_queue_size
-        self.num_admitted = 0  # sequences that are being prepared, wait or run
-        self._generations = WeakSet[Generation]()
-        self._slow_lane = ThreadPoolExecutor(1)  # large bodies take turns here, and leave the other threads free
-        _check_template(args.chat_template, executor.tokenizer)
+        self.logprob_formatter = LogprobFormatter(executor.tokenizer)
 
-    async def start(
-        self, count: int, prepare: Callable[[], Sequence[ExecutorRequest]], request: Request, *, is_probe: bool = False
-    ) -> Generation:
-        """Returns once all `count` sequences are validated and queued. `prepare` may be slow, so it gets a thread."""
+        self.num_admitted = 0  # sequences that are being tokenised, are waiting or are running
+        self._max_admitted = executor.args.num_slots + args.max_queue_size
+        self._response_queues = WeakSet[ResponseQueue]()
+        self._large_body_pool = ThreadPoolExecutor(max_workers=1)
+
+    @contextmanager
+    def admit(self, num_sequences: int, *, is_health_probe: bool = False) -> Iterator[ResponseQueue]:
+        """Reserves room for an HTTP request's sequences, or raises `HttpError`. Yields the queue for their responses.
+
+        The block must enqueue the sequences in the executor. If it raises instead, their room is given back at once.
+        Otherwise each sequence holds its room until its final response.
+        """
         self.check_alive()
-        if count > self.args.max_choices:
-            raise HttpError(
-                400,
-                f"Prompts times n is above {self.args.max_choices}. Ask for fewer, or raise --max_choices.",
-            )
-        if self.num_admitted and self.num_admitted + count > self.capacity and not is_probe:
+        if num_sequences > self.args.max_choices:
+            message = f"Prompts times n is above {self.args.max_choices}. Ask for fewer, or raise --max_choices."
+            raise HttpError(400, message)
+        if not is_health_probe and not self._has_room_for(num_sequences):
             message = f"The queue is full, at {self.num_admitted} sequences. Retry later, or raise --max_queue_size."
-            raise HttpError(429, message, {"Retry-After": "1"})
+            raise HttpError(429, message, headers={"Retry-After": "1"})
 
-        generation = Generation(self.executor, count)
-        loop = asyncio.get_running_loop()
-
-        def listen(index: int, response: ExecutorResponse) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._deliver, generation, index, response)
-
-        lane = self._slow_lane if request.state.body_bytes > _SMALL_BODY_BYTES else None
-        self._generations.add(generation)
-        self.num_admitted += count
+        responses = ResponseQueue(self.executor, num_sequences, on_final=self._finish_sequence)
+        self._response_queues.add(responses)
+        self.num_admitted += num_sequences
         try:
-            listeners = [partial(listen, index) for index in range(count)]
-            ids = await loop.run_in_executor(lane, lambda: self.executor.enqueue_requests(prepare(), listeners))
+            yield responses
         except Exception as error:
-            self.num_admitted -= count
+            self.num_admitted -= num_sequences
             if isinstance(error, RequestError):
-                self.check_alive()
+                self.check_alive()  # an executor that has stopped meanwhile is a 503, not a 500
             raise
-        generation.begin(ids, request.receive)
-        return generation
 
-    def fail_all(self, error: Exception) -> None:
-        for generation in self._generations:
-            generation.fail(error)
+    def worker_pool(self, body_bytes: int) -> ThreadPoolExecutor | None:
+        """Returns the threads on which to tokenise a body of this size; `None` stands for the event loop's own pool.
+
+        Large bodies take turns on a single thread, and so leave the others free.
+        """
+        return self._large_body_pool if body_bytes > _MAX_SMALL_BODY_BYTES else None
 
     def check_alive(self) -> None:
-        if (reason := self.executor.status().stopped_because) is not None:
+        """Raises a 503 if the executor has stopped."""
+        reason = self.executor.status().stopped_because
+        if reason is not None:
             raise HttpError(503, f"The executor takes no more requests: {reason}. Restart the server.")
 
-    def _deliver(self, generation: Generation, index: int, response: ExecutorResponse) -> None:
-        generation.deliver(index, response)
-        if response.is_final:
-            self.num_admitted -= 1
-            self.metrics.observe(response)
+    def fail_all(self, error: Exception) -> None:
+        """Ends every unfinished reply with `error`."""
+        for responses in self._response_queues:
+            responses.fail(error)
+
+    def _has_room_for(self, num_sequences: int) -> bool:
+        is_idle = self.num_admitted == 0  # then even a request above the limit gets in, or it never would
+        return is_idle or self.num_admitted + num_sequences <= self._max_admitted
+
+    def _finish_sequence(self, final: ExecutorResponse) -> None:
+        self.num_admitted -= 1
+        self.metrics.observe(final)
 
 
-def _check_template(template: str | None, tokenizer: "Tokenizer | None") -> None:
-    if template is None or tokenizer is None:
-        return
-    try:
-        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], chat_template=template, tokenize=False)
-    except TemplateSyntaxError as error:
-        raise ConfigError(f"--chat_template, line {error.lineno}, is not valid Jinja: {error.message}") from None
-    except Exception:  # it may rightly want another conversation
-        return
+def _default_model_name(model: str) -> str:
+    """Returns the name of the model's folder, or else its hub id."""
+    folder = Path(model).expanduser()
+    return folder.absolute().name if folder.is_dir() else model

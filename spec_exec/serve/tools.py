@@ -1,82 +1,134 @@
 """A chat request's tools: how the model is told of them, how `tool_choice` is enforced, and how calls are read."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar_compiler import lark_json, lark_literal, lark_tagged
-from spec_exec.serve.parsers import CALL_END, CALL_START, HermesParser, Llama3Parser, ToolParser
 from spec_exec.serve.protocol import ChatRequest, Function, NamedTool
+from spec_exec.serve.tool_parsers import CALL_END, CALL_START, HermesParser, Llama3Parser, ToolParser
 
-_OBJECT = {"type": "object"}
-_NOT_JSON = r"/[^{\s](?s:.*)/"
+_ANY_OBJECT_SCHEMA = {"type": "object"}
+_PROSE_RULE = r"/[^{\s](?s:.*)/"  # in Lark: any text that does not start like a JSON object
 
 
-class Tools:
-    def __init__(self, body: ChatRequest, tokenizer: Tokenizer, template: str, parser: str) -> None:
-        self._body = body
+class _CallPattern(NamedTuple):
+    """What a call of one function looks like: fixed text, arguments that match a schema, and fixed text."""
+
+    begin: str
+    schema: dict[str, Any]
+    end: str
+
+
+class ToolSet:
+    """The tools of one chat request, in the model's format for calls, which is Hermes's or Llama 3's."""
+
+    def __init__(self, body: ChatRequest, tokenizer: Tokenizer, template: str, parser_name: str) -> None:
         self._tokenizer = tokenizer
-        self._is_llama = parser == "llama3_json" or (
-            parser == "auto" and CALL_START not in template and "ipython" in template
-        )
-        self.offered = [
+        self._is_llama3 = _uses_llama3_format(parser_name, template)
+        # The model is shown all of the tools, even those that `tool_choice` rules out.
+        self.definitions = [
             tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools or ()
         ]
-        self._callable = [tool.function for tool in body.tools or () if body.tool_choice != "none"]
-        self.is_named = isinstance(body.tool_choice, NamedTool)
-        self._is_forced = self.is_named or body.tool_choice == "required"
-        if isinstance(choice := body.tool_choice, NamedTool):
-            self._callable = [function for function in self._callable if function.name == choice.function.name]
-        if self._is_forced and not self._callable:
+        self.names_a_function = isinstance(body.tool_choice, NamedTool)
+        self._must_call = self.names_a_function or body.tool_choice == "required"
+        self._may_call_several = body.parallel_tool_calls and not self.names_a_function
+        self._allowed_functions = _allowed_functions(body)
+        if self._must_call and not self._allowed_functions:
             raise ConfigError("tool_choice: asks for a tool that is not among `tools`. Add it there.")
 
-    def parser(self) -> ToolParser | None:
-        names = {function.name for function in self._callable}
-        return (Llama3Parser if self._is_llama else HermesParser)(names) if names else None
+    def new_parser(self) -> ToolParser | None:
+        """Returns a parser for one choice's answer, or `None` if no function may be called."""
+        names = {function.name for function in self._allowed_functions}
+        if not names:
+            return None
+        return Llama3Parser(names) if self._is_llama3 else HermesParser(names)
 
     def instructions(self) -> str:
-        """For a model whose chat template has no place for tools."""
-        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.offered)
-        return f"You can call these functions:\n{functions}\nTo call one, reply with:\n{self.spell('NAME', {})}"
+        """Returns a description of the tools, for a model whose chat template has no place for them."""
+        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.definitions)
+        example = self.format_call("NAME", arguments={})
+        return f"You can call these functions:\n{functions}\nTo call one, reply with:\n{example}"
 
-    def spell(self, name: str, arguments: object) -> str:
-        if self._is_llama:
+    def format_call(self, name: str, arguments: object) -> str:
+        """Returns a call as the model would write it."""
+        if self._is_llama3:
             return json.dumps({"name": name, "parameters": arguments}, ensure_ascii=False)
-        return f"{CALL_START}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CALL_END}"
+        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        return f"{CALL_START}\n{call}\n{CALL_END}"
 
-    def guide(self, answer: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
-        """The grammar of the whole reply, given that of an answer without calls."""
-        if not self._callable:
-            return answer
-        if answer is not None:
-            if self._is_forced or not (answer.json_object or isinstance(answer.json_schema, dict)):
-                raise ConfigError("response_format: with tools, it must be JSON, and tool_choice must be auto or none.")
-            return self._calls(
-                or_else=lark_json(answer.json_schema if isinstance(answer.json_schema, dict) else _OBJECT)
-            )
-        if self._is_forced:
+    def guided_decoding(self, answer_format: GuidedDecodingParams | None) -> GuidedDecodingParams | None:
+        """Returns the grammar of the whole reply, given what `response_format` asks of an answer without calls."""
+        if not self._allowed_functions:
+            return answer_format
+        if answer_format is not None:
+            return self._calls_or_json(answer_format)
+        if self._must_call:
             return self._calls()
-        if not any(function.strict for function in self._callable):
-            return None
-        return self._calls(or_else=_NOT_JSON) if self._is_llama else self._calls_within_text()
 
-    def _calls(self, or_else: str | None = None) -> GuidedDecodingParams:
-        separator = lark_literal("; " if self._is_llama else "\n", self._tokenizer)
-        calls = f"call ({separator} call)*" if self._body.parallel_tool_calls and not self.is_named else "call"
-        call = " | ".join(lark_tagged(*self._parts(function), self._tokenizer) for function in self._callable)
-        start = " | ".join(filter(None, [calls, or_else]))
-        return GuidedDecodingParams(grammar=f"%llguidance {{}}\nstart: {start}\ncall: {call}")
+        # The model is free to call or not, so only strict functions need a grammar.
+        if not any(function.strict for function in self._allowed_functions):
+            return None
+        if self._is_llama3:
+            return self._calls(alternative=_PROSE_RULE)
+        return self._calls_within_text()
+
+    def _calls(self, alternative: str | None = None) -> GuidedDecodingParams:
+        """Returns a grammar for a reply that has only calls, or else matches the Lark rule `alternative`."""
+        start_rule = "call"
+        if self._may_call_several:
+            separator = "; " if self._is_llama3 else "\n"
+            start_rule += f" ({lark_literal(separator, self._tokenizer)} call)*"
+        if alternative is not None:
+            start_rule += f" | {alternative}"
+
+        patterns = map(self._call_pattern, self._allowed_functions)
+        call_rule = " | ".join(lark_tagged(begin, schema, end, self._tokenizer) for begin, schema, end in patterns)
+        return GuidedDecodingParams(grammar=f"%llguidance {{}}\nstart: {start_rule}\ncall: {call_rule}")
+
+    def _calls_or_json(self, answer_format: GuidedDecodingParams) -> GuidedDecodingParams:
+        """Returns a grammar for a reply that has only calls, or else is the JSON that `response_format` asks for."""
+        schema = answer_format.json_schema
+        is_json = answer_format.json_object or isinstance(schema, dict)
+        if self._must_call or not is_json:
+            raise ConfigError("response_format: with tools, it must be JSON, and tool_choice must be auto or none.")
+        if not isinstance(schema, dict):
+            schema = _ANY_OBJECT_SCHEMA
+        return self._calls(alternative=lark_json(schema))
 
     def _calls_within_text(self) -> GuidedDecodingParams:
-        structures = [dict(zip(("begin", "schema", "end"), self._parts(each), strict=True)) for each in self._callable]
+        """Returns a grammar for free text, in which every `<tool_call>` tag must begin a valid call."""
+        structures = [self._call_pattern(function)._asdict() for function in self._allowed_functions]
         return GuidedDecodingParams(structural_tag={"structures": structures, "triggers": [CALL_START]})
 
-    def _parts(self, function: Function) -> tuple[str, dict[str, Any], str]:
-        """A call's text before its arguments, their schema, and the text after them."""
-        before, _, after = self.spell(function.name, None).rpartition("null")
-        schema = function.parameters or {"properties": {}}
-        closed = {"additionalProperties": False} if "properties" in schema else {}  # or a model may invent keys
-        leniency = {"x-guidance": {"lenient": not function.strict}}  # passes over keywords that cannot be enforced
-        return before, _OBJECT | closed | schema | leniency, after
+    def _call_pattern(self, function: Function) -> _CallPattern:
+        # `None` is written as "null", which shows where the arguments go.
+        begin, _, end = self.format_call(function.name, arguments=None).rpartition("null")
+
+        parameters = function.parameters or {"properties": {}}
+        schema: dict[str, Any] = dict(_ANY_OBJECT_SCHEMA)
+        if "properties" in parameters:
+            schema["additionalProperties"] = False  # or a model may invent keys
+        schema.update(parameters)
+        # When lenient, llguidance passes over the keywords that it cannot enforce.
+        schema["x-guidance"] = {"lenient": not function.strict}
+        return _CallPattern(begin, schema, end)
+
+
+def _uses_llama3_format(parser_name: str, template: str) -> bool:
+    """Returns whether calls are in Llama 3's format. Under `auto`, the `ipython` role of its template gives it away."""
+    if parser_name == "auto":
+        return "ipython" in template and CALL_START not in template
+    return parser_name == "llama3_json"
+
+
+def _allowed_functions(body: ChatRequest) -> list[Function]:
+    """Returns the functions that `tool_choice` lets the model call."""
+    if body.tool_choice == "none":
+        return []
+    functions = [tool.function for tool in body.tools or ()]
+    if isinstance(body.tool_choice, NamedTool):
+        return [function for function in functions if function.name == body.tool_choice.function.name]
+    return functions

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from spec_exec.serve.parsers import HermesParser, Llama3Parser, ReasoningParser
+from spec_exec.serve.reasoning_parser import ReasoningParser
+from spec_exec.serve.tool_parsers import HermesParser, Llama3Parser
 
 from tiny_models import CHATML, byte_tokenizer, copy_model, with_chat_template
 
