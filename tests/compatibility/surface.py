@@ -356,9 +356,12 @@ def request_fields(path, schema, definitions, entries):
 
 def generation_replies(server):
     """Sends requests that between them bring out every field of a reply."""
-    common = {"max_tokens": 8, "temperature": 0, "prompt_logprobs": 1}
+    common = {"max_tokens": 6, "ignore_eos": True, "temperature": 0, "prompt_logprobs": 1}
     function = {"name": "f", "strict": True, "parameters": {"type": "object", "additionalProperties": False}}
     call = {"tools": [{"type": "function", "function": function}], "tool_choice": "required", "max_tokens": 200}
+    # A random model would pad the call with as much whitespace as the grammar allows.
+    tokenizer = tiny_models.byte_tokenizer()
+    call["logit_bias"] = {tokenizer.encode(space)[0]: -100 for space in " \t\r\n"}
     requests = [
         (server.complete, common | {"logprobs": 1}),
         (server.complete, common | {"detokenize": False, "max_draft_len": 0}),
