@@ -1,4 +1,4 @@
-"""An executor in this process."""
+"""The contender for an executor in this process."""
 
 import asyncio
 import time
@@ -12,70 +12,88 @@ from spec_exec.errors import SpecExecError
 from spec_exec.executor import ExecutorRequest, ExecutorResponse, PyExecutor
 
 
-class Local(Contender):
-    """Several may share an executor, and differ in each request's `max_draft_len`."""
+class LocalContender(Contender):
+    """A `PyExecutor` in this process.
+
+    Several contenders may share one executor, and differ only in the `max_draft_len` that their requests ask for.
+    """
 
     def __init__(self, name: str, executor: PyExecutor, max_draft_len: int | None = None, **facts: Any) -> None:
-        self.name = name
-        self._executor = executor
-        self._max_draft_len = max_draft_len
         args = executor.args
-        # Under rejection sampling a seed would turn the planner off, and the tokens differ in any case.
-        self._sends_seed = not getattr(args.speculative_config, "use_rejection_sampling", False)
-        self.facts = {"model": args.model, "kernels": executor.kernels_name, "threads": args.num_threads}
-        self.facts |= {
+        self.name = name
+        self.facts = {
+            "model": args.model,
+            "kernels": executor.kernels_name,
+            "threads": args.num_threads,
             "ranks": args.tensor_parallel_size,
             "dtype": args.dtype,
             "quantization": args.quantization,
             **facts,
         }
+        self._executor = executor
+        self._max_draft_len = max_draft_len
+        # Under rejection sampling a seed would turn the planner off, and the tokens differ in any case.
+        self._sends_seed = not getattr(args.speculative_config, "use_rejection_sampling", False)
 
     async def ask(self, item: Item, workload: Workload, salt: str) -> Reply:
         loop = asyncio.get_running_loop()
         done = asyncio.Event()
-        tokens = list[int]()
-        reply = Reply(time.perf_counter(), token_ids=tokens)
+        token_ids: list[int] = []
+        reply = Reply(sent_at=time.perf_counter(), token_ids=token_ids)
 
-        def listen(response: ExecutorResponse) -> None:
+        def on_response(response: ExecutorResponse) -> None:
+            """Adds a response to the reply. It runs on the executor's thread."""
             if response.token_ids:
                 reply.note_token(time.perf_counter())
             reply.text += response.text
-            tokens.extend(response.token_ids)
+            token_ids.extend(response.token_ids)
             if response.is_final:
-                _finish(reply, response)
+                _record_totals(reply, response)
                 if not loop.is_closed():
                     loop.call_soon_threadsafe(done.set)
 
-        fields = {
+        try:
+            params = self._sampling_params(item, workload)
+            prompt_token_ids = self._encode(item, workload, params)
+            request = ExecutorRequest(prompt_token_ids, params, streaming=True, cache_salt=salt)
+            self._executor.enqueue_request(request, on_response)
+        except SpecExecError as error:
+            return Reply(reply.sent_at, error=str(error))
+        await done.wait()
+        return reply
+
+    def _sampling_params(self, item: Item, workload: Workload) -> SamplingParams:
+        fields: dict[str, Any] = {
+            "temperature": workload.temperature,
             "max_tokens": item.max_tokens,
             "ignore_eos": item.ignore_eos,
             "seed": item.seed if self._sends_seed else None,
         }
-        cap = {} if self._max_draft_len is None else {"max_draft_len": self._max_draft_len}
-        try:
-            params = SamplingParams(**{"temperature": workload.temperature, **fields, **workload.extra_fields, **cap})
-            request = ExecutorRequest(self._encode(item, workload, params), params, streaming=True, cache_salt=salt)
-            self._executor.enqueue_request(request, listen)
-        except SpecExecError as error:
-            return Reply(reply.sent, error=str(error))
-        await done.wait()
-        return reply
+        fields.update(workload.extra_fields)
+        if self._max_draft_len is not None:
+            fields["max_draft_len"] = self._max_draft_len
+        return SamplingParams(**fields)
 
     def _encode(self, item: Item, workload: Workload, params: SamplingParams) -> list[int]:
+        """Returns the prompt's token ids, after the chat template if the item asks for it."""
+        tokenizer = self._executor.tokenizer
         prompt: object = item.prompt
         if item.is_chat:
             messages = [{"role": "user", "content": prompt}]
-            prompt = prompts.render_chat(messages, self._executor.tokenizer, None, workload.template_kwargs)
-        return prompts.encode(prompt, params, self._executor.tokenizer).token_ids
+            prompt = prompts.render_chat(messages, tokenizer, template=None, template_kwargs=workload.template_kwargs)
+        return prompts.encode(prompt, params, tokenizer).token_ids
 
 
-def _finish(reply: Reply, final: ExecutorResponse) -> None:
-    stats = final.speculative_decoding
+def _record_totals(reply: Reply, final: ExecutorResponse) -> None:
+    """Copies the counts and the outcome from a request's final response into its reply."""
     reply.prompt_tokens = final.num_prompt_tokens
     reply.output_tokens = final.num_output_tokens
     reply.cached_tokens = final.cached_tokens
     reply.finish_reason = final.finish_reason
-    reply.error = None if final.error is None else str(final.error)
+    if final.error is not None:
+        reply.error = str(final.error)
+
+    stats = final.speculative_decoding
     reply.drafted = stats.total_draft_tokens
     reply.accepted = stats.total_accepted_draft_tokens
     reply.histogram = stats.acceptance_histogram

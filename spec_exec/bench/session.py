@@ -1,11 +1,12 @@
-"""A whole run: the contenders, a race at each concurrency, and the report."""
+"""Conducts a whole run: loads the contenders, races them at each concurrency, and builds the report."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
@@ -13,107 +14,185 @@ from spec_exec.bench import machine
 from spec_exec.bench.contender import Contender
 from spec_exec.bench.race import Turn, race, warm_up
 from spec_exec.bench.report import Report
-from spec_exec.bench.summary import summarise
+from spec_exec.bench.summary import Summary, summarise
 from spec_exec.bench.workload import Workload
 from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError, SpecExecError
 
+# The executor is slow to import, and a run against servers needs none of it. Methods import it when they load a model.
+if TYPE_CHECKING:
+    from spec_exec.executor import PyExecutor
+
 logger = logging.getLogger(__name__)
 
-_SECONDS_PER_SAMPLE = 10  # of the bandwidth
+_SECONDS_BETWEEN_BANDWIDTH_SAMPLES = 10
 
 
 class Session(ExitStack):
-    """The first contender is the baseline."""
+    """A set of contenders, and the executors behind them, which are shut down when the `with` block ends.
+
+    The first of `contenders` is the baseline, with which all others are compared.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.contenders: list[Contender] = []
+
+        # `load` fills in the rest, which describes the model in this process.
         self.vocab_size: int | None = None
         self._lacks_chat_template = False
-        self._num_copies = 0
+        self._num_model_copies = 0
         self._start_up_seconds: float | None = None
         self._bandwidth: machine.Bandwidth | None = None
-        self._streamed_bytes: dict[str, int] = {}  # in a step of one request, by contender
+        self._streamed_bytes: dict[str, int] = {}  # by contender: the target's weights that one request's step reads
 
     def load(
-        self, options: dict[str, Any], *, control: bool = False, fixed_lengths: Sequence[int] = (), reuse: bool = False
+        self,
+        options: dict[str, Any],
+        *,
+        control: bool = False,
+        fixed_lengths: Sequence[int] = (),
+        reuse_prefixes: bool = False,
     ) -> None:
-        """Adds plain decoding, and speculation if there is any. All share one copy of the model where they can."""
+        """Loads a model, and adds contenders for plain decoding and, if `options` has a drafter, for speculation.
+
+        `control` adds plain decoding a second time, and `fixed_lengths` adds those draft lengths without the planner.
+        All share one copy of the model where they can.
+        """
         started = time.perf_counter()
-        from spec_exec.bench.local import Local  # slow, and a run against servers needs none of it
-        from spec_exec.executor import PyExecutor
-
-        if not reuse:  # the cache would only fill up with pages that nobody asks for
-            cache = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
-            options = options | {"kv_cache_config": {"enable_block_reuse": False} | cache}
-
-        def start(**changes: Any) -> PyExecutor:
-            self._num_copies += 1
-            return self.enter_context(PyExecutor(options | changes | {"stream_interval": 1}))
-
-        executor = start()
+        if not reuse_prefixes:
+            # The prefix cache would only fill up with pages that nobody asks for.
+            cache_options = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
+            options = options | {"kv_cache_config": {"enable_block_reuse": False} | cache_options}
+        executor = self._start_executor(options)
         self._start_up_seconds = time.perf_counter() - started
-        config = executor.args.speculative_config
-        plain = start(speculative_config=None) if executor.drafter_always_runs else executor
-        added = [Local(name, plain, 0) for name in ["plain", "plain again"][: 1 + control]]
-        if isinstance(config, DecodingBaseConfig):
-            facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
-            added.append(Local("speculative", executor, **facts, most_drafts=config.max_draft_len))
-            if fixed_lengths:
-                fixed = config.model_copy(update={"adaptive": False, "max_draft_len": max(fixed_lengths)})
-                try:
-                    second = start(speculative_config=fixed)
-                except SpecExecError as error:
-                    raise ConfigError(f"--fixed cannot run {max(fixed_lengths)} drafts. Lower it. {error}") from None
-                added += [Local(f"fixed {length}", second, length) for length in fixed_lengths]
-        self.contenders += added
-        self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)
         self.vocab_size = executor.vocab_size
-        streamed = executor.streamed_bytes
-        if streamed and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
-            self._streamed_bytes = {contender.name: streamed for contender in added}
-            self._bandwidth = machine.Bandwidth((executor.args.num_threads or 1) * executor.args.tensor_parallel_size)
-            self.callback(self._bandwidth.close)
+        self._lacks_chat_template = not getattr(executor.tokenizer, "chat_template", None)
+
+        added = self._plain_contenders(options, executor, control)
+        added += self._speculative_contenders(options, executor, fixed_lengths)
+        self.contenders += added
+        self._start_bandwidth_meter(executor, added)
 
     def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:
-        if self._lacks_chat_template and not workload.template_kwargs and any(item.is_chat for item in workload.items):
-            logger.warning("The model has no chat template, so the prompts are sent as they are.")
-            workload = replace(workload, items=[replace(item, is_chat=False) for item in workload.items])
-        facts = {contender.name: contender.facts for contender in self.contenders}
-        if len(facts) < len(self.contenders):
-            raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
-        load = {"name": workload.name, "prompts": len(workload.items), "temperature": workload.temperature}
-        settings = {"rounds": rounds, "extra_fields": workload.extra_fields, "shares_prefix": bool(workload.primer)}
-        report = Report(machine.describe(), load | settings, facts)
+        """Races the contenders at each concurrency, over `rounds` passes of the workload."""
+        workload = self._adapt_to_model(workload)
+        report = self._empty_report(workload, rounds)
         warm_up(self.contenders, workload)
-        total = len(concurrencies) * rounds * len(workload.items) * len(facts)
-        sampled_at = -float("inf")
-
-        def after_turn(contender: Contender, turn: Turn) -> None:
-            nonlocal sampled_at
-            progress.update(len(turn.items))
-            if self._bandwidth and 1 in concurrencies and time.monotonic() > sampled_at + _SECONDS_PER_SAMPLE:
-                self._bandwidth.sample()
-                sampled_at = time.monotonic()
-                report.read_bytes_per_second = self._bandwidth.bytes_per_second
-
-        with tqdm(desc="Measuring", total=total, unit="request", leave=False, disable=None) as progress:
-            for concurrency in concurrencies:
-                turns = race(self.contenders, workload, concurrency, rounds, after_turn)
-                baseline = turns[self.contenders[0].name]
-                report.results += [summarise(name, concurrency, own, baseline) for name, own in turns.items()]
+        self._race_into(report, workload, concurrencies, rounds)
         self._add_footprint(report)
         return report
 
+    def _start_executor(self, options: dict[str, Any]) -> "PyExecutor":
+        """Loads one more copy of the model. It streams every token, so that the first and the last can be timed."""
+        from spec_exec.executor import PyExecutor
+
+        self._num_model_copies += 1
+        return self.enter_context(PyExecutor(options | {"stream_interval": 1}))
+
+    def _plain_contenders(self, options: dict[str, Any], executor: "PyExecutor", control: bool) -> list[Contender]:
+        from spec_exec.bench.local import LocalContender
+
+        if executor.drafter_always_runs:
+            # This drafter works even for a request that wants no drafts, and plain decoding must not pay for that.
+            executor = self._start_executor(options | {"speculative_config": None})
+        names = ["plain", "plain again"] if control else ["plain"]
+        return [LocalContender(name, executor, max_draft_len=0) for name in names]
+
+    def _speculative_contenders(
+        self, options: dict[str, Any], executor: "PyExecutor", fixed_lengths: Sequence[int]
+    ) -> list[Contender]:
+        from spec_exec.bench.local import LocalContender
+
+        config = executor.args.speculative_config
+        if not isinstance(config, DecodingBaseConfig):
+            return []
+        facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
+        facts["most_drafts"] = config.max_draft_len
+        contenders: list[Contender] = [LocalContender("speculative", executor, **facts)]
+
+        if fixed_lengths:
+            longest = max(fixed_lengths)
+            fixed_config = config.model_copy(update={"adaptive": False, "max_draft_len": longest})
+            try:
+                fixed_executor = self._start_executor(options | {"speculative_config": fixed_config})
+            except SpecExecError as error:
+                raise ConfigError(f"--fixed cannot run {longest} drafts. Lower it. {error}") from None
+            for length in fixed_lengths:
+                contenders.append(LocalContender(f"fixed {length}", fixed_executor, max_draft_len=length))
+        return contenders
+
+    def _start_bandwidth_meter(self, executor: "PyExecutor", contenders: Sequence[Contender]) -> None:
+        """Prepares to measure the read bandwidth, if the model runs on the C++ kernels and there is memory to spare."""
+        if executor.streamed_bytes and executor.kernels_name.startswith("cpu") and machine.Bandwidth.fits():
+            self._streamed_bytes = {contender.name: executor.streamed_bytes for contender in contenders}
+            num_threads = (executor.args.num_threads or 1) * executor.args.tensor_parallel_size
+            self._bandwidth = machine.Bandwidth(num_threads)
+            self.callback(self._bandwidth.close)
+
+    def _adapt_to_model(self, workload: Workload) -> Workload:
+        """Returns the workload, with raw prompts in place of chats if the model has no chat template."""
+        has_chats = any(item.is_chat for item in workload.items)
+        if self._lacks_chat_template and has_chats and not workload.template_kwargs:
+            logger.warning("The model has no chat template, so the prompts are sent as they are.")
+            return replace(workload, items=[replace(item, is_chat=False) for item in workload.items])
+        return workload
+
+    def _empty_report(self, workload: Workload, rounds: int) -> Report:
+        """Returns a report that describes the run, and has no results yet."""
+        facts_by_name = {contender.name: contender.facts for contender in self.contenders}
+        if len(facts_by_name) < len(self.contenders):
+            raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
+        return Report(
+            machine=machine.describe(),
+            workload={
+                "name": workload.name,
+                "prompts": len(workload.items),
+                "temperature": workload.temperature,
+                "rounds": rounds,
+                "extra_fields": workload.extra_fields,
+                "shares_prefix": workload.primer is not None,
+            },
+            contenders=facts_by_name,
+        )
+
+    def _race_into(self, report: Report, workload: Workload, concurrencies: Sequence[int], rounds: int) -> None:
+        """Runs a race at each concurrency, and adds its summaries and the read bandwidth to `report`."""
+        num_requests = len(concurrencies) * rounds * len(workload.items) * len(self.contenders)
+        bandwidth = self._bandwidth if 1 in concurrencies else None  # only a lone request is compared with it
+        next_sample_at = -math.inf
+
+        with tqdm(desc="Measuring", total=num_requests, unit="request", leave=False, disable=None) as progress:
+
+            def after_turn(turn: Turn) -> None:
+                nonlocal next_sample_at
+                progress.update(len(turn.items))
+                if bandwidth is not None and time.monotonic() > next_sample_at:
+                    bandwidth.sample()
+                    report.read_bytes_per_second = bandwidth.bytes_per_second
+                    next_sample_at = time.monotonic() + _SECONDS_BETWEEN_BANDWIDTH_SAMPLES
+
+            for concurrency in concurrencies:
+                turns_by_name = race(self.contenders, workload, concurrency, rounds, after_turn=after_turn)
+                baseline = turns_by_name[self.contenders[0].name]
+                for name, turns in turns_by_name.items():
+                    report.results.append(summarise(name, concurrency, turns, baseline))
+
     def _add_footprint(self, report: Report) -> None:
+        """Adds what the model in this process took: start-up time, memory, and its share of the read bandwidth."""
         if self._start_up_seconds is not None:
             report.start_up_seconds = self._start_up_seconds
             report.peak_memory_bytes = machine.peak_memory()
-            report.model_copies = self._num_copies
-        for result in report.results:
-            streamed = self._streamed_bytes.get(result.contender)
-            speed = result.decode_tokens_per_second
-            if result.concurrency == 1 and streamed and speed and report.read_bytes_per_second:
-                result.bandwidth_share = streamed * speed / (result.tokens_per_step or 1) / report.read_bytes_per_second
+            report.model_copies = self._num_model_copies
+        if report.read_bytes_per_second:
+            for result in report.results:
+                result.bandwidth_share = self._bandwidth_share(result, report.read_bytes_per_second)
+
+    def _bandwidth_share(self, result: Summary, read_bytes_per_second: float) -> float | None:
+        """Returns the fraction of the read bandwidth at which a lone request streamed the target's weights."""
+        bytes_per_step = self._streamed_bytes.get(result.contender)
+        if result.concurrency != 1 or not bytes_per_step or not result.decode_tokens_per_second:
+            return None
+        steps_per_second = result.decode_tokens_per_second / (result.tokens_per_step or 1)
+        return bytes_per_step * steps_per_second / read_bytes_per_second

@@ -1,4 +1,4 @@
-"""The entry point: registers the commands, and turns expected failures into one plain message."""
+"""The entry point of `spec-exec`: registers the commands, and turns expected failures into one plain message."""
 
 import logging
 import sys
@@ -13,12 +13,13 @@ from spec_exec.cli.inspect import inspect
 from spec_exec.cli.serve import serve
 from spec_exec.errors import SpecExecError
 
-_REMEMBERED_NOTICES = 1000
+_MAX_REMEMBERED_WARNINGS = 1000  # so that a server's memory stays bounded
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    # TensorRT-LLM spells flags with underscores, so both spellings are accepted.
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
 app.command(no_args_is_help=True)(generate)
@@ -40,8 +41,11 @@ def _root(
     """Speculative decoding: same tokens, sooner."""
 
 
-class _Once(logging.Filter):
-    """A command may load a model more than once, and many requests may earn the same notice."""
+class _DropRepeatedWarnings(logging.Filter):
+    """A log filter that lets each distinct warning through once.
+
+    A command may load a model more than once, and many requests may earn the same warning.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,17 +54,21 @@ class _Once(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno != logging.WARNING:
             return True
-        is_new = record.getMessage() not in self._seen
-        if len(self._seen) < _REMEMBERED_NOTICES:
-            self._seen.add(record.getMessage())
-        return is_new
+        message = record.getMessage()
+        if message in self._seen:
+            return False
+        if len(self._seen) < _MAX_REMEMBERED_WARNINGS:
+            self._seen.add(message)
+        return True
 
 
 def main() -> None:
-    notices = logging.StreamHandler()
-    notices.addFilter(_Once())
-    notices.setFormatter(logging.Formatter("note: %(message)s"))
-    logging.getLogger("spec_exec").addHandler(notices)
+    """Runs the command line. Log messages go to standard error as notes."""
+    handler = logging.StreamHandler()
+    handler.addFilter(_DropRepeatedWarnings())
+    handler.setFormatter(logging.Formatter("note: %(message)s"))
+    logger = logging.getLogger("spec_exec")
+    logger.addHandler(handler)
     try:
         app(prog_name="spec-exec")
     except SpecExecError as error:
@@ -68,7 +76,7 @@ def main() -> None:
     except MemoryError:
         sys.exit("error: Out of memory. Free some, lower kv_cache_config.max_tokens, or use a smaller model.")
     finally:
-        logging.getLogger("spec_exec").removeHandler(notices)
+        logger.removeHandler(handler)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Sorts the flags of `serve` into the server's options and the model's. `--set` outranks flags, and flags the file."""
+"""Sorts the flags of `spec-exec serve` into the server's options and the model's.
+
+Among the model's options, `--set` outranks the other flags, and those outrank the YAML file.
+"""
 
 import logging
 import os
@@ -16,79 +19,137 @@ from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-LOG_LEVELS = {
-    **dict.fromkeys(("trace", "debug", "verbose"), "debug"),
-    **{name: name for name in ("info", "warning", "error")},
+# TensorRT-LLM's log levels, and the nearest of Python's.
+_LOG_LEVELS = {
+    "trace": "debug",
+    "debug": "debug",
+    "verbose": "debug",
+    "info": "info",
+    "warning": "warning",
+    "error": "error",
     "internal_error": "critical",
 }
-_REFUSED = (
-    *("otlp_traces_endpoint", "server_role", "metadata_server_config_file", "disagg_cluster_uri"),
-    *("grpc", "middleware", "media_io_kwargs"),
+# These flags of trtllm-serve ask for more than one plain HTTP server for text.
+_REFUSED_FLAGS = (
+    "otlp_traces_endpoint",
+    "server_role",
+    "metadata_server_config_file",
+    "disagg_cluster_uri",
+    "grpc",
+    "middleware",
+    "media_io_kwargs",
 )
 
 
+def parse_log_level(name: str) -> str:
+    """Returns Python's name, in lower case, for the level that `--log_level` names."""
+    level = _LOG_LEVELS.get(name.lower())
+    if level is None:
+        raise ConfigError(f"--log_level: should be one of {', '.join(_LOG_LEVELS)}, but is {name}")
+    return level
+
+
 def split_options(flags: dict[str, Any]) -> tuple[ServerArgs, dict[str, Any]]:
-    typed = {key: value for key, value in flags.items() if value not in (None, ())}
-    if refused := [f"--{name}" for name in _REFUSED if name in typed]:
+    """Returns the server's options and the model's, from the values of all flags by name."""
+    # A flag that was left out is None, or an empty tuple if it is repeatable.
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+
+    refused = [f"--{name}" for name in _REFUSED_FLAGS if name in given]
+    if refused:
         raise ConfigError(f"{', '.join(refused)}: not supported; this is one plain HTTP server for text. Remove it.")
-    if typed.pop("telemetry", False):
+    wants_telemetry = given.pop("telemetry", False)
+    if wants_telemetry:
         logger.warning("--telemetry has no effect: nothing is ever reported.")
 
-    server = {key: typed.pop(key) for key in ServerArgs.model_fields if key in typed}
-    server.setdefault("api_key", os.environ.get("SPEC_EXEC_API_KEY"))
-    server["logits_processors"] = dict(map(_processor, typed.pop("logits_processor", ())))
-    if "chat_template" in server:
-        server["chat_template"] = _template(server["chat_template"])
-    return ServerArgs(**server), _model_options(typed)
+    server_flags = {}
+    model_flags = {}
+    for name, value in given.items():
+        if name in ServerArgs.model_fields or name == "logits_processor":
+            server_flags[name] = value
+        else:
+            model_flags[name] = value
+    return _server_args(**server_flags), _model_options(**model_flags)
 
 
-def _model_options(typed: dict[str, Any]) -> dict[str, Any]:
-    assignments = typed.pop("assignments", ())
-    config = typed.pop("config", None)
-    cache = {
-        "free_gpu_memory_fraction": typed.pop("free_gpu_memory_fraction", None),
-        "dtype": typed.pop("kv_cache_dtype", None),
-    }
-    if "speculative_config" in typed:
-        typed["speculative_config"] = from_vllm(json_object("--speculative-config", typed["speculative_config"]))
-    options = llm_options(config and Path(config), typed.pop("draft", None), typed.pop("max_draft_len", None), **typed)
-    if any(value is not None for value in cache.values()):
-        from_file = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
-        if (older := options.pop("kv_cache_free_gpu_memory_fraction", None)) is not None:
-            from_file.setdefault("free_gpu_memory_fraction", older)
-        options["kv_cache_config"] = override(from_file, cache)
+def _server_args(*, logits_processor: tuple[str, ...] = (), **fields: Any) -> ServerArgs:
+    """Returns the server's options. Each flag in `fields` sets the option of its name."""
+    fields.setdefault("api_key", os.environ.get("SPEC_EXEC_API_KEY"))
+    fields["logits_processors"] = dict(_import_processor(flag_value) for flag_value in logits_processor)
+    if "chat_template" in fields:
+        fields["chat_template"] = _read_template(fields["chat_template"])
+    return ServerArgs(**fields)
+
+
+def _model_options(
+    *,
+    config: str | None = None,
+    draft: str | None = None,
+    max_draft_len: int | None = None,
+    free_gpu_memory_fraction: float | None = None,
+    kv_cache_dtype: str | None = None,
+    assignments: tuple[str, ...] = (),
+    **flags: Any,
+) -> dict[str, Any]:
+    """Returns the model's options. Each of the remaining `flags` sets the top-level option of its name."""
+    if "speculative_config" in flags:
+        vllm_config = json_object("--speculative-config", flags["speculative_config"])
+        flags["speculative_config"] = from_vllm(vllm_config)
+    config_path = Path(config) if config else None
+    options = llm_options(config_path, draft, max_draft_len, **flags)
+
+    if free_gpu_memory_fraction is not None or kv_cache_dtype is not None:
+        _override_kv_cache(options, {"free_gpu_memory_fraction": free_gpu_memory_fraction, "dtype": kv_cache_dtype})
     for assignment in assignments:
-        _assign(options, assignment)
+        _apply_assignment(options, assignment)
     return options
 
 
-def _assign(options: dict[str, Any], assignment: str) -> None:
-    path, equals, text = assignment.partition("=")
-    *parents, key = path.split(".")
-    if not (equals and key and all(parents)):
+def _override_kv_cache(options: dict[str, Any], cache_flags: dict[str, Any]) -> None:
+    """Lays flags over the `kv_cache_config` in `options`."""
+    from_file = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
+    # Older files give the fraction at the top level, and the flag has to override that too.
+    top_level_fraction = options.pop("kv_cache_free_gpu_memory_fraction", None)
+    if top_level_fraction is not None:
+        from_file.setdefault("free_gpu_memory_fraction", top_level_fraction)
+    options["kv_cache_config"] = override(from_file, cache_flags)
+
+
+def _apply_assignment(options: dict[str, Any], assignment: str) -> None:
+    """Applies one `--set PATH=YAML_VALUE` to `options`, and creates the sections on its path."""
+    path, equals_sign, text = assignment.partition("=")
+    *section_names, key = path.split(".")
+    if not (equals_sign and key and all(section_names)):
         raise ConfigError(f"--set takes PATH=YAML_VALUE, such as kv_cache_config.max_tokens=4096, not {assignment}")
-    for parent in parents:
-        options[parent] = as_mapping(options.get(parent) or {}, parent)
-        options = options[parent]
+
+    section = options
+    for name in section_names:
+        section[name] = as_mapping(section.get(name) or {}, name)
+        section = section[name]
     try:
-        options[key] = yaml.safe_load(text)
+        section[key] = yaml.safe_load(text)
     except yaml.YAMLError:
         raise ConfigError(f"--set {path}: {text} is not valid YAML. Quote it.") from None
 
 
-def _template(given: str) -> str:
-    if "{{" in given or "{%" in given:
-        return given
+def _read_template(flag_value: str) -> str:
+    """Returns the Jinja template that `--chat_template` either is, or names the file of."""
+    if "{{" in flag_value or "{%" in flag_value:
+        return flag_value
     try:
-        return Path(given).expanduser().read_text("utf-8-sig")
+        return Path(flag_value).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(f"--chat_template is neither a Jinja template nor a file that can be read: {error}") from None
 
 
-def _processor(given: str) -> tuple[str, Any]:
-    name, _, location = given.partition("=")
+def _import_processor(flag_value: str) -> tuple[str, Any]:
+    """Returns the name and the logits processor for a `NAME=module:callable`. A class is instantiated."""
+    name, _, location = flag_value.partition("=")
     try:
-        found = pkgutil.resolve_name(location)
-        return name, found() if isinstance(found, type) else found
-    except Exception as error:  # importing runs the operator's own code
-        raise ConfigError(f"--logits_processor takes NAME=module:callable, and {given} failed: {error!r}") from None
+        processor = pkgutil.resolve_name(location)
+        if isinstance(processor, type):
+            processor = processor()
+    except Exception as error:  # importing runs the operator's own code, which may raise anything
+        raise ConfigError(
+            f"--logits_processor takes NAME=module:callable, and {flag_value} failed: {error!r}"
+        ) from None
+    return name, processor

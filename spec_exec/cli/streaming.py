@@ -1,4 +1,4 @@
-"""Runs one streamed request, showing and timing it."""
+"""Follows one streamed request for `spec-exec generate`: prints its text as it arrives, and times it."""
 
 import sys
 import time
@@ -13,42 +13,58 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TimedRun:
+    """A finished request's output, and how long it took."""
+
     output: "CompletionOutput"
     seconds_to_first_token: float
-    decode_seconds: float  # after the first token
+    decode_seconds: float  # from the first token to the last
 
     @property
     def decode_tokens(self) -> int:
+        """The number of tokens after the first, which comes from the prefill."""
         return self.output.length - 1
 
     @property
     def tokens_per_second(self) -> float:
+        """The speed after the first token, or 0 if there was no other."""
         return self.decode_tokens / self.decode_seconds if self.decode_tokens else 0.0
 
 
 def follow(request: "RequestOutput", *, show: bool, colour: bool = False) -> TimedRun:
+    """Waits for a streamed request to finish, and times it.
+
+    With `show`, its text goes to standard output as it arrives. With `colour` too, accepted drafts are green.
+    """
     started = time.perf_counter()
-    arrivals = []
-    output = request.outputs[0]
-    num_spans = 0
+    arrival_times = []
+    output = request.outputs[0]  # each iteration of `request` updates this in place
+    num_spans_shown = 0
     try:
         for _ in request:
-            arrivals.append(time.perf_counter())
+            arrival_times.append(time.perf_counter())
             if show:
-                spans = output.draft_spans[num_spans:] if colour else []
-                sys.stdout.write(_highlight(output.text, len(output.text) - len(output.text_diff), spans))
+                new_text_start = len(output.text) - len(output.text_diff)
+                new_spans = output.draft_spans[num_spans_shown:] if colour else []
+                sys.stdout.write(_highlight(output.text, new_text_start, new_spans))
                 sys.stdout.flush()
-                num_spans = len(output.draft_spans)
+                num_spans_shown = len(output.draft_spans)
     finally:
         if show:
-            print(flush=True)
-    return TimedRun(output, arrivals[0] - started, arrivals[-1] - arrivals[0])
+            print(flush=True)  # ends the line, even after Ctrl-C
+    return TimedRun(
+        output,
+        seconds_to_first_token=arrival_times[0] - started,
+        decode_seconds=arrival_times[-1] - arrival_times[0],
+    )
 
 
 def _highlight(text: str, start: int, spans: list[tuple[int, int]]) -> str:
-    """`text[start:]`, with the spans in green."""
-    pieces: list[str] = []
+    """Returns `text[start:]`, with the characters of each (start, end) span in green."""
+    pieces = []
+    position = start
     for span_start, span_end in spans:
-        pieces += text[start:span_start], typer.style(text[span_start:span_end], fg="green")
-        start = span_end
-    return "".join([*pieces, text[start:]])
+        pieces.append(text[position:span_start])
+        pieces.append(typer.style(text[span_start:span_end], fg="green"))
+        position = span_end
+    pieces.append(text[position:])
+    return "".join(pieces)
