@@ -22,54 +22,112 @@ from gpu_speed import measure
 from random_weights import QWEN3_8B, TOY
 
 ROOT = Path(__file__).parents[1]
-_TEST_SECONDS = 360  # which leaves time for the benchmark
+FORMAT_VERSION = 1
+_TEST_SECONDS = 360  # the tests' time limit, which leaves time for the benchmark
+_INTERRUPT_SECONDS = 15  # for pytest to write its results, once it is interrupted
+_MAX_TEST_WORKERS = 8
+
+
+class ReportFile:
+    """The JSON report, a stored format. It is saved after each part, so that a run cut short leaves what it had."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.contents: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        self._started = time.perf_counter()
+
+    def add(self, **parts: Any) -> None:
+        """Adds entries, brings the elapsed `seconds` up to date, and saves the file."""
+        self.contents.update(parts, seconds=time.perf_counter() - self._started)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(self.contents, indent=2) + "\n")
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("spec_exec", "torch", "triton", "transformers"):
+        versions[package] = metadata.version(package)
+    return versions
 
 
 def run_tests(device: str, selection: str) -> dict[str, Any]:
-    workers = ["-n", str(min(8, os.cpu_count() or 1))] if util.find_spec("xdist") else []
+    """Runs the tests in tests/gpu that match `selection`, and returns the report's `tests` entry."""
     with tempfile.TemporaryDirectory() as scratch:
-        results = Path(scratch, "results.xml")
-        options = ["-q", "--tb=short", "-m", "not slow", "-k", selection, f"--junitxml={results}", *workers]
-        tests = subprocess.Popen(
-            [sys.executable, "-P", "-m", "pytest", *options, "tests/gpu"],  # -P: the installed package
-            cwd=ROOT,
-            env=os.environ | {"SPEC_EXEC_TEST_DEVICE": device},
-        )
-        timed_out = _wait_or_stop(tests)
-        cases = ElementTree.parse(results).findall(".//testcase[@name]") if results.exists() else []
-    failed = [case.attrib["name"] for case in cases if any(child.tag in ("failure", "error") for child in case)]
-    skipped = sum(case.find("skipped") is not None for case in cases)
-    counts = {"passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
-    return {"exit_code": tests.returncode, "timed_out": timed_out, **counts}
+        junit_file = Path(scratch, "results.xml")
+        # -P keeps the checkout off the import path, so that the installed package is tested.
+        command = [sys.executable, "-P", "-m", "pytest", "-q", "--tb=short", "-m", "not slow", "-k", selection]
+        command.append(f"--junitxml={junit_file}")
+        if util.find_spec("xdist"):
+            num_workers = min(_MAX_TEST_WORKERS, os.cpu_count() or 1)
+            command += ["-n", str(num_workers)]
+        command.append("tests/gpu")
+
+        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"SPEC_EXEC_TEST_DEVICE": device})
+        timed_out = False
+        try:
+            process.wait(_TEST_SECONDS)
+        except subprocess.TimeoutExpired:
+            timed_out = True
+            _stop(process)
+        return {"exit_code": process.returncode, "timed_out": timed_out, **_read_outcomes(junit_file)}
 
 
-def _wait_or_stop(tests: "subprocess.Popen[bytes]") -> bool:
-    """Whether they ran out of time. When it is interrupted, pytest still writes what it has."""
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """Stops pytest and its workers. It is interrupted before it is killed, so that it still writes what it has."""
+    parent = psutil.Process(process.pid)
+    family = [parent, *parent.children(recursive=True)]
+    process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):
-        tests.wait(_TEST_SECONDS)
-        return False
-    processes = [psutil.Process(tests.pid), *psutil.Process(tests.pid).children(recursive=True)]
-    tests.send_signal(signal.SIGINT)
-    with suppress(subprocess.TimeoutExpired):
-        tests.wait(15)
-    for process in processes:
+        process.wait(_INTERRUPT_SECONDS)
+    for member in family:
         with suppress(psutil.NoSuchProcess):
-            process.kill()
-    tests.wait()
-    return True
+            member.kill()
+    process.wait()
 
 
-def goals(speed: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """For one request on an H100."""
-    alone = speed["batches"][0]
-    share = speed["bandwidth_share"]
-    cost = alone["round_cost"]
-    idle = max(alone[side]["idle_share"] for side in ("plain", "dspark"))
+def _read_outcomes(junit_file: Path) -> dict[str, Any]:
+    """Returns how many tests passed, how many were skipped, and the names of those that failed."""
+    cases = ElementTree.parse(junit_file).findall(".//testcase[@name]") if junit_file.exists() else []
+    failed = []
+    num_skipped = 0
+    for case in cases:
+        outcomes = {child.tag for child in case}
+        if "failure" in outcomes or "error" in outcomes:
+            failed.append(case.attrib["name"])
+        if "skipped" in outcomes:
+            num_skipped += 1
+    return {"passed": len(cases) - len(failed) - num_skipped, "skipped": num_skipped, "failed": failed}
+
+
+def run_benchmark(device: str, is_rehearsal: bool) -> dict[str, Any]:
+    """Returns the report's `speed` entry."""
+    if is_rehearsal:
+        return measure(TOY, device, context=16, num_steps=8, turns=1, batches=[1, 2])
+    return measure(QWEN3_8B, device, context=512, num_steps=64, turns=3, batches=[1, 8, 32])
+
+
+def check_goals(speed: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the report's `goals` entry, which holds the speeds against the goals for one request on an H100."""
+    one_request = speed["batches"][0]
+    bandwidth_share = speed["bandwidth_share"]
+    round_cost = one_request["round_cost"]
+    idle_share = max(one_request["plain"]["idle_share"], one_request["dspark"]["idle_share"])
     return {
-        "bandwidth_share": {"value": share, "goal": "at least 0.7", "met": share >= 0.7},
-        "round_cost": {"value": cost, "goal": "at most 1.35", "met": cost <= 1.35},
-        "idle_share": {"value": idle, "goal": "under 0.05", "met": idle < 0.05},
+        "bandwidth_share": {"value": bandwidth_share, "goal": "at least 0.7", "met": bandwidth_share >= 0.7},
+        "round_cost": {"value": round_cost, "goal": "at most 1.35", "met": round_cost <= 1.35},
+        "idle_share": {"value": idle_share, "goal": "under 0.05", "met": idle_share < 0.05},
     }
+
+
+def print_goals(goals: dict[str, dict[str, Any]], is_rehearsal: bool) -> None:
+    for name, goal in goals.items():
+        if is_rehearsal:
+            verdict = "a rehearsal"
+        elif goal["met"]:
+            verdict = "met"
+        else:
+            verdict = "MISSED"
+        print(f"{name:<16}{goal['value']:.3f}  ({goal['goal']}: {verdict})")
 
 
 def main() -> None:
@@ -78,42 +136,31 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with a toy model; its speeds mean nothing")
     parser.add_argument("-k", default="", help="selects tests, as in pytest")
     args = parser.parse_args()
-    started = time.perf_counter()
+
+    report = ReportFile(args.report)
     if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("torch finds no GPU. To rehearse on the CPU: make gpu-check REHEARSE=1")
     device = "cpu" if args.rehearse else "cuda"
-    versions = {"python": platform.python_version()}
-    report: dict[str, Any] = {
-        "format_version": 1,
-        "rehearsal": args.rehearse,
-        "device": "cpu" if args.rehearse else torch.cuda.get_device_name(),
-        "versions": versions
-        | {name: metadata.version(name) for name in ("spec_exec", "torch", "triton", "transformers")},
-    }
+    device_name = "cpu" if args.rehearse else torch.cuda.get_device_name()
+    report.add(rehearsal=args.rehearse, device=device_name, versions=library_versions())
 
-    def save(**further: Any) -> None:
-        """After each part, so that a run that is cut short leaves what it had."""
-        report.update(further, seconds=time.perf_counter() - started)
-        args.report.parent.mkdir(parents=True, exist_ok=True)
-        args.report.write_text(json.dumps(report, indent=2) + "\n")
+    tests = run_tests(device, args.k)
+    report.add(tests=tests)
 
-    save()
-    save(tests=run_tests(device, args.k))
     try:
-        if args.rehearse:
-            save(speed=measure(TOY, device, context=16, num_steps=8, turns=1, batches=[1, 2]))
-        else:
-            save(speed=measure(QWEN3_8B, device, context=512, num_steps=64, turns=3, batches=[1, 8, 32]))
-        save(goals=goals(report["speed"]))
+        speed = run_benchmark(device, args.rehearse)
+        report.add(speed=speed)
+        report.add(goals=check_goals(speed))
     except Exception:
         traceback.print_exc()
-        save(error=traceback.format_exc())
-    for name, goal in report.get("goals", {}).items():
-        verdict = "a rehearsal" if args.rehearse else "met" if goal["met"] else "MISSED"
-        print(f"{name:<16}{goal['value']:.3f}  ({goal['goal']}: {verdict})")
-    has_passed = report["tests"]["exit_code"] == 0 and "error" not in report
-    print(f"{'Passed' if has_passed else 'FAILED'} in {report['seconds']:.0f} s. The report is {args.report}.")
-    sys.exit(not has_passed)
+        report.add(error=traceback.format_exc())
+
+    # A missed goal is shown, but only a failed test or an error fails the check.
+    print_goals(report.contents.get("goals", {}), args.rehearse)
+    has_passed = tests["exit_code"] == 0 and "error" not in report.contents
+    outcome = "Passed" if has_passed else "FAILED"
+    print(f"{outcome} in {report.contents['seconds']:.0f} s. The report is {report.path}.")
+    sys.exit(0 if has_passed else 1)
 
 
 if __name__ == "__main__":

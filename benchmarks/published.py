@@ -1,4 +1,4 @@
-"""The accept length of a published DSpark drafter, beside the one in table 1 of the DSpark paper.
+"""Measures the accept length of a published DSpark drafter, beside the one in table 1 of the DSpark paper.
 
     python benchmarks/published.py [--prompts question.jsonl]
 
@@ -15,7 +15,7 @@ from spec_exec import LLM, SamplingParams, SpecExecError
 
 MODEL = "Qwen/Qwen3-4B"
 DRAFT = "deepseek-ai/dspark_qwen3_4b_block7"
-PAPER = {"maths": 6.11, "code": 5.38, "chat": 3.64}
+PAPER_ACCEPT_LENGTHS = {"maths": 6.11, "code": 5.38, "chat": 3.64}
 PROMPTS = {
     "maths": [
         "A baker makes 14 trays of 12 rolls, sells three quarters of them and gives away 9. How many are left?",
@@ -36,16 +36,33 @@ PROMPTS = {
         "Compare solar and nuclear power for a small island nation.",
     ],
 }
-MT_BENCH = ("mt_bench", "writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+# The categories of Spec-Bench that stand for each kind: GSM8K's for maths, and MT-Bench's for chat.
+SPEC_BENCH_CATEGORIES = {
+    "maths": ("math_reasoning",),
+    "chat": ("mt_bench", "writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"),
+}
 
 
 def read_spec_bench(path: Path, count: int) -> dict[str, list[str]]:
+    """Returns up to `count` prompts of each kind that the file has, evenly spaced through it."""
     questions = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
     prompts = {}
-    for kind, categories in {"maths": ("math_reasoning",), "chat": MT_BENCH}.items():
-        if found := [question["turns"][0] for question in questions if question["category"] in categories]:
-            prompts[kind] = found[:: max(1, len(found) // count)][:count]
+    for kind, categories in SPEC_BENCH_CATEGORIES.items():
+        first_turns = [question["turns"][0] for question in questions if question["category"] in categories]
+        if first_turns:
+            stride = max(1, len(first_turns) // count)
+            prompts[kind] = first_turns[::stride][:count]
     return prompts
+
+
+def measure(llm: LLM, texts: list[str], params: SamplingParams) -> tuple[int, float]:
+    """Answers the prompts, and returns the number of rounds that it took and their accept length."""
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    outputs = llm.chat(chats, params, use_tqdm=False, chat_template_kwargs={"enable_thinking": False})
+    all_stats = [output.outputs[0].speculative_decoding for output in outputs]
+    num_rounds = sum(stats.num_spec_steps for stats in all_stats)
+    num_accepted = sum(stats.total_accepted_draft_tokens for stats in all_stats)
+    return num_rounds, 1 + num_accepted / num_rounds
 
 
 def main() -> None:
@@ -61,14 +78,11 @@ def main() -> None:
     speculation = {"speculative_model": args.draft, "use_rejection_sampling": True, "adaptive": False}
     params = SamplingParams(max_tokens=args.max_tokens, temperature=1.0, seed=0)
     with LLM(args.model, speculative_config=speculation) as llm:
-        print(f"{args.model} drafted by {args.draft}\nprompts  rounds  accept length  the paper's, for {DRAFT}")
+        print(f"{args.model} drafted by {args.draft}")
+        print(f"prompts  rounds  accept length  the paper's, for {DRAFT}")
         for kind, texts in prompts.items():
-            chats = [[{"role": "user", "content": text}] for text in texts]
-            outputs = llm.chat(chats, params, use_tqdm=False, chat_template_kwargs={"enable_thinking": False})
-            stats = [output.outputs[0].speculative_decoding for output in outputs]
-            rounds = sum(item.num_spec_steps for item in stats)
-            accepted = sum(item.total_accepted_draft_tokens for item in stats)
-            print(f"{kind:<9}{rounds:<8}{1 + accepted / rounds:<15.2f}{PAPER[kind]:.2f}")
+            num_rounds, accept_length = measure(llm, texts, params)
+            print(f"{kind:<9}{num_rounds:<8}{accept_length:<15.2f}{PAPER_ACCEPT_LENGTHS[kind]:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""What one DSpark round costs, in plain steps, on random weights of Qwen3-4B's size and its block-7 drafter's.
+"""Measures the cost of a DSpark round, in plain steps, on random weights shaped like Qwen3-4B and its block-7 drafter.
 
     python benchmarks/round_cost.py
 
 A round verifies 8 rows and drafts again. Random drafts are never accepted, so this is a cost and not a speed-up.
-It holds the target twice, so that the two kinds of step can take turns.
+The script holds the target twice, so that the two kinds of step can take turns.
 """
 
 import argparse
@@ -14,16 +14,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from random_weights import QWEN3_4B, write_pair
+from random_weights import QWEN3_4B, ROWS_PER_ROUND, write_pair
 
 from spec_exec import LLM, SamplingParams
 
 
-def time_steps(llm: LLM, prompt: list[int], rows: int) -> list[float]:
-    """Milliseconds of each decoding step of that many rows. The last of them would draft less, and is left out."""
-    llm.generate(prompt, SamplingParams(max_tokens=12 + rows))
-    batches = ((step["iterLatencyMS"], step["inflightBatchingStats"]) for step in llm.get_stats())
-    return [ms for ms, batch in batches if batch["numGenRequests"] and batch["numScheduledTokens"] == rows][:-1]
+def mean_step_ms(llm: LLM, prompt: list[int], num_rows: int) -> float:
+    """Answers the prompt, and returns the mean time of its decoding steps of `num_rows` rows."""
+    llm.generate(prompt, SamplingParams(max_tokens=12 + num_rows))
+    milliseconds: list[float] = []
+    for step in llm.get_stats():
+        batch = step["inflightBatchingStats"]
+        if batch["numGenRequests"] > 0 and batch["numScheduledTokens"] == num_rows:
+            milliseconds.append(step["iterLatencyMS"])
+    return statistics.mean(milliseconds[:-1])  # the last of them drafts less, so it is left out
 
 
 def main() -> None:
@@ -45,16 +49,17 @@ def main() -> None:
         speculative = LLM(target, speculative_config={"speculative_model": drafter, "adaptive": False}, **options)
         plain = LLM(target, **options)
 
-    prompt = torch.randint(QWEN3_4B.vocab, (args.context,)).tolist()
-    steps = []
-    rounds = []
+    prompt = torch.randint(QWEN3_4B.vocab_size, (args.context,)).tolist()
+    step_ms = []
+    round_ms = []
     for _ in range(args.turns):
-        steps.append(statistics.mean(time_steps(plain, prompt, rows=1)))
-        rounds.append(statistics.mean(time_steps(speculative, prompt, rows=8)))
-        print(f"plain step {steps[-1]:.0f} ms, round {rounds[-1]:.0f} ms")
+        step_ms.append(mean_step_ms(plain, prompt, num_rows=1))
+        round_ms.append(mean_step_ms(speculative, prompt, num_rows=ROWS_PER_ROUND))
+        print(f"plain step {step_ms[-1]:.0f} ms, round {round_ms[-1]:.0f} ms")
+
     print(f"kernels  {plain.kernels_name}, {plain.args.num_threads} threads, {args.context} tokens of context")
-    print(f"mean     plain step {statistics.mean(steps):.0f} ms, round {statistics.mean(rounds):.0f} ms")
-    print(f"cost     {sum(rounds) / sum(steps):.2f} plain steps a round")
+    print(f"mean     plain step {statistics.mean(step_ms):.0f} ms, round {statistics.mean(round_ms):.0f} ms")
+    print(f"cost     {sum(round_ms) / sum(step_ms):.2f} plain steps a round")
 
 
 if __name__ == "__main__":

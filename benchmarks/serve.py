@@ -1,8 +1,9 @@
-"""What streaming over HTTP costs, and what a `prediction` gains. The client is the official one, on the same machine.
+"""Measures what streaming over HTTP costs, and what a `prediction` gains.
 
     python benchmarks/serve.py [--only overhead|prediction]
 
-Speeds are total tokens over total time after the first token. The two sides of each comparison take turns.
+The client is OpenAI's own, on the same machine. Speeds are total tokens over total time after the first token. The two
+sides of each comparison take turns.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from spec_exec import LLM, SamplingParams
 
 MODELS = "HuggingFaceTB/SmolLM2"
 QUESTIONS = ("Explain binary search.", "Why is the sky blue?", "Write a story about a lighthouse.", "Describe Paris.")
+# The model is asked for a small edit to this file, which makes the file a good prediction of its answer.
 FILE = """import csv
 from dataclasses import dataclass
 
@@ -63,105 +65,147 @@ def print_report(path):
 if __name__ == "__main__":
     print_report("inventory.csv")
 """
-EDIT = (
+EDIT_PROMPT = (
     f"```python\n{FILE}```\n\nChange the default threshold from 5 to 10. Reply with the whole file, and nothing else."
 )
 
 
+class Chunk(NamedTuple):
+    """One piece of a streamed answer."""
+
+    text: str
+    tokens_so_far: int
+
+
 class Run(NamedTuple):
+    """One answer, and how long it took."""
+
     text: str
     tokens: int
-    first_seconds: float
-    later_seconds: float
+    seconds_to_first_token: float
+    decode_seconds: float  # from the first token to the last
 
 
-def timed(started: float, chunks: Iterable[tuple[str, int]]) -> Run:
-    """Each chunk is some text, and the number of tokens so far."""
-    texts, counts, times = zip(*((*chunk, time.perf_counter()) for chunk in chunks if chunk[1]), strict=True)
-    return Run("".join(texts), counts[-1], times[0] - started, times[-1] - times[0])
+def time_stream(started: float, chunks: Iterable[Chunk]) -> Run:
+    """Reads a stream to its end, and times it from `started`. Chunks before the first token are ignored."""
+    received = []
+    arrival_times = []
+    for chunk in chunks:
+        if chunk.tokens_so_far > 0:
+            arrival_times.append(time.perf_counter())
+            received.append(chunk)
+    return Run(
+        text="".join(chunk.text for chunk in received),
+        tokens=received[-1].tokens_so_far,
+        seconds_to_first_token=arrival_times[0] - started,
+        decode_seconds=arrival_times[-1] - arrival_times[0],
+    )
 
 
-def speed(runs: list[Run]) -> float:
-    return sum(run.tokens - 1 for run in runs) / sum(run.later_seconds for run in runs)
+def decode_speed(runs: list[Run]) -> float:
+    """Returns the tokens per second after each run's first token."""
+    return sum(run.tokens - 1 for run in runs) / sum(run.decode_seconds for run in runs)
+
+
+def total_seconds(runs: list[Run]) -> float:
+    return sum(run.seconds_to_first_token + run.decode_seconds for run in runs)
 
 
 @contextmanager
 def serve(model: str) -> Iterator[openai.OpenAI]:
+    """Runs `spec-exec serve` in another process, without a prefix cache, and yields a client for it."""
     with tempfile.TemporaryDirectory() as scratch:
-        address = Path(scratch, "address")
+        address_file = Path(scratch, "address")
         flags = [
             "--port=0",
-            f"--report_addr={address}",
+            f"--report_addr={address_file}",
             "--log_level=warning",
             "--set=kv_cache_config.enable_block_reuse=false",
         ]
         with subprocess.Popen([sys.executable, "-m", "spec_exec.cli.main", "serve", model, *flags]) as process:
             try:
-                while not address.exists():
+                while not address_file.exists():
                     if process.poll() is not None:
                         sys.exit("The server did not start.")
                     time.sleep(0.1)
-                yield openai.OpenAI(base_url=f"http://{address.read_text()}/v1", api_key="none")
+                yield openai.OpenAI(base_url=f"http://{address_file.read_text()}/v1", api_key="none")
             finally:
                 process.terminate()
 
 
-def over_http(client: openai.OpenAI, text: str, max_tokens: int, **fields: Any) -> Run:
+def ask_in_process(llm: LLM, text: str, max_tokens: int) -> Run:
+    """Streams a greedy answer through the Python API."""
     started = time.perf_counter()
-    stream = client.chat.completions.create(
+    prompt = llm.chat_prompt([{"role": "user", "content": text}])
+    updates = llm.generate_async(prompt, SamplingParams(max_tokens=max_tokens), streaming=True)
+    chunks = (Chunk(update.outputs[0].text_diff, update.outputs[0].length) for update in updates)
+    return time_stream(started, chunks)
+
+
+def ask_over_http(client: openai.OpenAI, text: str, max_tokens: int, **extra_body: Any) -> Run:
+    """Streams a greedy answer from the server."""
+    started = time.perf_counter()
+    events = client.chat.completions.create(
         model="m",
         messages=[{"role": "user", "content": text}],
         max_tokens=max_tokens,
         temperature=0,
         stream=True,
         stream_options={"include_usage": True},
-        extra_body=fields,
+        extra_body=extra_body,
     )
-    return timed(
-        started,
-        ((c.choices[0].delta.content or "", c.usage.completion_tokens) for c in stream if c.choices and c.usage),
+    chunks = (
+        Chunk(event.choices[0].delta.content or "", event.usage.completion_tokens)
+        for event in events
+        if event.choices and event.usage
     )
+    return time_stream(started, chunks)
 
 
-def overhead() -> None:
+def measure_overhead() -> None:
+    """Races the Python API against the server, on the same model."""
     model = f"{MODELS}-360M-Instruct"
     direct = []
     served = []
     with LLM(model, kv_cache_config={"enable_block_reuse": False}) as llm, serve(model) as client:
         for text in QUESTIONS * 6:
-            started = time.perf_counter()
-            prompt = llm.chat_prompt([{"role": "user", "content": text}])
-            updates = llm.generate_async(prompt, SamplingParams(max_tokens=64), streaming=True)
-            direct.append(timed(started, ((each.outputs[0].text_diff, each.outputs[0].length) for each in updates)))
-            served.append(over_http(client, text, 64))
-        print(f"{llm.kernels_name}: Python {speed(direct):.2f} tokens/s, HTTP {speed(served):.2f}")
-    is_same = [run.text for run in direct] == [run.text for run in served]
-    print(f"HTTP costs {1 - speed(served) / speed(direct):.1%}; same text: {is_same}")
+            direct.append(ask_in_process(llm, text, max_tokens=64))
+            served.append(ask_over_http(client, text, max_tokens=64))
+        print(f"{llm.kernels_name}: Python {decode_speed(direct):.2f} tokens/s, HTTP {decode_speed(served):.2f}")
+
+    cost = 1 - decode_speed(served) / decode_speed(direct)
+    is_same_text = [run.text for run in direct] == [run.text for run in served]
+    print(f"HTTP costs {cost:.1%}; same text: {is_same_text}")
 
 
-def prediction() -> None:
+def measure_prediction() -> None:
+    """Races an edit of a file without a prediction against the same edit with the old file as its prediction."""
+    prediction = {"type": "content", "content": FILE}
     plain = []
     predicted = []
     with serve(f"{MODELS}-1.7B-Instruct") as client:
         for _ in range(2):
-            plain.append(over_http(client, EDIT, 400))
-            predicted.append(over_http(client, EDIT, 400, prediction={"type": "content", "content": FILE}))
-    whole = [sum(run.first_seconds + run.later_seconds for run in runs) for runs in (plain, predicted)]
-    print(f"{plain[0].tokens} tokens: plain {speed(plain):.2f} tokens/s, with a prediction {speed(predicted):.2f}")
-    print(f"speed-up {speed(predicted) / speed(plain):.2f}x, or {whole[0] / whole[1]:.2f}x with the prompt's time")
-    print(
-        f"same text: {len({run.text for run in plain + predicted}) == 1}; edit made: {'threshold=10' in plain[0].text}"
-    )
+            plain.append(ask_over_http(client, EDIT_PROMPT, max_tokens=400))
+            predicted.append(ask_over_http(client, EDIT_PROMPT, max_tokens=400, prediction=prediction))
+
+    plain_speed = decode_speed(plain)
+    predicted_speed = decode_speed(predicted)
+    overall_speed_up = total_seconds(plain) / total_seconds(predicted)
+    is_same_text = all(run.text == plain[0].text for run in plain + predicted)
+    is_edited = "threshold=10" in plain[0].text
+    print(f"{plain[0].tokens} tokens: plain {plain_speed:.2f} tokens/s, with a prediction {predicted_speed:.2f}")
+    print(f"speed-up {predicted_speed / plain_speed:.2f}x, or {overall_speed_up:.2f}x with the prompt's time")
+    print(f"same text: {is_same_text}; edit made: {is_edited}")
 
 
 def main() -> None:
-    parts = {"overhead": overhead, "prediction": prediction}
+    measurements = {"overhead": measure_overhead, "prediction": measure_prediction}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    for name, part in parts.items():
-        if only in (None, name):
-            part()
+    parser.add_argument("--only", choices=measurements)
+    args = parser.parse_args()
+    for name, measure in measurements.items():
+        if args.only in (None, name):
+            measure()
 
 
 if __name__ == "__main__":
