@@ -109,11 +109,12 @@ def _measure(options: dict[str, Any], inputs: ProbeInputs, changes: dict[str, An
     changed = _changed_speculation(options, changes)
     speculation = {key: value for key, value in changed.items() if key not in _UNPROBED_KEYS}
     speculation["adaptive"] = False  # every draft is verified
+    trial_options: dict[str, Any] = options | {"speculative_config": speculation}
     has_schedule = bool(dict(options["speculative_config"]).get("draft_len_schedule"))
     params = SamplingParams(max_tokens=inputs.max_tokens)
 
     histograms = []
-    with LLM(**options | {"speculative_config": speculation}) as llm:
+    with LLM(**trial_options) as llm:
         texts = inputs.prompts or _BUILT_IN_PROMPTS
         prompts = [text if inputs.raw else as_chat(llm, text, inputs.template_kwargs) for text in texts]
         # A schedule would thin out the drafts of a batch, so under one the prompts run alone.
