@@ -22,7 +22,6 @@ from gpu_speed import measure
 from random_weights import QWEN3_8B, TOY
 
 ROOT = Path(__file__).parents[1]
-FORMAT_VERSION = 1
 _TEST_SECONDS = 360  # the tests' time limit, which leaves time for the benchmark
 _INTERRUPT_SECONDS = 15  # for pytest to write its results, once it is interrupted
 _MAX_TEST_WORKERS = 8
@@ -33,11 +32,11 @@ class ReportFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.contents: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        self.contents: dict[str, Any] = {"format_version": 1}
         self._started = time.perf_counter()
 
-    def add(self, **parts: Any) -> None:
-        """Adds entries, brings the elapsed `seconds` up to date, and saves the file."""
+    def save(self, **parts: Any) -> None:
+        """Adds entries, brings the elapsed `seconds` up to date, and writes the file."""
         self.contents.update(parts, seconds=time.perf_counter() - self._started)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_text(json.dumps(self.contents, indent=2) + "\n")
@@ -142,18 +141,18 @@ def main() -> None:
         sys.exit("torch finds no GPU. To rehearse on the CPU: make gpu-check REHEARSE=1")
     device = "cpu" if args.rehearse else "cuda"
     device_name = "cpu" if args.rehearse else torch.cuda.get_device_name()
-    report.add(rehearsal=args.rehearse, device=device_name, versions=library_versions())
+    report.save(rehearsal=args.rehearse, device=device_name, versions=library_versions())
 
     tests = run_tests(device, args.k)
-    report.add(tests=tests)
+    report.save(tests=tests)
 
     try:
         speed = run_benchmark(device, args.rehearse)
-        report.add(speed=speed)
-        report.add(goals=check_goals(speed))
+        report.save(speed=speed)
+        report.save(goals=check_goals(speed))
     except Exception:
         traceback.print_exc()
-        report.add(error=traceback.format_exc())
+        report.save(error=traceback.format_exc())
 
     # A missed goal is shown, but only a failed test or an error fails the check.
     print_goals(report.contents.get("goals", {}), args.rehearse)
