@@ -1,4 +1,18 @@
-"""What the executor knows of a speculative mode."""
+"""The contract between the executor and a speculative mode. docs/writing-a-mode.md is its guide.
+
+    start-up        Mode(config, setup)            checks the options, and states its ModeNeeds
+                    mode.load_drafter(...)         returns a Drafter, which runs on the device
+                    mode.create_host_drafter()     returns a HostDrafter, which runs on token lists
+
+    in a step       target forward -> accept -> commit -> Drafter.ingest -> Drafter.propose
+    between steps   HostDrafter.observe -> HostDrafter.propose
+
+A mode supplies either kind of drafter, or both. It only guesses: the next step verifies its drafts, so a wrong one
+costs time and never changes the output.
+
+A *row* is one token's line in a flat batch. The *anchor* is a request's newest committed token, which its drafts
+follow. A *tap* is a hidden state of the target that a drafter reads.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -23,104 +37,171 @@ from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
 logger = logging.getLogger(__name__)
 
 Ingested = TypeVar("Ingested")
+"""Whatever a drafter's `ingest` hands to its `propose`, such as each request's newest hidden state."""
 
 GoOn = Callable[[Sequence[float]], bool]
-"""Takes each request's confidence in its newest draft, and says whether a deeper one is worth its time."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModeNeeds:
-    """All that the executor has to provide for a mode, known before any weight is read."""
-
-    max_draft_len: int  # drafts that one step may accept
-    max_total_draft_tokens: int  # drafts that the sampler has room for
-    tree: bool = False  # drafts come with parents
-    relaxed: RelaxedAcceptance | None = None
-    # A mode with taps ingests the target's own rows on every step. One without reads tokens, and so may lag.
-    taps: tuple[int, ...] = ()
-    kv_layers: tuple[KvShape, ...] = ()  # paged like the target's, under the same page table
-    draft_width: int = 0  # cache positions that drafting writes, counted from the anchor
-    lookahead: int = 0  # how many later tokens a position's drafter KV depends on
-    page_state: int = 0  # floats that the drafter keeps with each page
-    weight_bytes: int = 0
-
-    @property
-    def max_drafts(self) -> int:
-        """That one step verifies. A chain never fills a wider wire."""
-        return self.max_total_draft_tokens if self.tree else self.max_draft_len
-
-    @property
-    def overhang(self) -> int:
-        """Cache positions past a request's last token. With them, blocks and trees keep their width to the end."""
-        return max(self.draft_width, self.max_total_draft_tokens if self.tree else 0)
+"""A callback that takes each request's confidence in its newest draft, and says if a deeper one is worth its time."""
 
 
 @dataclass(frozen=True)
 class ModeSetup:
-    """The target, as far as it is known before its weights are fetched."""
+    """What a mode is told at start-up: the target, as far as it is known before its weights are fetched."""
 
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # the target's
     spec: TargetSpec
     tokenizer: "Tokenizer | None"
     kernels: Kernels
     max_batch_size: int
-    page_size: int
+    page_size: int  # tokens in one page of the KV cache
     route: Route | None = None  # the drafter's checkpoint, for a mode that has a `checkpoint_kind`
-    group: Group = ALONE  # the ranks that share the target. Each runs the drafter, and rank 0's drafts are used
+    # The ranks over which the target is sharded. Each runs the drafter, and rank 0's drafts are used.
+    group: Group = ALONE
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModeNeeds:
+    """Everything that the executor has to provide for a mode. It is known before any weight is read."""
+
+    # The drafts.
+    max_draft_len: int  # how many one step may accept: the length of a chain, or the depth of a tree
+    max_total_draft_tokens: int  # how many the sampler has room for: at least as many as one step verifies
+    tree: bool = False  # whether they come with `Drafts.parents`
+    relaxed: RelaxedAcceptance | None = None  # a lossy acceptance rule; the one way for a mode to change the output
+
+    # The target layers whose inputs the drafter reads. Those states are gone after a step, so a mode with taps ingests
+    # the target's own rows on every step. One without reads only tokens, so it may fall behind and catch up later.
+    taps: tuple[int, ...] = ()
+
+    # The drafter's memory.
+    kv_layers: tuple[KvShape, ...] = ()  # its KV caches, which are paged like the target's, under the same page table
+    draft_width: int = 0  # the cache positions that drafting writes, counted from the anchor
+    lookahead: int = 0  # how many later tokens a position's drafter KV depends on
+    page_state: int = 0  # how many floats it keeps with each page
+    weight_bytes: int = 0  # the memory to set aside for its weights, on each rank
+
+    @property
+    def max_drafts(self) -> int:
+        """The most drafts that one step verifies for a request. A chain leaves any further room unused."""
+        return self.max_total_draft_tokens if self.tree else self.max_draft_len
+
+    @property
+    def overhang(self) -> int:
+        """The cache positions to reserve past a request's last token.
+
+        With them, blocks and trees keep their full width until the request ends.
+        """
+        tree_nodes = self.max_total_draft_tokens if self.tree else 0
+        return max(self.draft_width, tree_nodes)
+
+
+class Mode(ABC):
+    """A way of drafting, registered under its `decoding_type` in the `spec_exec.modes` entry-point group."""
+
+    config_class: ClassVar[type[DecodingBaseConfig]]  # its fields are the keys of `speculative_config`
+    # Set by the modes whose formats routing knows, which then find their checkpoint in `ModeSetup.route`.
+    checkpoint_kind: ClassVar[DrafterKind | None] = None
+    needs: ModeNeeds
+
+    @abstractmethod
+    def __init__(self, config: Any, setup: ModeSetup) -> None:
+        """Checks `config`, an instance of `config_class`, against the target, and sets `needs`.
+
+        It refuses what cannot work with a `ConfigError`. It reads no weights, so that `spec-exec inspect` needs none.
+        """
+
+    def load_drafter(self, target: Target, sampler: SpecSampler) -> "Drafter[Any] | None":
+        """Loads the drafter that runs on the device, if the mode has one."""
+        return None
+
+    def create_host_drafter(self) -> "HostDrafter | None":
+        """Returns the drafter that runs on the host, if the mode has one."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """Returns facts about how the checkpoint was read, which `spec-exec inspect` prints."""
+        return {}
+
+    def alternatives(self) -> list[dict[str, Any]]:
+        """Returns changes to the config, which `spec-exec inspect --probe` tries when few drafts are accepted."""
+        return []
 
 
 @dataclass(frozen=True, slots=True)
 class DraftBatch:
-    """The requests that a drafter serves in one step, after that step's tokens were committed."""
+    """A `Drafter`'s input: the requests that it serves in one step, after that step's tokens were committed."""
 
-    sequences: Sequences
-    rows: Batch  # committed rows that the drafter has not seen; the rest is padding
-    taps: tuple[Tensor, ...]  # the target's states for those rows
-    start: Tensor  # [requests] position of each one's first row
-    end: Tensor  # [requests] one past its last
-    last_rows: Tensor  # [requests] index of each one's newest row
-    anchors: Tensor  # [requests] position of the newest committed token
+    sequences: Sequences  # the requests' slots and pages; it also lays out any further rows that the drafter runs
+
+    # What to ingest.
+    rows: Batch  # the committed rows that the drafter has not seen; the other rows are padding
+    taps: tuple[Tensor, ...]  # each [rows, features]: the target's states for those rows, as `ModeNeeds.taps` asks
+    start: Tensor  # [requests] the position of each request's first row
+    end: Tensor  # [requests] one past the position of its last row
+    last_rows: Tensor  # [requests] the index in `rows` of its last row
+
+    # What to draft.
+    anchors: Tensor  # [requests] the anchor's position; the draft at depth d is for position `anchors + d`
     draft_len: int  # the deepest that any request drafts; 0 if `propose` will not be called
-    draft_lens: Tensor  # [requests] how deep each one drafts; 0 for a request that only ingests
-    caches: Sequence[KvCache]
-    page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last row is padding's
-    go_on: GoOn | None = None  # never in a step that is captured
+    draft_lens: Tensor  # [requests] how deep each request drafts; 0 for one that only ingests
+
+    # The drafter's own memory.
+    caches: Sequence[KvCache]  # one for each of `ModeNeeds.kv_layers`
+    page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last entry belongs to padding
+
+    go_on: GoOn | None = None  # asked by `stops_after`; always None in a step that is captured as a graph
 
     def stops_after(self, draw: DraftDraw) -> bool:
-        """For a drafter that `stops_early`: the one place where it may branch on data."""
-        return self.go_on is not None and draw.confidences is not None and not self.go_on(draw.confidences.tolist())
+        """Returns whether drafting should end with `draw`, because a deeper draft is not worth its time.
+
+        It is for a drafter that `stops_early`, and is the one place where a drafter may branch on data.
+        """
+        if self.go_on is None or draw.confidences is None:
+            return False
+        return not self.go_on(draw.confidences.tolist())
 
     def anchor_tokens(self) -> Tensor:
+        """Returns each request's newest committed token, as `[requests]`."""
         return self.sequences.state.read_tokens(self.sequences.slots, self.anchors)
 
     def next_tokens(self) -> Tensor:
-        """`[rows]`: the token after each row's own. A mode that reads them declares a `lookahead` of 1."""
+        """Returns the token after each row's own, as `[rows]`. A mode that reads them declares a `lookahead` of 1."""
         layout = self.rows.layout
-        return self.sequences.state.read_tokens(self.sequences.slots[layout.sequence], layout.positions + 1)
+        slots = self.sequences.slots[layout.sequence]
+        return self.sequences.state.read_tokens(slots, layout.positions + 1)
 
 
 class Drafts(NamedTuple):
+    """A `Drafter`'s output: a chain or a tree of guesses for each request, for the next step to verify."""
+
     tokens: Tensor  # [requests, drafts], in the target's vocabulary
-    lengths: Tensor  # [requests]
-    probs: Tensor | None = None  # [requests, drafts, vocab] from `draw_drafts`; None if nothing was left to chance
-    num_cached: Tensor | None = None  # [requests] leading drafts whose KV stays valid if they are accepted
-    parents: Tensor | None = None  # [requests, drafts]: 0 for the anchor, j for the j-th draft, which is an earlier one
-    confidences: Tensor | None = None  # [requests, drafts]: the chance of each, if all before it are accepted
+    lengths: Tensor  # [requests] how many of each request's `tokens` count
+    # [requests, drafts, vocab] the distributions that `draw_drafts` drew from; None if nothing was left to chance.
+    probs: Tensor | None = None
+    # [requests] how many leading drafts have drafter KV that stays valid if they are accepted; None for none.
+    num_cached: Tensor | None = None
+    # [requests, drafts] for a tree: 0 for the anchor, or j for the j-th draft, which must be an earlier one.
+    parents: Tensor | None = None
+    # [requests, drafts] the probability that each draft is accepted, given that all before it are.
+    confidences: Tensor | None = None
 
     @classmethod
     def chain(cls, batch: DraftBatch, draws: Sequence[DraftDraw]) -> "Drafts":
-        """From one draw per depth."""
-        tokens, probs, confidences = (
-            None if parts[0] is None else torch.stack(parts, dim=1) for parts in zip(*draws, strict=True)
+        """Builds each request's chain from one draw for each depth. The draws may stop short of `batch.draft_len`."""
+        return cls(
+            tokens=torch.stack([draw.tokens for draw in draws], dim=1),
+            lengths=batch.draft_lens.clamp(max=len(draws)),
+            probs=_stack_depths([draw.probs for draw in draws]),
+            confidences=_stack_depths([draw.confidences for draw in draws]),
         )
-        assert tokens is not None
-        return cls(tokens, batch.draft_lens.clamp(max=len(draws)), probs, confidences=confidences)
 
 
 class Drafter(ABC, Generic[Ingested]):
-    """Drafts on the device, inside the step: it must read no value back, and take no branch on one."""
+    """A drafter that runs on the device, inside the step, on all requests at once.
 
-    stops_early: ClassVar[bool] = False  # it asks `DraftBatch.stops_after` between its passes
+    A GPU replays the step as one graph, so a drafter must read no value back to the host, and take no branch on one.
+    """
+
+    stops_early: ClassVar[bool] = False  # whether it asks `DraftBatch.stops_after` between its passes
 
     @abstractmethod
     def ingest(self, batch: DraftBatch) -> Ingested:
@@ -132,57 +213,49 @@ class Drafter(ABC, Generic[Ingested]):
 
 
 class HostDrafter(ABC):
-    """Drafts between steps, from token lists. Its drafts replace a `Drafter`'s."""
+    """A drafter that runs on the host, between steps, on lists of tokens. Its drafts replace a `Drafter`'s."""
 
     @abstractmethod
     def observe(self, request_id: int, tokens: Sequence[int], cache_salt: str | None) -> None:
-        """Shows a request's committed tokens, prompt included, whenever they have grown."""
+        """Takes all of a request's committed tokens, prompt included. It is called whenever they have grown.
+
+        Text may be shared only between requests with the same `cache_salt`.
+        """
 
     @abstractmethod
     def propose(self, request_id: int, draft_len: int) -> list[int]:
-        """At most `draft_len` tokens; none if there is no good guess."""
+        """Returns at most `draft_len` tokens to follow the request's text, or none if there is no good guess."""
 
     def match_length(self, request_id: int) -> int:
-        """Follows `propose`: how many tokens bear its drafts out. The planner learns what each length is worth."""
+        """Returns how many tokens of the text matched, as evidence for the drafts that `propose` has just returned.
+
+        The planner learns what each length is worth.
+        """
         return 1
 
     @abstractmethod
     def finish(self, request_id: int) -> None:
-        """The request has ended, perhaps without ever being observed."""
-
-
-class Mode(ABC):
-    """A plug-in, registered under its `decoding_type` in the `spec_exec.modes` entry-point group."""
-
-    config_class: ClassVar[type[DecodingBaseConfig]]
-    checkpoint_kind: ClassVar[DrafterKind | None] = None  # for the formats that routing knows
-    needs: ModeNeeds
-
-    @abstractmethod
-    def __init__(self, config: Any, setup: ModeSetup) -> None:
-        """Checks `config`, an instance of `config_class`, against the target and sets `needs`. Reads no weights."""
-
-    def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any] | None:
-        return None
-
-    def create_host_drafter(self) -> HostDrafter | None:
-        return None
-
-    def describe(self) -> dict[str, Any]:
-        """How the checkpoint was read, for `spec-exec inspect`."""
-        return {}
-
-    def alternatives(self) -> list[dict[str, Any]]:
-        """Changes to the config that `spec-exec inspect --probe` tries when few drafts are accepted."""
-        return []
+        """Notes that a request has ended. It may never have been observed."""
 
 
 def chain_length(config: DecodingBaseConfig, default: int, wire_drafts: int | None = None) -> int:
-    """The draft length of a mode that drafts one chain."""
+    """Returns the draft length of a mode that drafts one chain: the configured one, or else `default`.
+
+    It warns of a `max_total_draft_tokens` that has no effect. `wire_drafts` is a further value to let pass, for a mode
+    that gives the sampler room for more drafts than its chain has.
+    """
     length = config.resolve_draft_len(default)
     if config.max_total_draft_tokens not in (None, length, wire_drafts):
         logger.warning(
             "speculative_config.max_total_draft_tokens (%d) has no effect: %s drafts a chain of %d.",
-            *(config.max_total_draft_tokens, config.decoding_type, length),
+            config.max_total_draft_tokens,
+            config.decoding_type,
+            length,
         )
     return length
+
+
+def _stack_depths(by_depth: Sequence[Tensor | None]) -> Tensor | None:
+    """Stacks an optional field of the draws, which all have or all lack, as `[requests, drafts, ...]`."""
+    present = [values for values in by_depth if values is not None]
+    return torch.stack(present, dim=1) if present else None
