@@ -1,4 +1,4 @@
-"""The `speculative_config` of each mode that loads a drafter. What is left unset comes from its checkpoint."""
+"""The `speculative_config` classes of the modes that load a drafter. What is left unset comes from its checkpoint."""
 
 import json
 import logging
@@ -15,28 +15,34 @@ logger = logging.getLogger(__name__)
 
 MarkovHeadType = Literal["vanilla", "gated", "rnn"]
 LayerIds = Annotated[list[int], Field(min_length=1)]
-"""Target layers whose outputs the drafter reads; -1 is the embedding."""
+"""The target layers whose outputs the drafter reads; -1 is the embedding."""
 
 
 class SAEnhancerConfig(Options):
-    """A repeat in the text of at least `threshold` tokens replaces the neural draft."""
+    """The options of SA beside a neural drafter. A repeat of at least `threshold` tokens replaces the neural draft."""
 
     threshold: PositiveInt = 4
     enable_global_pool: bool = False
 
 
 class NeuralDecodingConfig(DecodingBaseConfig):
-    speculative_model: Location | None = None
+    """The options that every mode with a drafter's checkpoint has."""
+
+    speculative_model: Location | None = None  # unset for a drafter that ships in the target's own files
     draft_quantization: Literal["auto", "none", "int8"] = "auto"
     sa_config: SAEnhancerConfig | None = None
-    use_sa_spec: bool = False  # with the next, the older spelling of `sa_config`
+    # These two are the older spelling of `sa_config`.
+    use_sa_spec: bool = False
     sa_spec_threshold: PositiveInt | None = None
 
     @property
     def enhancer(self) -> SAEnhancerConfig | None:
+        """The `sa_config`, in whichever spelling it was given."""
         if not self.use_sa_spec:
             return self.sa_config
-        return SAEnhancerConfig(**{"threshold": self.sa_spec_threshold} if self.sa_spec_threshold else {})
+        if self.sa_spec_threshold is None:
+            return SAEnhancerConfig()
+        return SAEnhancerConfig(threshold=self.sa_spec_threshold)
 
     @model_validator(mode="after")
     def _check_enhancer(self) -> Self:
@@ -48,14 +54,14 @@ class NeuralDecodingConfig(DecodingBaseConfig):
 
 
 class DraftTargetDecodingConfig(NeuralDecodingConfig):
-    """A smaller model with the same tokenizer drafts."""
+    """The options of Draft_Target, whose drafter is a smaller language model with the same tokenizer."""
 
     decoding_type: str = "Draft_Target"
     speculative_model: Location
 
 
 class PARDDecodingConfig(NeuralDecodingConfig):
-    """A small model that was trained to fill in masks drafts all positions in one pass."""
+    """The options of PARD, whose drafter is a small model that fills in masks, and so drafts a chain in one pass."""
 
     decoding_type: str = "PARD"
     speculative_model: Location
@@ -63,23 +69,24 @@ class PARDDecodingConfig(NeuralDecodingConfig):
 
 
 class DFlashDecodingConfig(NeuralDecodingConfig):
-    """A few layers read the target's states, and draft a block in one pass."""
+    """The options of DFlash, whose drafter is a few layers that read the target's states and draft a block at once."""
 
     decoding_type: str = "DFlash"
     mask_token_id: NonNegativeInt | None = None
     target_layer_ids: LayerIds | None = None
-    sample_from_anchor: bool | None = None
-    block_size: PositiveInt | None = None
-    quarot: Literal["original"] | None = None  # the target is rotated, and the drafter has not been converted
+    sample_from_anchor: bool | None = None  # whether the anchor's own row of the block yields the first draft
+    block_size: PositiveInt | None = None  # for a checkpoint that does not state it
+    # Says that the target is rotated by QuaRot and the drafter is not, so that the drafter is converted as it loads.
+    quarot: Literal["original"] | None = None
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {"attention_backend"}
 
 
 class DSparkDecodingConfig(DFlashDecodingConfig):
-    """DFlash's block, with a light head that makes each draft depend on the one before."""
+    """The options of DSpark: DFlash's block, with a light Markov head that conditions each draft on the one before."""
 
     decoding_type: str = "DSpark"
-    markov_rank: NonNegativeInt | None = None
+    markov_rank: NonNegativeInt | None = None  # 0 turns the head off
     markov_head_type: MarkovHeadType | None = None
 
     @field_validator("markov_head_type", mode="before")
@@ -89,9 +96,10 @@ class DSparkDecodingConfig(DFlashDecodingConfig):
 
 
 class TreeDecodingConfig(NeuralDecodingConfig):
-    """The base for modes that can draft a tree, `max_draft_len` deep and of `max_total_draft_tokens` nodes."""
+    """The options of the modes that can draft a tree, `max_draft_len` deep and of `max_total_draft_tokens` nodes."""
 
     use_dynamic_tree: bool = False
+    # The nodes that are expanded at each level, and the children of each.
     dynamic_tree_max_topK: Annotated[int, Field(ge=1, le=256)] | None = None
 
     @model_validator(mode="after")
@@ -101,77 +109,99 @@ class TreeDecodingConfig(NeuralDecodingConfig):
         return self
 
 
+_TreePath = Annotated[list[NonNegativeInt], Field(min_length=1)]
+"""A node of a static tree, as the child that is taken at each level from the root."""
+
+
 class Eagle3DecodingConfig(TreeDecodingConfig):
-    """One layer reads three or more of the target's states, and drafts a token a pass."""
+    """The options of Eagle3, whose drafter is one layer that reads three or more target states, a pass per draft."""
 
     decoding_type: str = "Eagle3"
     speculative_model: Location
     target_layer_ids: LayerIds | None = None
     norm_before_residual: bool | None = None
-    eagle3_layers_to_capture: Annotated[set[int], Field(min_length=1)] | None = None  # the same, as a set
-    eagle_choices: (
-        Annotated[list[Annotated[list[NonNegativeInt], Field(min_length=1)]], Field(min_length=1, max_length=1024)]
-        | None
-    ) = None
+    eagle3_layers_to_capture: Annotated[set[int], Field(min_length=1)] | None = None  # `target_layer_ids`, as a set
+    eagle_choices: Annotated[list[_TreePath], Field(min_length=1, max_length=1024)] | None = None  # a static tree
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {
-        *("eagle3_one_model", "greedy_sampling", "posterior_threshold", "num_eagle_layers", "max_non_leaves_per_layer")
+        "eagle3_one_model",
+        "greedy_sampling",
+        "max_non_leaves_per_layer",
+        "num_eagle_layers",
+        "posterior_threshold",
     }
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         **NeuralDecodingConfig.unsupported,
-        "eagle3_model_arch": Unsupported(("llama3",)),
+        "eagle3_model_arch": Unsupported(neutral=("llama3",)),
     }
 
     @property
     def layer_ids(self) -> list[int] | None:
-        return sorted(self.eagle3_layers_to_capture) if self.eagle3_layers_to_capture else self.target_layer_ids
+        """The target layers to read, in whichever spelling they were given."""
+        if self.eagle3_layers_to_capture:
+            return sorted(self.eagle3_layers_to_capture)
+        return self.target_layer_ids
 
     @field_validator("eagle_choices", mode="before")
     @classmethod
-    def _from_text(cls, value: object) -> object:
+    def _parse_json(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
         try:
-            return json.loads(value) if isinstance(value, str) else value
+            return json.loads(value)
         except ValueError:
             raise ValueError("should be a list of paths, such as [[0], [1], [0, 0]]") from None
 
     @model_validator(mode="after")
-    def _check_choices(self) -> Self:
-        if self.target_layer_ids not in (None, self.layer_ids):
+    def _check_layer_ids(self) -> Self:
+        if self.target_layer_ids is not None and self.target_layer_ids != self.layer_ids:
             raise ConfigError("eagle3_layers_to_capture: differs from target_layer_ids; give only one of the two")
+        return self
+
+    @model_validator(mode="after")
+    def _check_static_tree(self) -> Self:
         paths = self.eagle_choices or []
         if paths and self.use_dynamic_tree:
             raise ConfigError("eagle_choices: is a static tree, so it excludes use_dynamic_tree; remove one")
         for path in paths:
-            if paths.count(path) > 1 or (path[:-1] and path[:-1] not in paths):
+            is_repeated = paths.count(path) > 1
+            lacks_parent = len(path) > 1 and path[:-1] not in paths
+            if is_repeated or lacks_parent:
                 raise ConfigError(f"eagle_choices: {path} is repeated, or its parent is missing; list each node once")
         return self
 
 
 class EagleDecodingConfig(Eagle3DecodingConfig):
-    """TensorRT-LLM's older name for Eagle3."""
+    """The options of Eagle3, under TensorRT-LLM's older name."""
 
     decoding_type: str = "Eagle"
 
 
 class MTPDecodingConfig(TreeDecodingConfig):
-    """The multi-token prediction layers that ship with the target draft."""
+    """The options of MTP, whose drafter is the multi-token prediction layers that ship with the target."""
 
     decoding_type: str = "MTP"
-    use_mtp_vanilla: bool = False
+    use_mtp_vanilla: bool = False  # each depth gets its own layer and cache, in place of one layer run repeatedly
+
+    # Relaxed acceptance changes the output. Between the two marker tokens, a greedy request keeps a draft that is
+    # among the target's best `relaxed_topk`, if its probability is within `relaxed_delta` of the best.
     use_relaxed_acceptance_for_thinking: bool = False
     relaxed_topk: PositiveInt = 1
     relaxed_delta: Annotated[float, Field(ge=0)] = 0.0
-    begin_thinking_phase_token: NonNegativeInt = 128798  # DeepSeek-R1's
+    begin_thinking_phase_token: NonNegativeInt = 128798  # the defaults are DeepSeek-R1's markers
     end_thinking_phase_token: NonNegativeInt = 128799
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {"mtp_eagle_one_model"}
 
     def __init__(self, /, **given: Any) -> None:
-        if (older := given.pop("num_nextn_predict_layers", None)) is not None:
-            is_used = given.get("max_draft_len") is None
-            effect = "is taken for max_draft_len" if is_used else "gives way to max_draft_len"
+        older_draft_len = given.pop("num_nextn_predict_layers", None)  # the older name of `max_draft_len`
+        if older_draft_len is not None:
+            if given.get("max_draft_len") is None:
+                given["max_draft_len"] = older_draft_len
+                effect = "is taken for max_draft_len"
+            else:
+                effect = "gives way to max_draft_len"
             logger.warning("num_nextn_predict_layers %s; the checkpoint says how many layers there are.", effect)
-            given |= {"max_draft_len": older} if is_used else {}
         super().__init__(**given)
 
     @model_validator(mode="after")

@@ -15,12 +15,16 @@ logger = logging.getLogger(__name__)
 
 
 class CapacitySchedulerPolicy(enum.StrEnum):
+    """The rule by which the scheduler admits waiting requests to the KV cache."""
+
     MAX_UTILIZATION = "MAX_UTILIZATION"  # admit whatever fits now, and preempt when pages run out
     GUARANTEED_NO_EVICT = "GUARANTEED_NO_EVICT"  # admit only what can finish
-    STATIC_BATCH = "STATIC_BATCH"  # likewise, and only once the running batch has finished
+    STATIC_BATCH = "STATIC_BATCH"  # admit only what can finish, and only once the running batch has finished
 
 
 class SchedulerConfig(Options):
+    """The options that decide which waiting requests start, and in what order."""
+
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION
     waiting_queue_policy: Literal["priority", "fcfs"] = "priority"
 
@@ -33,30 +37,39 @@ class SchedulerConfig(Options):
 
 
 class KvCacheConfig(Options):
-    enable_block_reuse: bool = True
+    """The options of the paged KV cache. TensorRT-LLM calls a page a block."""
+
+    enable_block_reuse: bool = True  # the prefix cache
     tokens_per_block: Annotated[int, Field(ge=1, le=4096)] = 32
+    # The size of the cache, in tokens, or as a fraction of the memory that the weights leave.
     max_tokens: PositiveInt | None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     dtype: Literal["auto", "fp8"] = "auto"
 
     tuning_keys: ClassVar[frozenset[str]] = frozenset(
         {
-            *("host_cache_size", "disk_cache_size", "use_kv_cache_manager_v2", "mamba_ssm_cache_dtype"),
-            *("sink_token_length", "enable_partial_reuse", "copy_on_partial_reuse", "onboard_blocks"),
+            "copy_on_partial_reuse",
+            "disk_cache_size",
+            "enable_partial_reuse",
+            "host_cache_size",
+            "mamba_ssm_cache_dtype",
+            "onboard_blocks",
+            "sink_token_length",
+            "use_kv_cache_manager_v2",
         }
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {"max_attention_window": Unsupported()}
 
     @field_validator("dtype")
     @classmethod
-    def _note_precision(cls, value: str) -> str:
+    def _warn_of_fp8(cls, value: str) -> str:
         if value == "fp8":
             logger.warning("kv_cache_config.dtype is fp8, but the KV cache is kept at the model's precision.")
         return value
 
 
 class CudaGraphConfig(Options):
-    """The batch sizes at which a decoding step is a graph."""
+    """The options that choose the batch sizes at which a decoding step runs as a CUDA graph."""
 
     batch_sizes: list[PositiveInt] | None = None
     max_batch_size: NonNegativeInt = 0  # 0 for no limit
@@ -64,40 +77,109 @@ class CudaGraphConfig(Options):
 
     @field_validator("max_batch_size")
     @classmethod
-    def _covers_the_list(cls, value: int, info: ValidationInfo) -> int:
-        if value and value != (largest := max(info.data.get("batch_sizes") or [value])):
-            raise ValueError(f"should be left out, or be the largest of batch_sizes ({largest})")
+    def _check_against_batch_sizes(cls, value: int, info: ValidationInfo) -> int:
+        batch_sizes = info.data.get("batch_sizes")
+        if value and batch_sizes and value != max(batch_sizes):
+            raise ValueError(f"should be left out, or be the largest of batch_sizes ({max(batch_sizes)})")
         return value
 
 
-_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-_FULL_PREDICTIONS = 8
-_ONLY_TENSORS = Unsupported((1,), "set it to 1, and spread the model with tensor_parallel_size")
+_DTYPE_BY_ALIAS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_FULL_PREDICTIONS_PER_STEP = 8
+_CHUNKED_TOKEN_BUDGET = 256
+_UNCHUNKED_TOKEN_BUDGET = 8192
+
+# TensorRT-LLM's keys that tune its speed on a GPU. They cannot change results.
+_TUNING_KEYS = frozenset(
+    {
+        # Processes and parallelism.
+        "allreduce_strategy",
+        "attention_dp_config",
+        "enable_attention_dp",
+        "enable_lm_head_tp_in_adp",
+        "gpus_per_node",
+        "moe_cluster_parallel_size",
+        "moe_expert_parallel_size",
+        "moe_tensor_parallel_size",
+        "num_postprocess_workers",
+        # Kernels, compilation and graphs.
+        "attn_backend",
+        "enable_autotuner",
+        "enable_min_latency",
+        "moe_config",
+        "nvfp4_gemm_config",
+        "prefill_capture_num_tokens",
+        "prefill_cuda_graph_backend",
+        "pytorch_backend_config",
+        "sampler_type",
+        "torch_compile_config",
+        "use_cute_dsl_*",
+        # Waiting for a batch to fill.
+        "batch_wait_max_tokens_ratio",
+        "batch_wait_timeout_iters",
+        "batch_wait_timeout_ms",
+        # The rest.
+        "disable_mm_encoder",
+        "garbage_collection_gen0_threshold",
+        "telemetry_config",
+    }
+)
+
+# TensorRT-LLM's keys for features that are not offered here.
+_MUST_BE_OFF = Unsupported(neutral=(False, {}))
+_ONLY_TENSOR_PARALLELISM = Unsupported(
+    neutral=(1,), remedy="set it to 1, and spread the model with tensor_parallel_size"
+)
+_UNSUPPORTED = {
+    "backend": Unsupported(neutral=("pytorch",)),
+    "checkpoint_format": Unsupported(neutral=("HF",)),
+    "load_format": Unsupported(neutral=("auto",)),
+    "max_beam_width": Unsupported(neutral=(1,), remedy="there is no beam search; set it to 1"),
+    "context_parallel_size": _ONLY_TENSOR_PARALLELISM,
+    "pipeline_parallel_size": _ONLY_TENSOR_PARALLELISM,
+    "batched_logits_processor": _MUST_BE_OFF,
+    "cache_transceiver_config": _MUST_BE_OFF,
+    "custom_tokenizer": _MUST_BE_OFF,
+    "enable_lora": _MUST_BE_OFF,
+    "encode_only": _MUST_BE_OFF,
+    "force_dynamic_quantization": _MUST_BE_OFF,
+    "kv_cache_compression_config": _MUST_BE_OFF,
+    "kv_connector_config": _MUST_BE_OFF,
+    "lora_config": _MUST_BE_OFF,
+    "model_kwargs": _MUST_BE_OFF,
+    "orchestrator_type": _MUST_BE_OFF,
+    "post_processor_hook": _MUST_BE_OFF,
+    "quant_config": _MUST_BE_OFF,
+    "sparse_attention_config": _MUST_BE_OFF,
+}
 
 
 class LlmArgs(Options):
-    """See docs/configuration.md."""
+    """The options of one model and its executor. docs/configuration.md describes each."""
 
+    # The model and its tokenizer.
     model: Location
     revision: str | None = None
     tokenizer: Any = None  # a folder, a hub id or a transformers tokenizer
     tokenizer_revision: str | None = None
     tokenizer_mode: Literal["auto", "slow"] = "auto"
     skip_tokenizer_init: bool = False
-    trust_remote_code: bool = False  # set out of habit; a checkpoint that needs its own code is refused anyway
+    trust_remote_code: bool = False  # has no effect: a checkpoint that needs its own code is always refused
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: Literal["int8"] | None = None
 
+    # The hardware.
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
-    num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # of each rank
+    num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each rank
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
-    disable_overlap_scheduler: bool | None = None  # by default, on a CPU only
+    disable_overlap_scheduler: bool | None = None  # None disables it on a CPU, but not on a GPU
 
+    # Batching and speculation.
     max_batch_size: Annotated[int, Field(ge=1, le=1 << 16)] = 64
-    max_num_tokens: PositiveInt | None = None
+    max_num_tokens: PositiveInt | None = None  # see `token_budget`
     max_seq_len: Annotated[int, Field(ge=2, lt=1 << 30)] | None = None
     enable_chunked_prefill: bool = True
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
@@ -105,79 +187,60 @@ class LlmArgs(Options):
     speculative_config: dict[str, Any] | DecodingBaseConfig | None = None  # a dict's class comes from its mode
     max_prediction_len: Annotated[int, Field(ge=1, le=1024)] = 32  # tokens of a `prediction` that a step verifies
 
+    # How requests are decoded.
     generation_config: Literal["trtllm", "auto"] = "trtllm"
-    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance serves all three
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance is used in every case
     reasoning_parser: Literal["auto", "deepseek-r1", "qwen3"] | None = None  # all read <think> in the same way
+
+    # Environment variables to set before the model is loaded.
     env_overrides: dict[str, str | int | float | bool] | None = None
 
-    stream_interval: PositiveInt = 1
+    # Streaming and statistics.
+    stream_interval: PositiveInt = 1  # steps between streamed chunks
     print_iter_log: bool = False
     enable_iter_perf_stats: bool = False
-    max_stats_len: Annotated[int, Field(ge=-1)] = 1000
+    max_stats_len: Annotated[int, Field(ge=-1)] = 1000  # the step records that are kept; -1 for all
     enable_iter_req_stats: bool = False
     return_perf_metrics: bool = False
     perf_metrics_max_requests: NonNegativeInt = 0
 
     aliases: ClassVar[Mapping[str, str]] = {"hf_revision": "revision"}
-    tuning_keys: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("num_postprocess_workers", "gpus_per_node"),
-            *("moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_config", "allreduce_strategy"),
-            *("enable_attention_dp", "enable_lm_head_tp_in_adp", "attention_dp_config", "attn_backend"),
-            *("enable_autotuner", "enable_min_latency", "torch_compile_config", "nvfp4_gemm_config"),
-            *("prefill_cuda_graph_backend", "prefill_capture_num_tokens", "garbage_collection_gen0_threshold"),
-            *("batch_wait_timeout_ms", "batch_wait_timeout_iters", "batch_wait_max_tokens_ratio"),
-            *("sampler_type", "telemetry_config", "disable_mm_encoder", "pytorch_backend_config"),
-            *("moe_cluster_parallel_size", "use_cute_dsl_*"),
-        }
-    )
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        **dict.fromkeys(("pipeline_parallel_size", "context_parallel_size"), _ONLY_TENSORS),
-        **dict.fromkeys(
-            (
-                *("quant_config", "force_dynamic_quantization", "sparse_attention_config"),
-                *("kv_cache_compression_config", "enable_lora", "lora_config", "model_kwargs", "custom_tokenizer"),
-                *("batched_logits_processor", "post_processor_hook", "cache_transceiver_config", "encode_only"),
-                *("kv_connector_config", "orchestrator_type"),
-            ),
-            Unsupported((False, {})),
-        ),
-        "backend": Unsupported(("pytorch",)),
-        "max_beam_width": Unsupported((1,), "there is no beam search; set it to 1"),
-        "load_format": Unsupported(("auto",)),
-        "checkpoint_format": Unsupported(("HF",)),
-    }
+    tuning_keys: ClassVar[frozenset[str]] = _TUNING_KEYS
+    unsupported: ClassVar[Mapping[str, Unsupported]] = _UNSUPPORTED
 
     def __init__(self, /, **given: Any) -> None:
-        if (fraction := given.pop("kv_cache_free_gpu_memory_fraction", None)) is not None:  # the older place for it
-            cache = given.get("kv_cache_config") or {}
-            cache = (
-                cache.model_dump(exclude_unset=True)
-                if isinstance(cache, KvCacheConfig)
-                else as_mapping(cache, "kv_cache_config")
-            )
-            if cache.setdefault("free_gpu_memory_fraction", fraction) != fraction:
-                raise ConfigError("kv_cache_free_gpu_memory_fraction: differs from that in kv_cache_config; keep one")
-            given["kv_cache_config"] = cache
+        fraction = given.pop("kv_cache_free_gpu_memory_fraction", None)  # the older place of a `kv_cache_config` key
+        if fraction is not None:
+            given["kv_cache_config"] = _with_memory_fraction(given.get("kv_cache_config"), fraction)
         super().__init__(**given)
 
     @property
     def token_budget(self) -> int:
-        """Rows in one step. Short steps keep a CPU responsive, but an unchunked prompt has to fit in one."""
-        return self.max_num_tokens or (256 if self.enable_chunked_prefill else 8192)
+        """The most rows in one step: `max_num_tokens`, or its default.
+
+        Short steps keep a CPU responsive, but without chunked prefill a whole prompt has to fit in one.
+        """
+        if self.max_num_tokens is not None:
+            return self.max_num_tokens
+        return _CHUNKED_TOKEN_BUDGET if self.enable_chunked_prefill else _UNCHUNKED_TOKEN_BUDGET
 
     @property
     def num_slots(self) -> int:
-        """Every running request must be able to get a row."""
+        """The most requests that run at once. Each must be able to get a row, so the token budget limits it too."""
         return min(self.max_batch_size, self.token_budget)
 
     def draft_budget(self, max_drafts: int) -> int:
-        """Drafts in one step. Each has logits, so there is room for only a few predictions at their full length."""
-        return self.num_slots * max_drafts + _FULL_PREDICTIONS * self.max_prediction_len
+        """Returns the most drafts in one step, for a mode that gives each request up to `max_drafts`.
+
+        Every draft needs its own logits, so beside the mode's there is room for only a few predictions at full length.
+        """
+        mode_drafts = self.num_slots * max_drafts
+        predicted_tokens = _FULL_PREDICTIONS_PER_STEP * self.max_prediction_len
+        return mode_drafts + predicted_tokens
 
     @field_validator("device", mode="before")
     @classmethod
-    def _is_plain(cls, value: object) -> object:
+    def _explain_other_devices(cls, value: object) -> object:
         if str(value).lower().startswith(("npu", "ascend")):
             raise ValueError("should be cpu or cuda, as Ascend devices are not supported")
         if str(value).startswith("cuda:"):
@@ -186,18 +249,30 @@ class LlmArgs(Options):
 
     @field_validator("speculative_config", mode="before")
     @classmethod
-    def _as_keys(cls, value: object) -> object:
-        if not (value is None or isinstance(value, Mapping | DecodingBaseConfig)):
+    def _check_is_config(cls, value: object) -> object:
+        if value is not None and not isinstance(value, Mapping | DecodingBaseConfig):
             raise ValueError("should be a config object or a mapping of its keys")
         return value
 
     @field_validator("reasoning_parser", "guided_decoding_backend", "quantization", mode="before")
     @classmethod
-    def _fold_name(cls, value: object) -> object:
+    def _normalise_name(cls, value: object) -> object:
         return value.lower().replace("_", "-") if isinstance(value, str) else value
 
     @field_validator("dtype", mode="before")
     @classmethod
-    def _name_dtype(cls, value: object) -> str:
+    def _normalise_dtype(cls, value: object) -> str:
         name = str(value).removeprefix("torch.")
-        return _DTYPE_NAMES.get(name, name)
+        return _DTYPE_BY_ALIAS.get(name, name)
+
+
+def _with_memory_fraction(kv_cache_config: object, fraction: object) -> dict[str, Any]:
+    """Returns the keys of a `kv_cache_config`, in any of its forms, with `free_gpu_memory_fraction` added."""
+    if isinstance(kv_cache_config, KvCacheConfig):
+        values = kv_cache_config.model_dump(exclude_unset=True)
+    else:
+        values = as_mapping(kv_cache_config or {}, "kv_cache_config")
+    values.setdefault("free_gpu_memory_fraction", fraction)
+    if values["free_gpu_memory_fraction"] != fraction:
+        raise ConfigError("kv_cache_free_gpu_memory_fraction: differs from that in kv_cache_config; keep one")
+    return values

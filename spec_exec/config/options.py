@@ -1,4 +1,4 @@
-"""The base of every option class: strict about names, and plain about what is wrong."""
+"""The base of every option class, which is strict about names and plain about what is wrong."""
 
 import dataclasses
 import difflib
@@ -17,30 +17,40 @@ from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-Location = Annotated[
-    str,
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-    Field(min_length=1),
-]
-"""A folder or a hub id."""
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+"""The place of a checkpoint: a folder or a hub id."""
 
 
 class Unsupported(NamedTuple):
     """A TensorRT-LLM option that is accepted only as `None`, or at a value that changes nothing."""
 
-    neutral: tuple[object, ...] = ()
-    remedy: str = "remove it"
+    neutral: tuple[object, ...] = ()  # the values that change nothing
+    remedy: str = "remove it"  # the end of the error message for any other value
 
 
 class Options(BaseModel):
-    """Every problem is reported at once, as a `ConfigError` with one line each."""
+    """A set of validated options. Every problem is reported at once, as a `ConfigError` with one line each.
+
+    Beside its fields, a subclass may list three other kinds of key that TensorRT-LLM's users bring.
+    """
 
     model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, validate_assignment=True, arbitrary_types_allowed=True
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_assignment=True,
+        arbitrary_types_allowed=True,
     )
 
+    # Other spellings, each with the field that it stands for.
     aliases: ClassVar[Mapping[str, str]] = {}
-    tuning_keys: ClassVar[frozenset[str]] = frozenset()  # cannot change results, so a notice is enough; may end in *
+    # Keys that cannot change results, and so are ignored with a notice. One that ends in * is a prefix.
+    tuning_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys that would change results, and so are refused unless they are at a neutral value.
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     def __init__(self, /, **given: Any) -> None:
@@ -50,45 +60,59 @@ class Options(BaseModel):
             key = self.aliases.get(spelling, spelling)
             if any(fnmatchcase(key, pattern) for pattern in self.tuning_keys):
                 ignored.append(key)
-            elif not self._is_default(key, value):
-                value = _from_tensorrt_llm(value)
-                if key in values and values[key] != value:
-                    raise ConfigError(f"{key}: given twice with different values, also under an alias; keep one")
-                values[key] = value
+                continue
+            if self._asks_for_default(key, value):
+                continue
+            value = _from_tensorrt_llm(value)
+            if key in values and values[key] != value:
+                raise ConfigError(f"{key}: given twice with different values, also under an alias; keep one")
+            values[key] = value
+
         try:
             with _one_notice(ignored):
                 super().__init__(**values)
         except ValidationError as error:
-            raise ConfigError("\n".join(self._describe(error))) from None
+            raise ConfigError("\n".join(self._describe_problems(error))) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         try:
             super().__setattr__(name, value)
         except ValidationError as error:
-            raise ConfigError("\n".join(self._describe(error))) from None
+            raise ConfigError("\n".join(self._describe_problems(error))) from None
 
     @classmethod
     def coerce(cls, value: object) -> Self:
-        """Accepts an instance, a mapping of its keys, or `tensorrt_llm`'s class of the same name."""
-        return value if isinstance(value, cls) else cls(**as_mapping(value, cls.__name__))
+        """Returns `value` as this class. It may be an instance, a mapping of its keys, or `tensorrt_llm`'s namesake."""
+        if isinstance(value, cls):
+            return value
+        return cls(**as_mapping(value, cls.__name__))
 
     @classmethod
-    def _is_default(cls, key: str, value: object) -> bool:
-        if key in cls.unsupported and key not in cls.model_fields:
-            neutral = cls.unsupported[key].neutral
-            return value is None or (isinstance(value, str | int | float | list | dict) and value in neutral)
-        field = cls.model_fields.get(key)  # `null` asks for the default, unless None has a meaning of its own
-        return value is None and field is not None and type(None) not in get_args(field.annotation)
+    def _asks_for_default(cls, key: str, value: object) -> bool:
+        """Returns whether giving `key` this value means the same as leaving it out."""
+        field = cls.model_fields.get(key)
+        if field is not None:
+            none_has_a_meaning = type(None) in get_args(field.annotation)
+            return value is None and not none_has_a_meaning
+        if key in cls.unsupported:
+            if value is None:
+                return True
+            is_plain_data = isinstance(value, str | int | float | list | dict)
+            return is_plain_data and value in cls.unsupported[key].neutral
+        return False
 
     @classmethod
-    def _describe(cls, error: ValidationError) -> Iterator[str]:
+    def _describe_problems(cls, error: ValidationError) -> Iterator[str]:
+        """Yields one line, as `key: what is wrong`, for each problem that pydantic found."""
         for problem in error.errors():
+            # Parts with brackets are pydantic's labels, such as `list[str]` for a member of a union, and not keys.
             path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
             cause = problem.get("ctx", {}).get("error")
             if problem["type"] in ("extra_forbidden", "no_such_attribute"):
                 yield f"{path}: {cls._describe_unknown(path, problem['input'])}"
-            elif isinstance(cause, ConfigError):  # from a nested class, whose lines start with its own keys
-                yield from (f"{path}.{line}" if path else line for line in str(cause).splitlines())
+            elif isinstance(cause, ConfigError):  # from a validator or a nested class; its lines start with their keys
+                for line in str(cause).splitlines():
+                    yield f"{path}.{line}" if path else line
             elif problem["type"] == "missing":
                 yield f"{path}: is required"
             else:
@@ -97,23 +121,29 @@ class Options(BaseModel):
 
     @classmethod
     def _describe_unknown(cls, key: str, value: object) -> str:
+        """Returns what is wrong with a key that is not a field, and what to do about it."""
         if key in cls.unsupported:
             return f"{value!r:.80} is not supported; {cls.unsupported[key].remedy}"
-        close = difflib.get_close_matches(key, [*cls.model_fields, *cls.tuning_keys, *cls.unsupported], n=1)
-        remedy = f"did you mean {close[0]}?" if close else f"the options are {', '.join(cls.model_fields)}"
-        return f"unknown option; {remedy}"
+        known_keys = [*cls.model_fields, *cls.tuning_keys, *cls.unsupported]
+        similar = difflib.get_close_matches(key, known_keys, n=1)
+        if similar:
+            return f"unknown option; did you mean {similar[0]}?"
+        return f"unknown option; the options are {', '.join(cls.model_fields)}"
 
 
+# While options are being built, the tuning keys that the outermost object will warn of.
 _ignored_keys: ContextVar[list[str] | None] = ContextVar("ignored_keys", default=None)
 
 
 @contextmanager
 def _one_notice(ignored: list[str]) -> Iterator[None]:
-    """Nested options add their keys to the notice of the outermost."""
-    if (outer := _ignored_keys.get()) is not None:
-        outer += ignored
+    """Warns of the `ignored` keys when its block ends. Options built inside the block add theirs to the same notice."""
+    outer = _ignored_keys.get()
+    if outer is not None:
+        outer.extend(ignored)
         yield
         return
+
     token = _ignored_keys.set(ignored)
     try:
         yield
@@ -124,6 +154,7 @@ def _one_notice(ignored: list[str]) -> Iterator[None]:
 
 
 def as_mapping(value: object, name: str) -> dict[str, Any]:
+    """Returns a mapping, or one of `tensorrt_llm`'s config objects, as a new dict. `name` is for the error message."""
     values = _from_tensorrt_llm(value)
     if not isinstance(values, Mapping):
         raise ConfigError(f"{name}: should be a config object or a mapping of its keys, but is {value!r:.80}")
@@ -131,19 +162,25 @@ def as_mapping(value: object, name: str) -> dict[str, Any]:
 
 
 def _from_tensorrt_llm(value: object) -> object:
-    """One of that package's config objects as a dict of what its user changed. The package is never imported."""
-    if not any(base.__module__.partition(".")[0] == "tensorrt_llm" for base in type(value).__mro__):
+    """Returns one of `tensorrt_llm`'s config objects as a dict of what its user changed, and any other value as it is.
+
+    A member of one of its enums becomes its name. The package is never imported.
+    """
+    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    if "tensorrt_llm" not in packages:
         return value
     if isinstance(value, enum.Enum):
         return value.name
+
     if isinstance(value, BaseModel):
-        defaults = {
-            name: item.get_default(call_default_factory=True) for name, item in type(value).model_fields.items()
-        }
+        model_fields = type(value).model_fields
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in model_fields.items()}
     elif dataclasses.is_dataclass(value):
-        defaults = {item.name: item.default for item in dataclasses.fields(value) if not item.name.startswith("_")}
+        public_fields = [field for field in dataclasses.fields(value) if not field.name.startswith("_")]
+        defaults = {field.name: field.default for field in public_fields}
     else:
         return value
+
     changed = {name: getattr(value, name) for name, default in defaults.items() if getattr(value, name) != default}
     if hasattr(value, "decoding_type"):  # a class variable in some releases, a field in others
         changed["decoding_type"] = value.decoding_type

@@ -1,4 +1,4 @@
-"""The options of the HTTP server, as against those of the model behind it."""
+"""The options of the HTTP server. Those of the model behind it are `LlmArgs`."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from spec_exec.config.sampling_params import LogitsProcessor
 
 
 class ServerArgs(Options):
-    """See docs/server.md."""
+    """The options of `spec-exec serve` that concern HTTP. docs/server.md describes each."""
 
     host: str = "localhost"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
@@ -18,14 +18,15 @@ class ServerArgs(Options):
     chat_template: str | None = None
     allow_request_chat_template: bool = False
     tool_parser: Literal["auto", "hermes", "qwen3", "llama3_json"] = "auto"
-    logits_processors: dict[str, LogitsProcessor] = Field(default_factory=dict)  # that requests may name
-    drain_timeout: NonNegativeInt = 300
+    logits_processors: dict[str, LogitsProcessor] = Field(default_factory=dict)  # requests choose these by name
+    drain_timeout: NonNegativeInt = 300  # the seconds that admitted requests get to finish, at shutdown
 
+    # Limits on what clients may ask for.
     max_body_bytes: PositiveInt = 4 << 20
     max_json_depth: Annotated[int, Field(ge=8, le=120)] = 64
-    max_choices: PositiveInt = 128
+    max_choices: PositiveInt = 128  # prompts times samples, in one request
     max_stop_strings: PositiveInt = 32
     max_stop_length: PositiveInt = 256
     max_bad_words: PositiveInt = 1024
     max_logprobs: NonNegativeInt = 20
-    max_queue_size: NonNegativeInt = 256
+    max_queue_size: NonNegativeInt = 256  # the sequences that may wait beyond a full batch

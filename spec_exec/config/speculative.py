@@ -1,4 +1,4 @@
-"""`speculative_config`: the fields that all modes share, and those of the modes without a checkpoint."""
+"""The classes of `speculative_config`: the base that all modes share, and the modes without a checkpoint."""
 
 import logging
 from collections.abc import Mapping
@@ -11,17 +11,22 @@ from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-MAX_POOL_MATCH = 64  # tokens of a request that are looked up in other requests
+MAX_POOL_MATCH = 64  # the most tokens of a request's text that SA looks up in other requests' texts
 
 
 class DecodingBaseConfig(Options):
+    """The options that every speculative mode has. A mode's own config class adds to them."""
+
     decoding_type: str
-    max_draft_len: Annotated[int, Field(ge=1, le=1024)] | None = None
-    max_total_draft_tokens: PositiveInt | None = None
+    max_draft_len: Annotated[int, Field(ge=1, le=1024)] | None = None  # the length of a chain, or the depth of a tree
+    max_total_draft_tokens: PositiveInt | None = None  # the nodes of a tree
+    # Maps the largest batch size of each range to its draft length. A batch above all of them gets no drafts.
     draft_len_schedule: Annotated[dict[PositiveInt, NonNegativeInt], Field(min_length=1)] | None = None
-    max_concurrency: PositiveInt | None = None
-    use_rejection_sampling: bool = False
-    adaptive: bool = True
+    max_concurrency: PositiveInt | None = None  # the largest batch that gets drafts
+    use_rejection_sampling: bool = False  # keeps the distribution of plain decoding, but not its tokens
+    adaptive: bool = True  # lets the planner choose how many drafts to make and verify
+
+    # The acceptance cut-off: drafting ends for good once the average over a window of steps is below a threshold.
     acceptance_rate_window_size: NonNegativeInt = 0
     acceptance_rate_threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     acceptance_length_threshold: Annotated[float, Field(ge=0)] | None = None  # the older measure
@@ -34,33 +39,45 @@ class DecodingBaseConfig(Options):
         {"allow_advanced_sampling", "advanced_sampling_mode", "enable_penalty"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "rejection_sample_method": Unsupported(("standard",)),
-        "load_format": Unsupported(("auto",)),
-        "speculative_model": Unsupported((), "this decoding_type has no draft model; remove it, or use Draft_Target"),
+        "rejection_sample_method": Unsupported(neutral=("standard",)),
+        "load_format": Unsupported(neutral=("auto",)),
+        "speculative_model": Unsupported(
+            remedy="this decoding_type has no draft model; remove it, or use Draft_Target"
+        ),
     }
 
     @property
     def plans_every_draft(self) -> bool:
-        """Then a long `max_draft_len` costs nothing. Under rejection sampling, a seeded request verifies all of it."""
+        """Whether the planner decides on every draft, so that a long `max_draft_len` costs nothing.
+
+        It does not under rejection sampling, where a seeded request verifies the whole length.
+        """
         return self.adaptive and not self.use_rejection_sampling
 
     def draft_len_at(self, batch_size: int, max_draft_len: int) -> int:
-        """The draft length that the schedule allows when this many requests share a step."""
+        """Returns the draft length that the schedule, or `max_concurrency`, allows a batch of this many requests."""
         if self.draft_len_schedule is not None:
             bounds = [bound for bound in self.draft_len_schedule if batch_size <= bound]
             return self.draft_len_schedule[min(bounds)] if bounds else 0
-        return max_draft_len if self.max_concurrency is None or batch_size <= self.max_concurrency else 0
+        if self.max_concurrency is not None and batch_size > self.max_concurrency:
+            return 0
+        return max_draft_len
 
     def resolve_draft_len(self, default: int) -> int:
-        """`max_draft_len` if given, else the longest length in the schedule, else the mode's default."""
-        return self.max_draft_len or max((self.draft_len_schedule or {}).values(), default=default)
+        """Returns `max_draft_len` if it is given, else the longest length in the schedule, else the mode's default."""
+        if self.max_draft_len is not None:
+            return self.max_draft_len
+        if self.draft_len_schedule:
+            return max(self.draft_len_schedule.values())
+        return default
 
     @model_validator(mode="after")
     def _check_cut_off(self) -> Self:
-        thresholds = self.acceptance_rate_threshold, self.acceptance_length_threshold
-        if None not in thresholds:
+        if self.acceptance_rate_threshold is not None and self.acceptance_length_threshold is not None:
             raise ConfigError("acceptance_length_threshold: is the older form of acceptance_rate_threshold; keep one")
-        if any(thresholds) != bool(self.acceptance_rate_window_size):
+        has_threshold = bool(self.acceptance_rate_threshold or self.acceptance_length_threshold)
+        has_window = self.acceptance_rate_window_size > 0
+        if has_threshold != has_window:
             logger.warning("The acceptance cut-off is off: it needs both acceptance_rate_window_size and a threshold.")
         return self
 
@@ -73,18 +90,18 @@ class DecodingBaseConfig(Options):
         longest = max(self.draft_len_schedule.values())
         if longest == 0:
             raise ConfigError("draft_len_schedule: never drafts; raise a length, or remove speculative_config")
-        if longest > (self.max_draft_len or longest):
+        if self.max_draft_len is not None and longest > self.max_draft_len:
             raise ConfigError(f"draft_len_schedule: {longest} is above max_draft_len ({self.max_draft_len}); lower it")
         return self
 
 
 class SADecodingConfig(DecodingBaseConfig):
-    """Drafts are what followed the longest earlier occurrence of the text's end."""
+    """The options of SA, which drafts what followed the longest earlier occurrence of the text's end."""
 
     decoding_type: str = "SA"
-    max_matching_ngram_size: int = -1
-    enable_global_pool: bool = False
-    global_pool_size: PositiveInt | None = None
+    max_matching_ngram_size: int = -1  # the longest suffix that is looked for; -1 for no limit
+    enable_global_pool: bool = False  # searches other requests' texts too
+    global_pool_size: PositiveInt | None = None  # how many requests' texts the pool holds
 
     @model_validator(mode="after")
     def _check_pool(self) -> Self:
@@ -99,7 +116,7 @@ class SADecodingConfig(DecodingBaseConfig):
 
 
 class NGramDecodingConfig(DecodingBaseConfig):
-    """TensorRT-LLM's older spelling of prompt look-up, served by SA."""
+    """The options of NGram, TensorRT-LLM's older form of prompt look-up, which SA serves."""
 
     decoding_type: str = "NGram"
     max_matching_ngram_size: PositiveInt = 2
@@ -109,7 +126,7 @@ class NGramDecodingConfig(DecodingBaseConfig):
 
 
 class AutoDecodingConfig(DecodingBaseConfig):
-    """Picks the mode from the checkpoints, and SA if they hold no drafter."""
+    """The options of AUTO, which picks the mode from the checkpoints, and SA if they hold no drafter."""
 
     decoding_type: str = "AUTO"
     speculative_model: Location | None = None

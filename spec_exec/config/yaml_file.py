@@ -8,12 +8,14 @@ import yaml
 from spec_exec.errors import ConfigError
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
             seen.add(key.value)
@@ -21,8 +23,10 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_options(path: Path) -> dict[str, Any]:
+    """Returns the file's top-level mapping, whose keys have yet to be validated. An empty file holds no options."""
     try:
-        options = yaml.load(path.read_bytes(), _Loader)  # from bytes, so that a byte-order mark picks the encoding
+        content = path.read_bytes()  # as bytes, so that a byte-order mark picks the encoding
+        options = yaml.load(content, _UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
@@ -30,6 +34,7 @@ def read_options(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+
     if options is None:
         return {}
     if not isinstance(options, dict):
