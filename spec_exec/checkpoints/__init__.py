@@ -1,1 +1,1 @@
-"""config.json, tokenizers and weights in; normalised specs and checked tensors out. No checkpoint code is run."""
+"""Reads checkpoints into normalised specs, tokenizers and checked tensors. Code in a checkpoint is never run."""

@@ -12,52 +12,89 @@ from safetensors import SafetensorError, safe_open
 
 from spec_exec.errors import CheckpointError
 
-MODELSLIM = "quant_model_description.json"
+MODELSLIM = "quant_model_description.json"  # where ModelSlim records how it quantised or rotated a model
+_MODELOPT = "hf_quant_config.json"  # where ModelOpt records how it quantised one
 _WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_MODELSLIM_FORMAT = re.compile(r"W\d+A\d")  # the bits of weights and activations, as in W8A8
 
 
 class Checkpoint:
-    """Opening one reads only its config, so that a refusal never waits for a download."""
+    """A model's files, in a local folder or on the Hugging Face hub.
+
+    Opening one reads only its config.json, so that a refusal never waits for a download.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.revision = revision
         path = Path(name).expanduser()
-        self.folder = path if path.is_dir() else None
+        self.folder = path if path.is_dir() else None  # None for a checkpoint on the hub
+
         if name.endswith(".gguf"):
-            raise self._quantised("GGUF")
+            raise self._quantised_error("GGUF")
         if path.is_file():
             raise CheckpointError(f"{name} is a file. Name the folder that holds config.json and the weights.")
-        if self.folder is None and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+        if self.folder is None and looks_like_path:
             raise CheckpointError(f"The folder {name} does not exist. Give a checkpoint folder, or a hub id.")
         if self.folder is not None and revision is not None:
             raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
+
         self.config = self._read_config()
 
     def open_partner(self, name: str) -> "Checkpoint":
-        """A drafter's checkpoint. It is this very one, revision and all, if the name leads here."""
-        path = Path(name).expanduser()
-        is_same = path.is_dir() and path.samefile(self.folder) if self.folder else name == self.name
+        """Opens the checkpoint of this target's drafter. If `name` leads here, that is this one, revision and all."""
+        if self.folder is None:
+            is_same = name == self.name
+        else:
+            path = Path(name).expanduser()
+            is_same = path.is_dir() and path.samefile(self.folder)
         return self if is_same else Checkpoint(name)
 
     def check_readable(self) -> None:
-        """Refuses a weight format that cannot be read."""
-        if self.fp8_block is None and (quantisation := self.quantisation()):
-            raise self._quantised(quantisation)
+        """Refuses a weight format that cannot be read, which is any quantised one but FP8 in blocks."""
+        if self.fp8_block is not None:
+            return
+        format_name = self.quantisation()
+        if format_name is not None:
+            raise self._quantised_error(format_name)
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
-        """The outputs and inputs that share a scale, if the weights are FP8 in blocks."""
+        """The rows and columns of a matrix that share a scale, or None unless the weights are FP8 in blocks."""
         match self.config.get("quantization_config"):
             case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
                 return rows, columns
         return None
 
+    def quantisation(self) -> str | None:
+        """Returns the name of the quantised format that the weights are in, or None if they are plain floats."""
+        for key in _QUANTISATION_KEYS:
+            settings = self.config.get(key)
+            if not settings:
+                continue
+            if isinstance(settings, dict):
+                method = settings.get("quant_method") or settings.get("quant_algo")
+                if method:
+                    return str(method)
+            return "MLX" if "quantization" in self.config else key  # MLX names no method, but has a key of its own
+
+        modelopt = self.read_json(_MODELOPT)
+        if modelopt is not None:
+            algorithm = modelopt.get("quantization", {}).get("quant_algo", "")
+            return f"ModelOpt {algorithm}".strip()
+
+        modelslim = self.read_json(MODELSLIM) or {}
+        formats = [value for value in modelslim.values() if isinstance(value, str) and _MODELSLIM_FORMAT.match(value)]
+        return f"ModelSlim {min(formats)}" if formats else None
+
     def find(self, filename: str) -> Path | None:
-        """The local path of one file, downloaded if need be; `None` if the checkpoint has no such file."""
+        """Returns the local path of one file, which is downloaded if need be, or None if there is no such file."""
         if self.folder is not None:
-            return self.folder / filename if (self.folder / filename).is_file() else None
+            path = self.folder / filename
+            return path if path.is_file() else None
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
         except hub_errors.LocalEntryNotFoundError:
@@ -65,10 +102,12 @@ class Checkpoint:
         except hub_errors.EntryNotFoundError:
             return None
         except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            raise CheckpointError(self._explain(error, filename)) from None
+            raise CheckpointError(self._explain_hub_error(error, filename)) from None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        if (path := self.find(filename)) is None:
+        """Returns the object in one of the checkpoint's JSON files, or None if there is no such file."""
+        path = self.find(filename)
+        if path is None:
             return None
         try:
             content = json.loads(path.read_bytes())
@@ -79,56 +118,58 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
-        for filename in _WEIGHTS, _PICKLED_WEIGHTS:
-            if (whole := self.find(filename)) is not None:
+        """Returns the local paths of all the weight files, downloaded if need be. Safetensors come before pickles."""
+        for filename in (_WEIGHTS, _PICKLED_WEIGHTS):
+            whole = self.find(filename)
+            if whole is not None:
                 return [whole]
-            if shards := self._shard_by_tensor(filename):
-                return [self._find_shard(shard) for shard in sorted(set(shards.values()))]
-        raise self._missing(_WEIGHTS, "Save the model with transformers, or download it again.")
+            shards = set(self._read_index(filename).values())
+            if shards:
+                return [self._find_shard(shard) for shard in sorted(shards)]
+        raise self._missing_error(_WEIGHTS, "Save the model with transformers, or download it again.")
 
     def listed_tensors(self) -> list[str] | None:
-        """The tensors' names, if they can be had without fetching any: from an index, or a local file's header."""
-        names = list(self._shard_by_tensor(_WEIGHTS))
-        if self.folder is not None and (whole := self.find(_WEIGHTS)) is not None:
+        """Returns the tensors' names, from an index or a local file's header, or None if that would need a download."""
+        names = list(self._read_index(_WEIGHTS))
+        whole = None if self.folder is None else self.find(_WEIGHTS)
+        if whole is not None:
             with suppress(OSError, SafetensorError), safe_open(whole, "pt") as file:  # loading reports any damage
                 names = file.offset_keys()
-        return [name.removeprefix("model.") for name in names] or None
+        if not names:
+            return None
+        return [name.removeprefix("model.") for name in names]
 
-    def _shard_by_tensor(self, filename: str) -> dict[str, str]:
-        shards = (self.read_json(f"{filename}.index.json") or {}).get("weight_map")
-        return {name: str(shard) for name, shard in shards.items()} if isinstance(shards, dict) else {}
+    def _read_index(self, filename: str) -> dict[str, str]:
+        """Returns the shard that holds each tensor, if the weights of `filename` are split over several files."""
+        index = self.read_json(f"{filename}.index.json") or {}
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict):
+            return {}
+        return {name: str(shard) for name, shard in weight_map.items()}
 
     def _find_shard(self, shard: str) -> Path:
-        if (path := self.find(shard)) is None:
-            raise self._missing(shard, "Its index lists it; download the checkpoint again.")
+        path = self.find(shard)
+        if path is None:
+            raise self._missing_error(shard, "Its index lists it; download the checkpoint again.")
         return path
 
     def _read_config(self) -> dict[str, Any]:
-        if (config := self.read_json("config.json")) is not None:
+        config = self.read_json("config.json")
+        if config is not None:
             return config
-        if "gguf" in self.name.lower() or (self.folder is not None and any(self.folder.glob("*.gguf"))):
-            raise self._quantised("GGUF")
-        raise self._missing("config.json", "Name a checkpoint in the transformers format.")
+        holds_gguf = self.folder is not None and any(self.folder.glob("*.gguf"))
+        if holds_gguf or "gguf" in self.name.lower():
+            raise self._quantised_error("GGUF")
+        raise self._missing_error("config.json", "Name a checkpoint in the transformers format.")
 
-    def quantisation(self) -> str | None:
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if settings := self.config.get(key):
-                named = isinstance(settings, dict) and (settings.get("quant_method") or settings.get("quant_algo"))
-                return str(named or ("MLX" if "quantization" in self.config else key))
-        if (modelopt := self.read_json("hf_quant_config.json")) is not None:
-            return f"ModelOpt {modelopt.get('quantization', {}).get('quant_algo', '')}".strip()
-        described = (self.read_json(MODELSLIM) or {}).values()
-        if kinds := sorted({kind for kind in described if isinstance(kind, str) and re.match(r"W\d+A\d", kind)}):
-            return f"ModelSlim {kinds[0]}"
-        return None
-
-    def _quantised(self, format_name: str) -> CheckpointError:
+    def _quantised_error(self, format_name: str) -> CheckpointError:
         return CheckpointError(
             f"{self.name} is in the quantised format {format_name}, which cannot be read. "
             "Use the model's bfloat16 or float16 safetensors checkpoint."
         )
 
-    def _missing(self, filename: str, remedy: str) -> CheckpointError:
+    def _missing_error(self, filename: str, remedy: str) -> CheckpointError:
+        """Returns the error for a file that `find` did not find, which depends on where it was looked for."""
         if self.folder is not None:
             return CheckpointError(f"{self.name} has no {filename}. {remedy}")
         if hub.is_offline_mode():
@@ -141,7 +182,8 @@ class Checkpoint:
             f"Check the name and the connection. {remedy}"
         )
 
-    def _explain(self, error: Exception, filename: str) -> str:
+    def _explain_hub_error(self, error: Exception, filename: str) -> str:
+        """Returns the cause and the remedy of a failed download."""
         if isinstance(error, hub_errors.GatedRepoError):
             return (
                 f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "

@@ -1,4 +1,4 @@
-"""Loads tokenizers, and checks that a drafter's agrees with its target's."""
+"""Loads tokenizers, turns text into tokens and tokens into bytes, and checks that two vocabularies agree."""
 
 import re
 from pathlib import Path
@@ -14,21 +14,35 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _CUT_MARGIN = 256  # tokens next to a cut, which may differ from those of the whole text
-# Byte-level BPE spells printable bytes as themselves, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_BY_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
-}
+_CHARACTERS_PER_TOKEN = 8  # a generous first guess
+_BYTE_FALLBACK_PIECE = re.compile("<0x([0-9A-F]{2})>")  # how SentencePiece spells a single byte
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Returns the byte that each character of a byte-level BPE vocabulary stands for.
+
+    Printable bytes are spelt as themselves, and the others in order from U+0100.
+    """
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    for index, byte in enumerate(others):
+        alphabet[chr(0x100 + index)] = byte
+    return alphabet
+
+
+_BYTE_BY_CHARACTER = _byte_level_alphabet()
 
 
 def load_tokenizer(name: str, revision: str | None = None, *, use_fast: bool = True) -> Tokenizer:
+    """Loads a tokenizer from a folder or the hub, ready to be used from any thread."""
     from transformers import AutoTokenizer  # slow to import, so only once a model is loaded
 
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
             str(Path(name).expanduser()), revision=revision, use_fast=use_fast, trust_remote_code=False
         )
-        tokenizer.encode("")  # the first call settles truncation settings; later ones are safe on any thread
+        tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
@@ -42,13 +56,20 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 
 def end_of_sequence_ids(checkpoint: Checkpoint, tokenizer: "Tokenizer | None") -> frozenset[int]:
-    """Chat models often end a turn with a token that only generation_config.json lists."""
-    listed = (checkpoint.read_json("generation_config.json") or checkpoint.config).get("eos_token_id")
-    ids = [*(listed if isinstance(listed, list) else [listed]), None if tokenizer is None else tokenizer.eos_token_id]
+    """Returns the tokens that end a sequence: those that the checkpoint lists, and the tokenizer's own.
+
+    Chat models often end a turn with a token that only generation_config.json lists.
+    """
+    config = checkpoint.read_json("generation_config.json") or checkpoint.config
+    listed = config.get("eos_token_id")
+    ids = list(listed) if isinstance(listed, list) else [listed]
+    if tokenizer is not None:
+        ids.append(tokenizer.eos_token_id)
     return frozenset(token for token in ids if isinstance(token, int))
 
 
 def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_special_tokens: bool = False) -> list[int]:
+    """Returns the tokens of a text that a user sent. `what` names the text in an error, as in "The prompt"."""
     if tokenizer is None:
         raise ConfigError(f"{what} is text, which needs a tokenizer. Send token ids, or unset skip_tokenizer_init.")
     try:
@@ -59,11 +80,11 @@ def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_spec
 
 
 def shorten(tokenizer: "Tokenizer | None", text: str, count: int, *, keep_end: bool = False) -> str:
-    """A start or an end of the text that has well over `count` tokens, or else all of it.
+    """Returns a start or an end of the text that has well over `count` tokens, or else all of it.
 
     Tokenising megabytes takes seconds and gigabytes, which a text that cannot fit must not cost.
     """
-    length = 8 * (count + _CUT_MARGIN)
+    length = _CHARACTERS_PER_TOKEN * (count + _CUT_MARGIN)
     while length < len(text):
         part = text[-length:] if keep_end else text[:length]
         if len(encode_text(tokenizer, part, "The text")) > count + _CUT_MARGIN:
@@ -73,28 +94,44 @@ def shorten(tokenizer: "Tokenizer | None", text: str, count: int, *, keep_end: b
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """What a token adds in the middle of a text, even if that is only a part of a character."""
-    once, twice = (
-        str(tokenizer.decode([token] * count, skip_special_tokens=False, clean_up_tokenization_spaces=False))
-        for count in (1, 2)
-    )
-    if "\N{REPLACEMENT CHARACTER}" in once:
+    """Returns the bytes that a token adds in the middle of a text, even if they are only a part of a character."""
+    once = _decode_verbatim(tokenizer, [token])
+    if "\N{REPLACEMENT CHARACTER}" in once:  # decoding lost the bytes, but the vocabulary's own spelling has them
         piece = str(tokenizer.convert_ids_to_tokens(token))
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
+        single_byte = _BYTE_FALLBACK_PIECE.fullmatch(piece)
+        if single_byte is not None:
+            return bytes.fromhex(single_byte[1])
         if all(character in _BYTE_BY_CHARACTER for character in piece):
             return bytes(_BYTE_BY_CHARACTER[character] for character in piece)
-    return twice[len(once) :].encode()  # some decoders drop the space before a text's first token
+
+    # Some decoders drop the space before a text's first token, so the token is decoded after a copy of itself.
+    twice = _decode_verbatim(tokenizer, [token, token])
+    return twice[len(once) :].encode()
+
+
+def _decode_verbatim(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:
-    """Every id must mean the same to both. Only added tokens, such as chat markers, may exist on one side alone."""
-    ours, theirs = ({index: token for token, index in side.get_vocab().items()} for side in (target, drafter))
-    added = {*target.get_added_vocab().values(), *drafter.get_added_vocab().values()}
-    for index in sorted(ours.keys() | theirs.keys()):
-        if ours.get(index) != theirs.get(index) and (index not in added or (index in ours and index in theirs)):
-            raise CheckpointError(
-                f"{drafter_name} has a different tokenizer from the target: id {index} is {theirs.get(index)!r} "
-                f"there and {ours.get(index)!r} in the target. Pick a drafter of the target's family, "
-                "or decoding_type SA, which needs none."
-            )
+    """Refuses a drafter's tokenizer unless every id means the same as in the target's.
+
+    Only added tokens, such as chat markers, may exist on one side alone.
+    """
+    target_pieces = {token: piece for piece, token in target.get_vocab().items()}
+    drafter_pieces = {token: piece for piece, token in drafter.get_vocab().items()}
+    added_tokens = {*target.get_added_vocab().values(), *drafter.get_added_vocab().values()}
+
+    for token in sorted(target_pieces.keys() | drafter_pieces.keys()):
+        in_target = target_pieces.get(token)
+        in_drafter = drafter_pieces.get(token)
+        if in_target == in_drafter:
+            continue
+        is_on_one_side = in_target is None or in_drafter is None
+        if is_on_one_side and token in added_tokens:
+            continue
+        raise CheckpointError(
+            f"{drafter_name} has a different tokenizer from the target: id {token} is {in_drafter!r} "
+            f"there and {in_target!r} in the target. Pick a drafter of the target's family, "
+            "or decoding_type SA, which needs none."
+        )

@@ -1,4 +1,4 @@
-"""A config.json as transformers reads it."""
+"""Parses a config.json with transformers' own config classes, which supply each family's defaults."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,11 +6,16 @@ from typing import Any
 
 from spec_exec.errors import CheckpointError, SpecExecError
 
-# Weights are dequantised before transformers sees them. The other two could name code for it to fetch and run.
-_WITHHELD = ("quantization_config", "attn_implementation", "experts_implementation")
+# A key that contains one of these is hidden from transformers.
+_WITHHELD = (
+    "quantization_config",  # weights are dequantised before it sees them
+    "attn_implementation",  # these two could name code for it to fetch and run
+    "experts_implementation",
+)
 
 
 def parse_config(raw: dict[str, Any]) -> Any:
+    """Returns transformers' config object for the contents of a config.json."""
     from transformers import AutoConfig  # slow to import, so only once a model is loaded
 
     return AutoConfig.for_model(**_cleaned(raw))
@@ -18,19 +23,26 @@ def parse_config(raw: dict[str, Any]) -> Any:
 
 @contextmanager
 def reading_config(name: str) -> Iterator[None]:
-    """transformers refuses a bad config with errors of many kinds."""
+    """Turns the errors of its block into a `CheckpointError`, as transformers refuses a bad config with many kinds."""
     try:
         yield
     except SpecExecError:
         raise
     except Exception as error:
-        raise CheckpointError(f"The config.json of {name} cannot be used: {' '.join(str(error).split())}") from None
+        reason = " ".join(str(error).split())
+        raise CheckpointError(f"The config.json of {name} cannot be used: {reason}") from None
 
 
 def _cleaned(value: Any) -> Any:
-    """A deep copy, since transformers edits what it is given."""
-    if isinstance(value, dict) and value.keys() == {"__float__"}:  # how it saves infinities
+    """Returns a JSON value without the withheld keys. It is a deep copy, since transformers edits what it is given."""
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # how transformers saves infinities
         return float(value["__float__"])
-    if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items() if not any(word in key for word in _WITHHELD)}
-    return [_cleaned(item) for item in value] if isinstance(value, list) else value
+    return {key: _cleaned(item) for key, item in value.items() if not _is_withheld(key)}
+
+
+def _is_withheld(key: str) -> bool:
+    return any(word in key for word in _WITHHELD)
