@@ -1,1 +1,1 @@
-"""The target for families without native code: a transformers model behind the same executor."""
+"""The target for the families that have no native code: a transformers model behind the same executor."""
