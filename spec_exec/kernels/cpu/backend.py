@@ -68,12 +68,12 @@ class CpuKernels(Kernels):
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = float32,
     ) -> Tensor:
-        call_now = partial(super().torch_call, function, shape=shape, dtype=dtype)
+        call_now = super().torch_call
         if not self._runtime.is_queueing:
-            return call_now(*inputs)
+            return call_now(function, *inputs, shape=shape, dtype=dtype)
 
         def fill(output: Tensor, *values: Tensor) -> None:
-            output.copy_(call_now(*values))
+            output.copy_(call_now(function, *values, shape=shape, dtype=dtype))
 
         output = self._allocate(tuple(inputs[0].shape if shape is None else shape), dtype)
         self._runtime.submit_python(fill, output, *inputs)
@@ -117,7 +117,7 @@ class CpuKernels(Kernels):
     # Layers.
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
-        return self.torch_call(partial(packing.read_rows, table), tokens, shape=(len(tokens), table.in_features))
+        return self.torch_call(partial(packing.read_rows, table), tokens, shape=(tokens.shape[0], table.in_features))
 
     def linear(
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None

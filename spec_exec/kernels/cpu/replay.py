@@ -60,26 +60,32 @@ class _Inputs:
 
     def _collect(self, value: Any) -> Hashable:
         """Notes the tensors in `value`, and returns `value` with a shape and a dtype in place of each."""
-        if type(value) in _SEQUENCES:
-            return tuple(map(self._collect, value))
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return value.shape, value.dtype
+        if type(value) in _SEQUENCES:
+            if _are_constants(frozenset(map(type, value))):  # a short cut past every layer's cache
+                return tuple(value)
+            return tuple(map(self._collect, value))
         if isinstance(value, _LAYOUTS):
-            return tuple([self._collect_field(value, name) for name in _field_names(type(value))])
+            return self._collect_layout(value)
         constant: Hashable = value
         return constant
 
-    def _collect_field(self, layout: AttentionLayout | TreeMask, name: str) -> Hashable:
-        value = getattr(layout, name)
-        if name != "page_table":
-            return self._collect(value)
+    def _collect_layout(self, layout: AttentionLayout | TreeMask) -> Hashable:
+        key = []
+        for name in _field_names(type(layout)):
+            collect = self._collect_page_table if name == "page_table" else self._collect
+            key.append(collect(getattr(layout, name)))
+        return tuple(key)
+
+    def _collect_page_table(self, table: Tensor) -> Hashable:
         # Its width is padded to a power of two, so that a recording still serves when the context has grown.
-        sequences, pages = value.shape
+        sequences, pages = table.shape
         shape = (sequences, max(_MIN_TABLE_WIDTH, 1 << (pages - 1).bit_length()))
         self.padded_shapes[len(self.tensors)] = shape
-        self.tensors.append(value)
-        return shape, value.dtype
+        self.tensors.append(table)
+        return shape, table.dtype
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -92,6 +98,11 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         mapped = {name: _map_tensors(function, getattr(value, name)) for name in _field_names(type(value))}
         return replace(value, **mapped)
     return value
+
+
+@cache
+def _are_constants(types: frozenset[type]) -> bool:
+    return not any(issubclass(each, (Tensor, *_SEQUENCES, *_LAYOUTS)) for each in types)
 
 
 @cache
