@@ -13,6 +13,7 @@
 namespace spec_exec {
 namespace {
 
+// One tile's attention: it scores every page, masks and exponentiates the scores, and sums the weighted values.
 template <class Element, int Queries> class TileAttention {
   using Stored = typename Element::Stored;
   static constexpr int kKeyVectors = Queries <= 2 && kLanes < 16 ? 4 : 2;
@@ -26,7 +27,8 @@ template <class Element, int Queries> class TileAttention {
       : call_(call), page_size_(call.cache.page_size), kv_head_(kv_head) {
     const int64_t group = call.query_heads / call.cache.heads;
     for (int q = 0; q < Queries; ++q) {
-      const int64_t row = rows_[q] = (tile.first + q) / group;
+      const int64_t row = (tile.first + q) / group;
+      rows_[q] = row;
       heads_[q] = row * call.query_heads + kv_head * group + (tile.first + q) % group;
       scores_[q] = scratch + q * stride;
       begin_ = min(begin_, first_key(row));
@@ -51,6 +53,7 @@ template <class Element, int Queries> class TileAttention {
   }
 
  private:
+  // Returns the first key within a row's window.
   int64_t first_key(int64_t row) const {
     return call_.window ? max<int64_t>(0, call_.positions[row] + 1 - call_.window) : 0;
   }
@@ -61,18 +64,21 @@ template <class Element, int Queries> class TileAttention {
   const Stored* keys_of(int64_t page) const { return page_of(call_.cache.keys, call_.cache.head_dim, page); }
   const Stored* values_of(int64_t page) const { return page_of(call_.cache.values, call_.cache.value_dim, page); }
 
-  // What to prefetch during the n-th page that is read, counting the keys' pages and then the values'.
+  // Returns what to prefetch during the n-th page that is read, counting the keys' pages and then the values'.
   const Stored* ahead_of(int64_t n) const {
-    const int64_t pages = end_page_ - first_page_, next = min(n + kPagesAhead, 2 * pages - 1);
+    const int64_t pages = end_page_ - first_page_;
+    const int64_t next = min(n + kPagesAhead, 2 * pages - 1);
     return next < pages ? keys_of(first_page_ + next) : values_of(first_page_ + next - pages);
   }
 
+  // Scores one page's keys for every query.
   // Lanes past the page's end compute rubbish, which the next page or the mask overwrites.
   void score_page(int64_t page) {
     const Stored* keys = keys_of(page);
     const Stored* next = ahead_of(page - first_page_);
     const int64_t count = min(page_size_, end_ - page * page_size_);
-    const int64_t dim = call_.cache.head_dim, page_size = page_size_;
+    const int64_t dim = call_.cache.head_dim;
+    const int64_t page_size = page_size_;
     const float* queries[Queries];
     UNROLL for (int q = 0; q < Queries; ++q) queries[q] = call_.queries + heads_[q] * dim;
     for (int64_t key = 0; key < count; key += kKeyVectors * kLanes) {
@@ -92,8 +98,10 @@ template <class Element, int Queries> class TileAttention {
     }
   }
 
+  // Sets a query's scores to -inf before its window, from its `key_end` on, and for nodes that are not its ancestors.
   void mask(int q) {
-    const int64_t row = rows_[q], key_end = call_.key_end[row];
+    const int64_t row = rows_[q];
+    const int64_t key_end = call_.key_end[row];
     float* scores = scores_[q];
     for (int64_t key = begin_; key < min(first_key(row), end_); ++key) scores[key] = -kInfinity;
     for (int64_t key = key_end; key < end_ + kLanes; ++key) scores[key] = -kInfinity;
@@ -109,13 +117,15 @@ template <class Element, int Queries> class TileAttention {
       store(scores + key, exp_negative(load<Floats>(scores + key) - top));
   }
 
+  // Writes kValueVectors vectors of each output, from `feature` on. `totals` are the softmax denominators.
   void mix_values(int64_t feature, const float* totals) {
     Floats sums[Queries][kValueVectors] = {};
     const int64_t dim = call_.cache.value_dim;
     for (int64_t page = first_page_; page < end_page_; ++page) {
       const Stored* values = values_of(page) + feature;
       const Stored* next = ahead_of(end_page_ + page - 2 * first_page_) + feature;
-      const int64_t first = page * page_size_, last = min(end_, first + page_size_);
+      const int64_t first = page * page_size_;
+      const int64_t last = min(end_, first + page_size_);
       for (int64_t key = max(begin_, first); key < last; ++key) {
         const int64_t at = (key - first) * dim;
         prefetch<kValueVectors>(next + at);
@@ -139,11 +149,16 @@ template <class Element, int Queries> class TileAttention {
   }
 
   const Attention& call_;
-  const int64_t page_size_, kv_head_;
+  const int64_t page_size_;
+  const int64_t kv_head_;
   const int64_t* pages_;
-  int64_t begin_ = INT64_MAX, end_ = 0;  // the keys that any query of the tile sees
-  int64_t first_page_, end_page_;
-  int64_t rows_[Queries], heads_[Queries];  // a head's index counts those of earlier rows
+  // The keys that any query of the tile sees are in [begin_, end_).
+  int64_t begin_ = INT64_MAX;
+  int64_t end_ = 0;
+  int64_t first_page_;
+  int64_t end_page_;
+  int64_t rows_[Queries];
+  int64_t heads_[Queries];  // a head's index counts those of earlier rows
   float* scores_[Queries];
 };
 

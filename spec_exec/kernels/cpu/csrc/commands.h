@@ -1,11 +1,13 @@
-// The calls that Python can queue. Every field is 8 bytes wide, so `library.py` packs a command with
-// one format string. Shapes and dtypes are checked there; indices are checked in `runtime.cpp`.
+// The commands that Python can queue. `commands.py` mirrors each struct, and a test holds the two to the same names,
+// order and types. Every field is 8 bytes wide, so no struct has padding.
+// Shapes and dtypes are checked in `backend.py`; indices are checked in `runtime.cpp`.
 #pragma once
 
 #include <cstdint>
 
 namespace spec_exec {
 
+// How the elements of a packed weight or of a KV cache are stored.
 enum class Format : int64_t { f32, bf16, f16, int8 };
 
 // A packed weight is [panels][steps][kPanel outputs][4 bytes]: one step holds 1, 2 or 4 consecutive
@@ -15,71 +17,95 @@ constexpr int kStepBytes = kPanel * 4;
 // Inputs are padded to a multiple of this, and int8 values share a scale in groups of this size.
 constexpr int kGroup = 64;
 
+// A matmul, with an optional RMS norm before it, and an optional bias, SwiGLU and residual after it.
 struct Linear {
-  const float* input;      // [rows, inputs]
+  const float* input;      // [rows, in_features]
   const char* weight;      // packed
   const uint16_t* scales;  // int8 only: bf16 [panels, groups, kPanel]
   const float* bias;       // optional, in packed order
-  const float* norm_gain;  // optional [inputs]: RMS-normalise the input first
-  const float* residual;   // optional [rows, outputs]: added last
-  float* output;           // [rows, outputs]
-  int64_t rows, inputs, outputs;
+  const float* norm_gain;  // optional [in_features]: RMS-normalise the input first
+  const float* residual;   // optional [rows, out_features]: added last
+  float* output;           // [rows, out_features]
+  int64_t rows;
+  int64_t in_features;
+  int64_t out_features;
   Format format;
-  int64_t gated;            // a panel is 16 gate then 16 up outputs, and yields silu(gate) * up
-  int64_t bf16_activations; // the input may be rounded to bf16
+  int64_t gated;             // a panel is 16 gate then 16 up outputs, and yields silu(gate) * up
+  int64_t bf16_activations;  // the input may be rounded to bf16
   double norm_eps;
 };
 
-// Products with matrices from a bank. A row of `product` is one part of one token.
-struct BankLinear {
-  Linear product;          // with the bank's first matrix
-  const int64_t* choices;  // optional [tokens, parts]; without it, part j takes matrix j
-  int64_t parts;
+// A grouped GEMM, in which each part of each token is multiplied by one of several matrices.
+struct GroupedLinear {
+  Linear matmul;           // with the first matrix; each of its rows is one part of one token
+  const int64_t* choices;  // optional [tokens, num_parts]; without it, part j takes matrix j
+  int64_t num_parts;
   int64_t shared_input;  // all parts of a token read one input
-  int64_t matrices, matrix_bytes, matrix_scales;
+  int64_t num_matrices;
+  int64_t bytes_per_matrix;
+  int64_t scales_per_matrix;
 };
 
+// The choice of each row's experts, and of their weights. `Router` in `interface.py` explains the settings.
 struct Route {
   const float* logits;  // [rows, experts]
   const float* bias;    // optional [experts]
   int64_t* choices;     // [rows, top_k]
   float* weights;       // [rows, top_k]
-  int64_t rows, experts, top_k, groups, top_groups, sigmoid, normalise;
+  int64_t rows;
+  int64_t experts;
+  int64_t top_k;
+  int64_t groups;
+  int64_t top_groups;
+  int64_t sigmoid;
+  int64_t normalise;
   double scale;
 };
 
+// The weighted sum of the outputs of each row's experts.
 struct Mix {
-  const float* parts;     // [rows, count, width]
-  const float* weights;   // [rows, count]
+  const float* parts;     // [rows, num_parts, width]
+  const float* weights;   // [rows, num_parts]
   const float* residual;  // optional [rows, width]
   float* output;
-  int64_t rows, count, width;
+  int64_t rows;
+  int64_t num_parts;
+  int64_t width;
 };
 
+// An RMS norm of each row.
 struct RmsNorm {
   const float* input;  // [rows, width]
   const float* gain;
   float* output;
-  int64_t rows, width;
+  int64_t rows;
+  int64_t width;
   double eps;
 };
 
+// The cosines and sines of RoPE at each row's position.
 struct Rotary {
   const int64_t* positions;  // [rows]
   const float* inv_freq;     // [pairs]
   float* output;             // [rows, 2 * pairs]: cosines, then sines
-  int64_t rows, pairs;
+  int64_t rows;
+  int64_t pairs;
   double scale;
 };
 
-// Vector loads may run past a row's end, so both arrays are followed by readable slack.
+// One layer's pages. Vector loads may run past a row's end, so both arrays are followed by readable slack.
 struct KvCache {
   char* keys;    // [pages, heads, head_dim, page_size]: scores vectorise over positions
   char* values;  // [pages, heads, page_size, value_dim]: outputs vectorise over features
-  int64_t pages, heads, page_size, head_dim, value_dim;
+  int64_t pages;
+  int64_t heads;
+  int64_t page_size;
+  int64_t head_dim;
+  int64_t value_dim;
   Format format;
 };
 
+// The norms and RoPE of queries and keys, and the write of keys and values into the cache.
 struct RopeAndCache {
   const float* qkv;            // [rows, (query_heads + 2 * cache.heads) * head_dim]
   const float* rotary;         // [rows, rotary_dim]
@@ -87,12 +113,14 @@ struct RopeAndCache {
   const float* key_gain;       // optional [head_dim]
   const int64_t* write_slots;  // [rows]; negative for padding
   float* queries;              // [rows, query_heads * head_dim]
-  int64_t rows, query_heads, rotary_dim;
+  int64_t rows;
+  int64_t query_heads;
+  int64_t rotary_dim;
   double norm_eps;
   KvCache cache;
 };
 
-// The cache has one head: a latent of value_dim features, then those that RoPE turns.
+// MLA's counterpart of `RopeAndCache`. The cache has one head: a latent of value_dim features, then the RoPE features.
 struct CacheLatent {
   const float* query_latents;  // [rows, query_heads, value_dim]
   const float* query_ropes;    // [rows, query_heads, head_dim - value_dim]
@@ -102,11 +130,13 @@ struct CacheLatent {
   const float* rotary;         // like `key_ropes`
   const int64_t* write_slots;  // [rows]; negative for padding
   float* queries;              // [rows, query_heads * head_dim]
-  int64_t rows, query_heads;
+  int64_t rows;
+  int64_t query_heads;
   double norm_eps;
   KvCache cache;
 };
 
+// Attention over the paged cache. `AttentionLayout` in `interface.py` explains the indices.
 struct Attention {
   const float* queries;       // [rows, query_heads * head_dim]
   const int64_t* page_table;  // [sequences, table_width]
@@ -116,12 +146,17 @@ struct Attention {
   const int64_t* tree_start;  // optional [rows]: index of the first key that `ancestors` describes
   const bool* ancestors;      // optional [rows, tree_width]
   float* output;              // [rows, query_heads * value_dim]
-  int64_t rows, query_heads, sequences, table_width, tree_width;
+  int64_t rows;
+  int64_t query_heads;
+  int64_t sequences;
+  int64_t table_width;
+  int64_t tree_width;
   int64_t window;  // 0 for none
   double scale;
   KvCache cache;
 };
 
+// Temperature, min-p, top-k and top-p, applied to each row's logits. Each setting is [rows].
 struct FilterLogits {
   const float* logits;  // [rows, vocab]
   const float* temperature;
@@ -129,30 +164,37 @@ struct FilterLogits {
   const float* top_p;
   const float* min_p;
   float* scores;  // [rows, vocab]
-  int64_t rows, vocab;
+  int64_t rows;
+  int64_t vocab;
 };
 
+// A draw of one token from each row's scores. Seeds and offsets are [rows].
 struct GumbelArgmax {
   const float* scores;  // [rows, vocab]
   const int64_t* seeds;
   const int64_t* offsets;
   int64_t* tokens;  // [rows]
-  int64_t rows, vocab;
+  int64_t rows;
+  int64_t vocab;
 };
 
+// The largest entry of the softmax of each row's noisy logits.
 struct TopShare {
   const float* logits;  // [rows, vocab]
-  const float* scales;  // of the noise
+  const float* scales;  // [rows]: multiplies the noise
   const int64_t* seeds;
   const int64_t* offsets;
   float* shares;  // [rows]
-  int64_t rows, vocab;
+  int64_t rows;
+  int64_t vocab;
 };
 
 // Reads memory and does nothing else: the yardstick for how fast weights could stream.
 struct ReadMemory {
   const char* data;
-  int64_t bytes, streams, prefetch_distance;
+  int64_t bytes;
+  int64_t streams;
+  int64_t prefetch_distance;
 };
 
 }  // namespace spec_exec

@@ -1,4 +1,4 @@
-// Compiled once per instruction set, with that set's flags and SPEC_EXEC_ISA naming the table.
+// One instruction set's table. This file is compiled once per set, with its flags and SPEC_EXEC_ISA naming the table.
 //
 // Everything included here has internal linkage and uses no standard-library templates: the linker
 // must never pick an AVX-512 copy of a function for a processor without it.

@@ -1,4 +1,4 @@
-// What each instruction set supplies: single-threaded tasks that allocate nothing.
+// The table of functions that each instruction set supplies. All are single-threaded, and allocate nothing.
 #pragma once
 
 #include "commands.h"
@@ -14,23 +14,32 @@ constexpr int kScoreSlack = 64;
 
 // Consecutive queries of one sequence and one KV head. Query q is row q / group, head q % group.
 struct QueryTile {
-  int64_t first, count;
+  int64_t first;
+  int64_t count;
 };
 
 struct Isa {
+  // linear.h
   int64_t (*staged_bytes)(const Linear&);
   void (*stage_row)(const Linear&, const float* input, int64_t row, float* scratch, char* staged);
   void (*multiply_panel)(const Linear&, int64_t panel, const char* staged, const int64_t* output_rows);
+  // norm.h
   void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
+  // rope.h
   void (*rope_and_cache)(const RopeAndCache&, int64_t kv_head, float* scratch);
   void (*cache_latent)(const CacheLatent&, int64_t row, float* scratch);
+  // attention.h
   void (*attend)(const Attention&, QueryTile, int64_t kv_head, float* scratch, int64_t stride);
+  // scan.h
   float (*maximum)(const float* values, int64_t count);
   float (*sum_exp)(const float* values, int64_t count, float top);
   int64_t (*find_at_least)(const float* values, int64_t begin, int64_t end, float threshold);
   void (*read_memory)(const ReadMemory&, int64_t begin, int64_t end);
 };
 
-extern const Isa isa_generic, isa_avx2, isa_avx512, isa_avx512_bf16;
+extern const Isa isa_generic;
+extern const Isa isa_avx2;
+extern const Isa isa_avx512;
+extern const Isa isa_avx512_bf16;
 
 }  // namespace spec_exec

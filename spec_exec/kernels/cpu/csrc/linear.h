@@ -1,9 +1,13 @@
-// Matrix products over packed weights.
+// Matmuls over packed weights.
 //
 // Each output is one running sum over the inputs in order, whatever tile it falls in, so a row's
 // result does not depend on the other rows. A panel is walked in blocks that stay in L1 while every
 // tile of rows passes over them; those passes prefetch later blocks at an even rate, so that memory
 // keeps streaming during the arithmetic.
+//
+// A *panel* is the weights of kPanel outputs, and a *step* is 4 bytes of each of them (see commands.h). A *block* is
+// kBlockSteps steps. A *tile* is the rows and outputs whose sums are in registers together. Inputs are first *staged*:
+// normalised, converted to what the arithmetic reads, and laid out block by block.
 #pragma once
 
 #include "isa.h"
@@ -26,7 +30,7 @@ constexpr bool kSkipsLines = false;
 
 // One tile's pass over one block.
 struct Pass {
-  const char* inputs;      // staged: [rows][Product::kRowBytes]
+  const char* inputs;      // staged: [rows][Matmul::kRowBytes]
   const char* weights;     // the block's first step
   const uint16_t* scales;  // the block's first group
   int64_t column;          // the tile's first output within the panel
@@ -42,7 +46,8 @@ struct Pass {
   }
 };
 
-// A product says how a block of one input row is staged, and how a tile accumulates over a block.
+// Each of the next three structs is one kind of matmul. Its `stage` converts a block of one input row, and its `run`
+// accumulates a tile over a block.
 
 // fp32 arithmetic on weights that are widened as they are read.
 template <class Element> struct Widened {
@@ -164,7 +169,8 @@ struct Int8Dot {
   }
 };
 
-template <class Body> ALWAYS_INLINE auto with_product(const Linear& call, Body body) {
+// Calls `body` with the kind of matmul that suits the weight's format.
+template <class Body> ALWAYS_INLINE auto with_matmul(const Linear& call, Body body) {
   switch (call.format) {
     case Format::f32: return body(Widened<F32>());
     case Format::f16: return body(Widened<F16>());
@@ -177,14 +183,16 @@ template <class Body> ALWAYS_INLINE auto with_product(const Linear& call, Body b
   }
 }
 
-constexpr int64_t padded_inputs(const Linear& call) { return ceil_div(call.inputs, kGroup) * kGroup; }
+constexpr int64_t padded_inputs(const Linear& call) { return ceil_div(call.in_features, kGroup) * kGroup; }
 
-// Few rows take wide tiles, or the latency of their few sums would be slower than memory.
-template <class Product> constexpr int tile_vectors(int64_t rows) {
-  return rows * 2 < Product::kMaxRows ? min(4, kPanelVectors) : 2;
+// Returns a tile's width in vectors. Few rows take wide tiles, or the latency of their few sums would be slower than
+// memory.
+template <class Matmul> constexpr int tile_vectors(int64_t rows) {
+  return rows * 2 < Matmul::kMaxRows ? min(4, kPanelVectors) : 2;
 }
 
-template <class Product, int Rows, int Vectors>
+// Adds one block's contribution to a tile of `totals`, holding the tile in registers meanwhile.
+template <class Matmul, int Rows, int Vectors>
 __attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kPanel]) {
   const Pass pass = shared;
   if (pass.steps <= 0) __builtin_unreachable();  // or a second copy of the sums is kept for that case
@@ -192,16 +200,19 @@ __attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kP
   Floats sums[Rows][Vectors];
   UNROLL for (int row = 0; row < Rows; ++row)
     UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = tile[row * kPanelVectors + v];
-  Product::run(pass, sums);
+  Matmul::run(pass, sums);
   UNROLL for (int row = 0; row < Rows; ++row)
     UNROLL for (int v = 0; v < Vectors; ++v) tile[row * kPanelVectors + v] = sums[row][v];
 }
 
-template <class Product>
+// Adds the whole of one panel's matmul to `totals`, for every staged row.
+template <class Matmul>
 void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*totals)[kPanel]) {
-  const int steps = padded_inputs(call) / Product::kStepInputs, rows = call.rows;
-  const int tiles = ceil_div(rows, Product::kMaxRows), tile_rows = ceil_div(rows, tiles);
-  const int tile_columns = tile_vectors<Product>(tile_rows) * kLanes;
+  const int steps = padded_inputs(call) / Matmul::kStepInputs;
+  const int rows = call.rows;
+  const int tiles = ceil_div(rows, Matmul::kMaxRows);
+  const int tile_rows = ceil_div(rows, tiles);
+  const int tile_columns = tile_vectors<Matmul>(tile_rows) * kLanes;
   Pass pass;
   pass.inputs = staged;
   pass.prefetch_stride = ceil_div(kStepBytes, tiles * (kPanel / tile_columns));
@@ -215,14 +226,15 @@ void sum_panel(const Linear& call, int64_t panel, const char* staged, float (*to
     pass.prefetch = pass.weights + kBlockBytes;
     for (int row = 0; row < rows; row += tile_rows) {
       const int count = min(tile_rows, rows - row);
-      with_constant<Product::kMaxRows>(count, [&](auto constant) {
-        constexpr int kRows = decltype(constant)::value, kVectors = tile_vectors<Product>(kRows);
+      with_constant<Matmul::kMaxRows>(count, [&](auto constant) {
+        constexpr int kRows = decltype(constant)::value;
+        constexpr int kVectors = tile_vectors<Matmul>(kRows);
         for (pass.column = 0; pass.column < kPanel; pass.column += kVectors * kLanes) {
-          accumulate<Product, kRows, kVectors>(pass, totals + row);
+          accumulate<Matmul, kRows, kVectors>(pass, totals + row);
           pass.prefetch += pass.steps * pass.prefetch_stride;
         }
       });
-      pass.inputs += count * Product::kRowBytes;
+      pass.inputs += count * Matmul::kRowBytes;
     }
   }
 }
@@ -232,30 +244,31 @@ ALWAYS_INLINE Floats silu(Floats x) {
   return select(x < 0.f, x * decay, x) / (1.f + decay);
 }
 
-// The staged input is [blocks][rows][Product::kRowBytes].
+// Returns the size of the staged input, which is [blocks][rows][Matmul::kRowBytes].
 int64_t staged_bytes(const Linear& call) {
-  return with_product(call, [&](auto product) {
-    return ceil_div(call.inputs, kBlockSteps * product.kStepInputs) * call.rows * product.kRowBytes;
+  return with_matmul(call, [&](auto matmul) {
+    return ceil_div(call.in_features, kBlockSteps * matmul.kStepInputs) * call.rows * matmul.kRowBytes;
   });
 }
 
-// `scratch` holds the padded row.
+// Normalises, pads and stages one input row. `scratch` holds the padded row.
 void stage_row(const Linear& call, const float* input, int64_t row, float* scratch, char* staged) {
   const int64_t padded = padded_inputs(call);
-  if (call.norm_gain || padded != call.inputs) {
-    if (call.norm_gain) rms_norm(input, call.norm_gain, call.inputs, call.norm_eps, scratch);
-    else __builtin_memcpy(scratch, input, call.inputs * sizeof(float));
-    for (int64_t i = call.inputs; i < padded; ++i) scratch[i] = 0;
+  if (call.norm_gain || padded != call.in_features) {
+    if (call.norm_gain) rms_norm(input, call.norm_gain, call.in_features, call.norm_eps, scratch);
+    else __builtin_memcpy(scratch, input, call.in_features * sizeof(float));
+    for (int64_t i = call.in_features; i < padded; ++i) scratch[i] = 0;
     input = scratch;
   }
-  with_product(call, [&](auto product) {
-    const int64_t width = kBlockSteps * product.kStepInputs;
+  with_matmul(call, [&](auto matmul) {
+    const int64_t width = kBlockSteps * matmul.kStepInputs;
     for (int64_t block = 0; block * width < padded; ++block)
-      product.stage(input + block * width, min(width, padded - block * width),
-                    staged + (block * call.rows + row) * product.kRowBytes);
+      matmul.stage(input + block * width, min(width, padded - block * width),
+                    staged + (block * call.rows + row) * matmul.kRowBytes);
   });
 }
 
+// Computes one panel's outputs for every staged row, with the bias, SwiGLU and residual.
 // `output_rows`, if given, says where each staged row's result goes.
 void multiply_panel(const Linear& call, int64_t panel, const char* staged, const int64_t* output_rows) {
   alignas(64) float totals[kMaxSlabRows][kPanel];
@@ -263,13 +276,14 @@ void multiply_panel(const Linear& call, int64_t panel, const char* staged, const
     for (int column = 0; column < kPanel; column += kLanes)
       store(&totals[row][column], call.bias ? load<Floats>(call.bias + panel * kPanel + column) : Floats{});
 
-  with_product(call, [&](auto product) { sum_panel<decltype(product)>(call, panel, staged, totals); });
+  with_matmul(call, [&](auto matmul) { sum_panel<decltype(matmul)>(call, panel, staged, totals); });
 
   const int64_t width = call.gated ? kPanel / 2 : kPanel;
-  const int64_t columns = min(width, call.outputs - panel * width);
+  const int64_t columns = min(width, call.out_features - panel * width);
   for (int64_t row = 0; row < call.rows; ++row) {
+    const int64_t output_row = output_rows ? output_rows[row] : row;
     for (int64_t column = 0; column < columns; column += kLanes) {
-      const int64_t at = (output_rows ? output_rows[row] : row) * call.outputs + panel * width + column;
+      const int64_t at = output_row * call.out_features + panel * width + column;
       Floats value = load<Floats>(&totals[row][column]);
       if (call.gated) value = silu(value) * load<Floats>(&totals[row][column + width]);
       if (call.residual) value += load_first(call.residual + at, columns - column);

@@ -1,3 +1,4 @@
+// The RMS norm of one row, which the matmul and RoPE kernels use too.
 #pragma once
 
 #include "simd.h"

@@ -1,4 +1,4 @@
-// Per-head norms, the rotation, and the write into the paged cache.
+// Per-head norms, RoPE, and the write into the paged cache.
 #pragma once
 
 #include "commands.h"
@@ -8,6 +8,7 @@
 namespace spec_exec {
 namespace {
 
+// Calls `body` with the cache's element type.
 template <class Body> ALWAYS_INLINE void with_element(const KvCache& cache, Body body) {
   switch (cache.format) {
     case Format::bf16: return body(Bf16());
@@ -16,21 +17,27 @@ template <class Body> ALWAYS_INLINE void with_element(const KvCache& cache, Body
   }
 }
 
-// Feature i turns with feature i + dim / 2. Works in place too.
+// Applies RoPE to `dim` features, pairing feature i with feature i + dim / 2. The output may be the input.
 void rotate(const float* input, const float* rotary, int64_t dim, float* output) {
   const int64_t half = dim / 2;
   for (int64_t i = 0; i < half; i += kLanes) {
     const int64_t left = half - i;
-    Floats a = load_first(input + i, left), b = load_first(input + half + i, left);
-    Floats cos = load_first(rotary + i, left), sin = load_first(rotary + half + i, left);
+    Floats a = load_first(input + i, left);
+    Floats b = load_first(input + half + i, left);
+    Floats cos = load_first(rotary + i, left);
+    Floats sin = load_first(rotary + half + i, left);
     store_first(output + i, a * cos - b * sin, left);
     store_first(output + half + i, b * cos + a * sin, left);
   }
 }
 
-void write_cache(const KvCache& cache, int64_t slot, int64_t kv_head, const float* key, const float* value) {
-  const int64_t key_dim = cache.head_dim, value_dim = cache.value_dim, page_size = cache.page_size;
-  const int64_t page = (slot / page_size * cache.heads + kv_head) * page_size, offset = slot % page_size;
+// Rounds one head's key and value to the cache's element type, and stores them.
+void write_cache(const KvCache& cache, int64_t cache_slot, int64_t kv_head, const float* key, const float* value) {
+  const int64_t key_dim = cache.head_dim;
+  const int64_t value_dim = cache.value_dim;
+  const int64_t page_size = cache.page_size;
+  const int64_t page = (cache_slot / page_size * cache.heads + kv_head) * page_size;
+  const int64_t offset = cache_slot % page_size;
   with_element(cache, [&](auto element) {
     using Stored = typename decltype(element)::Stored;
     Stored* keys = reinterpret_cast<Stored*>(cache.keys) + page * key_dim + offset;
@@ -43,7 +50,8 @@ void write_cache(const KvCache& cache, int64_t slot, int64_t kv_head, const floa
 // Handles one KV head and its query heads, for every row. `scratch` holds one head.
 void rope_and_cache(const RopeAndCache& call, int64_t kv_head, float* scratch) {
   const KvCache& cache = call.cache;
-  const int64_t dim = cache.head_dim, group = call.query_heads / cache.heads;
+  const int64_t dim = cache.head_dim;
+  const int64_t group = call.query_heads / cache.heads;
   for (int64_t row = 0; row < call.rows; ++row) {
     const float* heads = call.qkv + row * (call.query_heads + 2 * cache.heads) * dim;
     auto norm_and_rotate = [&](int64_t head, const float* gain, float* output) {
@@ -61,17 +69,19 @@ void rope_and_cache(const RopeAndCache& call, int64_t kv_head, float* scratch) {
   }
 }
 
-// `scratch` holds one head.
+// Handles one row of MLA: joins the two parts of each query head, and caches the key. `scratch` holds one head.
 void cache_latent(const CacheLatent& call, int64_t row, float* scratch) {
-  const int64_t dim = call.cache.head_dim, latent = call.cache.value_dim, turned = dim - latent;
-  const float* rotary = call.rotary + row * turned;
+  const int64_t dim = call.cache.head_dim;
+  const int64_t latent_dim = call.cache.value_dim;
+  const int64_t rope_dim = dim - latent_dim;
+  const float* rotary = call.rotary + row * rope_dim;
   for (int64_t head = row * call.query_heads; head < (row + 1) * call.query_heads; ++head) {
-    __builtin_memcpy(call.queries + head * dim, call.query_latents + head * latent, latent * sizeof(float));
-    rotate(call.query_ropes + head * turned, rotary, turned, call.queries + head * dim + latent);
+    __builtin_memcpy(call.queries + head * dim, call.query_latents + head * latent_dim, latent_dim * sizeof(float));
+    rotate(call.query_ropes + head * rope_dim, rotary, rope_dim, call.queries + head * dim + latent_dim);
   }
   if (call.write_slots[row] < 0) return;
-  rms_norm(call.key_latents + row * latent, call.gain, latent, call.norm_eps, scratch);
-  rotate(call.key_ropes + row * turned, rotary, turned, scratch + latent);
+  rms_norm(call.key_latents + row * latent_dim, call.gain, latent_dim, call.norm_eps, scratch);
+  rotate(call.key_ropes + row * rope_dim, rotary, rope_dim, scratch + latent_dim);
   write_cache(call.cache, call.write_slots[row], 0, scratch, scratch);
 }
 

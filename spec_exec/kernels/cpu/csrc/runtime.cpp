@@ -1,4 +1,4 @@
-// The C entry points: choose an instruction set, check indices, and spread each command over threads.
+// The C entry points: choose an instruction set, check indices, and divide each command among threads.
 // Threads split outputs, never a sum, so results do not depend on how many there are.
 #include <cmath>
 #include <cstring>
@@ -20,7 +20,7 @@ struct NamedIsa {
   const Isa* isa;
 };
 
-// What this processor can run, best first.
+// Returns the instruction sets that this processor can run, best first.
 std::vector<NamedIsa> runnable_isas() {
   std::vector<NamedIsa> isas;
 #if defined(SPEC_EXEC_X86)
@@ -29,7 +29,7 @@ std::vector<NamedIsa> runnable_isas() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512vnni");
   if (avx512) isas.push_back({"avx512", &isa_avx512});
-  // The bf16 dot product is known to beat two fp32 FMAs only on AMD.
+  // The bf16 dot matmul is known to beat two fp32 FMAs only on AMD.
   if (avx512 && __builtin_cpu_supports("avx512bf16"))
     isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), {"avx512_bf16", &isa_avx512_bf16});
   if (avx2) isas.push_back({"avx2", &isa_avx2});
@@ -59,26 +59,28 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-// Rows of a `BankLinear` that share a matrix.
+// Up to kMaxSlabRows rows of a `GroupedLinear` that share a matrix.
 struct Slab {
-  Linear product;
-  const int64_t* rows;
-  int64_t staged_at;
+  Linear matmul;
+  const int64_t* rows;  // their indices in the whole command
+  int64_t staged_at;    // the byte offset of their staged inputs
 };
 
+// Runs programs on one instruction set and one thread pool. It has an `execute` for each command.
 class Runtime {
  public:
   Runtime(const Isa& isa, int threads) : isa_(isa), pool_(threads) {}
 
-  // A program is a run of (opcode, size, command). Opcodes follow the order of `library.Command`.
+  // A program is a run of (opcode, size, command). An opcode is a place in the list below, and in `commands.Command`.
   void run(const char* program, const char* end) {
     while (program < end) {
       int64_t header[2];
       std::memcpy(header, program, sizeof header);
+      const auto [opcode, size] = header;
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory,
-               BankLinear, Route, Mix, CacheLatent, TopShare>(header[0], program, header[1]);
-      program += header[1];
+               GroupedLinear, Route, Mix, CacheLatent, TopShare>(opcode, program, size);
+      program += size;
     }
   }
 
@@ -88,6 +90,7 @@ class Runtime {
   // Below this many elements, a second thread costs more than it saves.
   static constexpr int64_t kParallelElements = 16384;
 
+  // Executes the bytes as the opcode-th of the listed command types.
   template <class Command, class... Rest> void dispatch(int64_t opcode, const char* bytes, int64_t size) {
     if constexpr (sizeof...(Rest) > 0) {
       if (opcode > 0) return dispatch<Rest...>(opcode - 1, bytes, size);
@@ -106,65 +109,70 @@ class Runtime {
     for (int64_t task = 0; task < tasks; ++task) body(task, scratch);
   }
 
+  // Rows are taken in even slabs. A slab's rows are staged, and then the threads divide the panels.
   void execute(const Linear& whole) {
     if (whole.rows == 0) return;
     const int64_t slab_rows = ceil_div(whole.rows, ceil_div(whole.rows, kMaxSlabRows));
     for (int64_t first = 0; first < whole.rows; first += slab_rows) {
       Linear call = whole;
       call.rows = std::min(slab_rows, whole.rows - first);
-      call.input += first * call.inputs;
-      call.output += first * call.outputs;
-      if (call.residual) call.residual += first * call.outputs;
+      call.input += first * call.in_features;
+      call.output += first * call.out_features;
+      if (call.residual) call.residual += first * call.out_features;
       char* staged = staged_.reserve<char>(isa_.staged_bytes(call));
-      for_each(call.rows, call.rows * call.inputs >= kParallelElements, call.inputs + kGroup,
+      for_each(call.rows, call.rows * call.in_features >= kParallelElements, call.in_features + kGroup,
                [&](int64_t row, float* scratch) {
-                 isa_.stage_row(call, call.input + row * call.inputs, row, scratch, staged);
+                 isa_.stage_row(call, call.input + row * call.in_features, row, scratch, staged);
                });
       pool_.run(count_panels(call), [&](int64_t panel, int) { isa_.multiply_panel(call, panel, staged, nullptr); });
     }
   }
 
-  static int64_t count_panels(const Linear& call) { return ceil_div(call.outputs, call.gated ? kPanel / 2 : kPanel); }
+  static int64_t count_panels(const Linear& call) {
+    return ceil_div(call.out_features, call.gated ? kPanel / 2 : kPanel);
+  }
 
   // Rows are gathered by matrix, so that each chosen matrix is streamed once, and no other is touched.
-  void execute(const BankLinear& call) {
-    const Linear& whole = call.product;
+  void execute(const GroupedLinear& call) {
+    const Linear& whole = call.matmul;
     char* staged = staged_.reserve<char>(plan_slabs(call));
-    const int64_t slabs = slabs_.size(), panels = count_panels(whole);
-    for_each(slabs, whole.rows * whole.inputs >= kParallelElements, whole.inputs + kGroup,
+    const int64_t slabs = slabs_.size();
+    const int64_t panels = count_panels(whole);
+    for_each(slabs, whole.rows * whole.in_features >= kParallelElements, whole.in_features + kGroup,
              [&](int64_t index, float* scratch) {
                const Slab& slab = slabs_[index];
-               for (int64_t row = 0; row < slab.product.rows; ++row) {
-                 const int64_t input = slab.rows[row] / (call.shared_input ? call.parts : 1);
-                 isa_.stage_row(slab.product, whole.input + input * whole.inputs, row, scratch, staged + slab.staged_at);
+               for (int64_t row = 0; row < slab.matmul.rows; ++row) {
+                 const int64_t input_row = slab.rows[row] / (call.shared_input ? call.num_parts : 1);
+                 const float* input = whole.input + input_row * whole.in_features;
+                 isa_.stage_row(slab.matmul, input, row, scratch, staged + slab.staged_at);
                }
              });
     pool_.run(slabs * panels, [&](int64_t task, int) {
       const Slab& slab = slabs_[task / panels];
-      isa_.multiply_panel(slab.product, task % panels, staged + slab.staged_at, slab.rows);
+      isa_.multiply_panel(slab.matmul, task % panels, staged + slab.staged_at, slab.rows);
     });
   }
 
-  // Returns the bytes that all slabs take once staged.
-  int64_t plan_slabs(const BankLinear& call) {
-    rows_by_matrix_.resize(std::max<size_t>(rows_by_matrix_.size(), call.matrices));
+  // Sorts the rows into slabs by their matrix. Returns the bytes that all slabs take once staged.
+  int64_t plan_slabs(const GroupedLinear& call) {
+    rows_by_matrix_.resize(std::max<size_t>(rows_by_matrix_.size(), call.num_matrices));
     for (std::vector<int64_t>& rows : rows_by_matrix_) rows.clear();
-    for (int64_t row = 0; row < call.product.rows; ++row) {
-      const int64_t matrix = call.choices ? call.choices[row] : row % call.parts;
-      require(matrix >= 0 && matrix < call.matrices, "a chosen matrix is outside the bank");
+    for (int64_t row = 0; row < call.matmul.rows; ++row) {
+      const int64_t matrix = call.choices ? call.choices[row] : row % call.num_parts;
+      require(matrix >= 0 && matrix < call.num_matrices, "a chosen matrix is outside the grouped weight");
       rows_by_matrix_[matrix].push_back(row);
     }
     slabs_.clear();
     int64_t bytes = 0;
-    for (int64_t matrix = 0; matrix < call.matrices; ++matrix) {
+    for (int64_t matrix = 0; matrix < call.num_matrices; ++matrix) {
       const std::vector<int64_t>& rows = rows_by_matrix_[matrix];
       for (size_t first = 0; first < rows.size(); first += kMaxSlabRows) {
-        Linear product = call.product;
-        product.rows = std::min<int64_t>(kMaxSlabRows, rows.size() - first);
-        product.weight += matrix * call.matrix_bytes;
-        if (product.scales) product.scales += matrix * call.matrix_scales;
-        slabs_.push_back({product, &rows[first], bytes});
-        bytes += ceil_div(isa_.staged_bytes(product), 64) * 64;
+        Linear matmul = call.matmul;
+        matmul.rows = std::min<int64_t>(kMaxSlabRows, rows.size() - first);
+        matmul.weight += matrix * call.bytes_per_matrix;
+        if (matmul.scales) matmul.scales += matrix * call.scales_per_matrix;
+        slabs_.push_back({matmul, &rows[first], bytes});
+        bytes += ceil_div(isa_.staged_bytes(matmul), 64) * 64;
       }
     }
     return bytes;
@@ -178,7 +186,7 @@ class Runtime {
   }
 
   void execute(const Mix& call) {
-    for_each(call.rows, call.rows * call.count * call.width >= kParallelElements, 0,
+    for_each(call.rows, call.rows * call.num_parts * call.width >= kParallelElements, 0,
              [&](int64_t row, float*) { experts::mix_row(call, row); });
   }
 
@@ -217,7 +225,8 @@ class Runtime {
   }
 
   void execute(const Attention& call) {
-    const int64_t longest = plan_tiles(call), stride = ceil_div(longest + kScoreSlack, 16) * 16;
+    const int64_t longest = plan_tiles(call);
+    const int64_t stride = ceil_div(longest + kScoreSlack, 16) * 16;
     const int64_t tiles = tiles_.size();
     // Neighbouring tasks share a head, and so find its keys in the cache.
     for_each(tiles * call.cache.heads, true, stride * kMaxTileQueries, [&](int64_t task, float* scratch) {
@@ -227,7 +236,8 @@ class Runtime {
 
   // Cuts each run of one sequence's rows into even tiles, and zeroes padding rows. Returns the most keys seen.
   int64_t plan_tiles(const Attention& call) {
-    const int64_t group = call.query_heads / call.cache.heads, width = call.query_heads * call.cache.value_dim;
+    const int64_t group = call.query_heads / call.cache.heads;
+    const int64_t width = call.query_heads * call.cache.value_dim;
     int64_t longest = 0;
     tiles_.clear();
     for (int64_t first = 0, last; first < call.rows; first = last) {
@@ -238,13 +248,15 @@ class Runtime {
       }
       while (last < call.rows && call.sequence[last] == call.sequence[first] && call.key_end[last] > 0) ++last;
       longest = std::max(longest, check_run(call, first, last));
-      const int64_t queries = (last - first) * group, size = ceil_div(queries, ceil_div(queries, kMaxTileQueries));
+      const int64_t queries = (last - first) * group;
+      const int64_t size = ceil_div(queries, ceil_div(queries, kMaxTileQueries));
       for (int64_t query = 0; query < queries; query += size)
         tiles_.push_back({first * group + query, std::min(size, queries - query)});
     }
     return longest;
   }
 
+  // Checks the indices of rows `first` to `last`, which are of one sequence. Returns the most keys that one sees.
   static int64_t check_run(const Attention& call, int64_t first, int64_t last) {
     const int64_t sequence = call.sequence[first];
     require(sequence >= 0 && sequence < call.sequences, "a row's sequence is outside the page table");
@@ -285,7 +297,8 @@ class Runtime {
 
   const Isa& isa_;
   ThreadPool pool_;
-  Scratch staged_, per_thread_;
+  Scratch staged_;
+  Scratch per_thread_;
   std::vector<QueryTile> tiles_;
   std::vector<std::vector<int64_t>> rows_by_matrix_;
   std::vector<Slab> slabs_;
@@ -299,13 +312,13 @@ using spec_exec::Runtime;
 #pragma GCC visibility push(default)
 extern "C" {
 
-// The name of the index-th instruction set that can run here, best first; null past the last.
+// Returns the name of the index-th instruction set that can run here, best first; null past the last.
 const char* spec_exec_isa_name(int index) {
   const auto isas = spec_exec::runnable_isas();
   return static_cast<size_t>(index) < isas.size() ? isas[index].name : nullptr;
 }
 
-// Null if the threads cannot be started.
+// Returns a new runtime, or null if the threads cannot be started.
 void* spec_exec_create(int isa_index, int threads) {
   try {
     return new Runtime(*spec_exec::runnable_isas().at(isa_index).isa, threads);
@@ -316,14 +329,15 @@ void* spec_exec_create(int isa_index, int threads) {
 
 void spec_exec_destroy(void* runtime) { delete static_cast<Runtime*>(runtime); }
 
-// Null on success, else a message that lasts until the next call.
+// Runs a program. Returns null on success, else a message that lasts until the next call.
 const char* spec_exec_run(void* handle, const char* program, int64_t size) {
   Runtime& runtime = *static_cast<Runtime*>(handle);
   try {
     runtime.run(program, program + size);
     return nullptr;
   } catch (const std::exception& error) {
-    return (runtime.error = error.what()).c_str();
+    runtime.error = error.what();
+    return runtime.error.c_str();
   }
 }
 

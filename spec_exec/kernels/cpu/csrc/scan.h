@@ -1,4 +1,4 @@
-// Passes over long arrays.
+// Vectorised passes over long arrays, such as a row of logits.
 #pragma once
 
 #include "commands.h"
@@ -7,7 +7,7 @@
 namespace spec_exec {
 namespace {
 
-// NaN if any value is.
+// Returns the largest value, or NaN if any value is NaN.
 float maximum(const float* values, int64_t count) {
   Floats best = splat(-kInfinity);
   Ints unordered{};
@@ -21,7 +21,7 @@ float maximum(const float* values, int64_t count) {
   return reduce_sum(unordered) ? __builtin_nanf("") : reduce_max(best);
 }
 
-// Of e^(value - top), where no value is above `top`.
+// Returns the sum of e^(value - top), where no value is above `top`.
 float sum_exp(const float* values, int64_t count, float top) {
   Floats sums{};
   int64_t i = 0;
@@ -31,7 +31,7 @@ float sum_exp(const float* values, int64_t count, float top) {
   return sum;
 }
 
-// The first index in [begin, end) whose value reaches the threshold, else `end`.
+// Returns the first index in [begin, end) whose value reaches the threshold, else `end`.
 int64_t find_at_least(const float* values, int64_t begin, int64_t end, float threshold) {
   constexpr int kStride = 64;
   if (begin < end && values[begin] >= threshold) return begin;
@@ -44,9 +44,11 @@ int64_t find_at_least(const float* values, int64_t begin, int64_t end, float thr
   return begin;
 }
 
+// Reads the bytes in [begin, end), as up to four interleaved streams.
 void read_memory(const ReadMemory& call, int64_t begin, int64_t end) {
   with_constant<4>(call.streams, [&](auto streams) {
-    const int64_t length = (end - begin) / streams.value / 256 * 256, distance = call.prefetch_distance;
+    const int64_t length = (end - begin) / streams.value / 256 * 256;
+    const int64_t distance = call.prefetch_distance;
     Words seen[2] = {};
     for (const char *at = call.data + begin, *stop = at + length; at < stop; at += 256) {
       UNROLL for (int stream = 0; stream < streams.value; ++stream) {
@@ -55,6 +57,7 @@ void read_memory(const ReadMemory& call, int64_t begin, int64_t end) {
         UNROLL for (int i = 0; i < 64 / kLanes; ++i) seen[i % 2] |= load<Words>(lines + i * sizeof(Words));
       }
     }
+    // Without a use of the bytes, the compiler would drop the loads.
     volatile uint32_t keep = reduce_sum(seen[0] | seen[1]);
     (void)keep;
   });

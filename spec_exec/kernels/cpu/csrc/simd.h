@@ -17,15 +17,18 @@ namespace spec_exec {
 namespace {
 
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #else
 // The tests override the width, to cover vectors that their processor does not have.
 #ifndef SPEC_EXEC_GENERIC_LANES
 #define SPEC_EXEC_GENERIC_LANES 4
 #endif
-constexpr int kLanes = SPEC_EXEC_GENERIC_LANES, kRegisters = 16;
+constexpr int kLanes = SPEC_EXEC_GENERIC_LANES;
+constexpr int kRegisters = 16;
 #endif
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
@@ -47,6 +50,7 @@ template <class T> ALWAYS_INLINE T load(const void* from) {
 
 template <class T> ALWAYS_INLINE void store(void* to, T value) { __builtin_memcpy(to, &value, sizeof value); }
 
+// These two move the first `count` lanes, or all of them.
 // Tails go through whole vectors too, so that an element's arithmetic never depends on its place.
 ALWAYS_INLINE Floats load_first(const float* from, int64_t count) {
   if (count >= kLanes) return load<Floats>(from);
@@ -93,7 +97,7 @@ ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// `sum += a * b`, in place. With only 16 registers, GCC's own choice of operands spills a full tile's sums.
+// Does `sum += a * b` in place. With only 16 registers, GCC's own choice of operands spills a full tile's sums.
 ALWAYS_INLINE void add_product(Floats& sum, Floats a, Floats b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -102,7 +106,7 @@ ALWAYS_INLINE void add_product(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
-// The upper half of each word. On AVX2 the mask stays in memory, as there is no register to spare.
+// Returns the upper half of each word. On AVX2 the mask stays in memory, as there is no register to spare.
 ALWAYS_INLINE Words upper_halves(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   static constexpr Words kMask = 0xffff0000 + Words{};
@@ -116,7 +120,7 @@ ALWAYS_INLINE Words upper_halves(Words words) {
 // Adding this leaves a small float's nearest integer in the low bits of the sum.
 constexpr float kRoundingShift = 0x1.8p23f;
 
-// e^x for x <= 0, to about 2 ulp. Exactly 0 below -87, so that a masked score has no weight.
+// Returns e^x for x <= 0, to about 2 ulp. It is exactly 0 below -87, so that a masked score has no weight.
 ALWAYS_INLINE Floats exp_negative(Floats x) {
   Floats shifted = fma(x, splat(1.44269504f), splat(kRoundingShift));
   Floats n = shifted - kRoundingShift;
@@ -168,7 +172,7 @@ struct F16 {
     return (Floats)((Words)magnitude | not_finite | (bits & 0x8000) << 16);
 #endif
   }
-  // Saturates: an infinite value in the cache would turn a zero attention weight into NaN.
+  // It saturates: an infinite value in the cache would turn a zero attention weight into NaN.
   static ALWAYS_INLINE Stored narrow(float value) {
     if (value != value) return 0x7e00;
     uint32_t sign = load<uint32_t>(&value) >> 16 & 0x8000;

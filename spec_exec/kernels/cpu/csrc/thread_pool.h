@@ -12,12 +12,12 @@
 
 namespace spec_exec {
 
-// Each thread starts on its own contiguous share of the tasks, which keeps its prefetching useful,
+// Each thread starts on its own contiguous range of the tasks, which keeps its prefetching useful,
 // and then takes from the others'. The caller waits for claimed tasks only, so a worker that is
 // asleep, or has lost its core to another process, delays nothing that it has not begun.
 class ThreadPool {
  public:
-  explicit ThreadPool(int size) : shares_(size) {
+  explicit ThreadPool(int size) : ranges_(size) {
     try {
       for (int thread = 1; thread < size; ++thread) workers_.emplace_back([this, thread] { work(thread); });
     } catch (...) {
@@ -28,7 +28,7 @@ class ThreadPool {
 
   ~ThreadPool() { stop(); }
 
-  int size() const { return static_cast<int>(shares_.size()); }
+  int size() const { return static_cast<int>(ranges_.size()); }
 
   // Calls `body(task, thread)` for every task in [0, count). The body must not throw.
   template <class Body> void run(int64_t count, const Body& body) {
@@ -40,9 +40,9 @@ class ThreadPool {
     invoke_ = [](const void* erased, int64_t task, int thread) { (*static_cast<const Body*>(erased))(task, thread); };
     unfinished_.store(count, std::memory_order_relaxed);
     for (int thread = 0; thread < size(); ++thread) {
-      Share& share = shares_[thread];
-      share.end = count * (thread + 1) / size();
-      share.unclaimed.store(share.end - count * thread / size(), std::memory_order_release);
+      TaskRange& range = ranges_[thread];
+      range.end = count * (thread + 1) / size();
+      range.unclaimed.store(range.end - count * thread / size(), std::memory_order_release);
     }
     generation_.fetch_add(1);
     if (sleepers_.load() > 0) wake_all();
@@ -58,7 +58,8 @@ class ThreadPool {
   // Long enough to bridge the Python between two forward passes.
   static constexpr std::chrono::microseconds kSpinTime{1500};
 
-  struct alignas(128) Share {
+  // One thread's tasks. Those from `end - unclaimed` to `end` have not been claimed.
+  struct alignas(128) TaskRange {
     std::atomic<int64_t> unclaimed{0};
     int64_t end = 0;
   };
@@ -71,15 +72,16 @@ class ThreadPool {
 #endif
   }
 
+  // Runs tasks from this thread's own range and then from the others', until none is unclaimed.
   // The job's fields are read only after a claim succeeds, and the job cannot end before its claims do.
   void drain(int thread) {
     int64_t finished = 0;
     for (int i = 0; i < size(); ++i) {
-      Share& share = shares_[(thread + i) % size()];
-      while (share.unclaimed.load(std::memory_order_relaxed) > 0) {
-        const int64_t left = share.unclaimed.fetch_sub(1, std::memory_order_acquire);
+      TaskRange& range = ranges_[(thread + i) % size()];
+      while (range.unclaimed.load(std::memory_order_relaxed) > 0) {
+        const int64_t left = range.unclaimed.fetch_sub(1, std::memory_order_acquire);
         if (left <= 0) break;
-        invoke_(body_, share.end - left, thread);
+        invoke_(body_, range.end - left, thread);
         ++finished;
       }
     }
@@ -87,9 +89,14 @@ class ThreadPool {
   }
 
   void work(int thread) {
-    for (uint64_t seen = 0; !stopping_.load(); drain(thread)) seen = await_job(seen);
+    uint64_t seen = 0;
+    while (!stopping_.load()) {
+      seen = await_job(seen);
+      drain(thread);
+    }
   }
 
+  // Spins, and then sleeps, until there is a job after generation `seen` or the pool stops. Returns the generation.
   uint64_t await_job(uint64_t seen) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     do {
@@ -118,7 +125,7 @@ class ThreadPool {
     for (std::thread& worker : workers_) worker.join();
   }
 
-  std::vector<Share> shares_;
+  std::vector<TaskRange> ranges_;
   std::vector<std::thread> workers_;
   const void* body_ = nullptr;
   void (*invoke_)(const void*, int64_t, int) = nullptr;
