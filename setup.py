@@ -5,6 +5,7 @@ import platform
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -27,28 +28,46 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx51
 X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
 
+class ObjectFile(NamedTuple):
+    """One compilation of a source file, into a folder of its own."""
+
+    folder: str
+    source: str
+    flags: list[str]
+
+
+def object_files() -> list[ObjectFile]:
+    """Returns the runtime, and the kernels for each instruction set that this architecture may have."""
+    runtime_flags = []
+    isa_flags = {"generic": []}
+    # A universal build on macOS compiles each file for Arm too, which would refuse the x86 flags.
+    if platform.machine() == "x86_64" and "universal" not in sysconfig.get_platform():
+        runtime_flags.append("-DSPEC_EXEC_X86")
+        isa_flags.update(X86_FLAGS)
+
+    files = [ObjectFile("runtime", "runtime.cpp", runtime_flags)]
+    for isa, flags in isa_flags.items():
+        files.append(ObjectFile(isa, "isa.cpp", [f"-DSPEC_EXEC_ISA=isa_{isa}", *flags]))
+    return files
+
+
 class BuildKernels(build_ext):
-    """Compiles isa.cpp once per instruction set; the library picks one when it is loaded."""
+    """The build of the C++ library, which holds the kernels for several instruction sets and picks one at run time."""
 
     def build_extension(self, ext: Extension) -> None:
-        x86 = platform.machine() == "x86_64" and "universal" not in sysconfig.get_platform()
-        jobs = [("runtime", "runtime.cpp", ["-DSPEC_EXEC_X86"] if x86 else [])]
-        for isa, flags in {"generic": [], **(X86_FLAGS if x86 else {})}.items():
-            jobs.append((isa, "isa.cpp", [f"-DSPEC_EXEC_ISA=isa_{isa}", *flags]))
-
-        def compile_object(job: tuple[str, str, list[str]]) -> str:
-            name, source, flags = job
-            folder = str(Path(self.build_temp, name))
-            return self.compiler.compile([str(SOURCES / source)], folder, extra_postargs=FLAGS + flags)[0]
-
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_object, jobs))
+            objects = list(pool.map(self.compile_object, object_files()))
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), extra_postargs=["-pthread"], target_lang="c++"
         )
 
+    def compile_object(self, job: ObjectFile) -> str:
+        """Compiles one object file, and returns its path."""
+        folder = str(Path(self.build_temp, job.folder))
+        return self.compiler.compile([str(SOURCES / job.source)], folder, extra_postargs=FLAGS + job.flags)[0]
 
-# Optional: without a compiler the package still installs, and runs on the reference kernels.
+
+# The extension is optional: without a compiler the package still installs, and runs on the reference kernels.
 kernels = Extension(
     "spec_exec.kernels.cpu._native",
     sources=sorted(str(path) for path in SOURCES.glob("*.cpp")),

@@ -1,4 +1,4 @@
-"""One kernel interface, and the choice of a back end for it."""
+"""The kernel interface, and the choice of a back end for it: C++, Triton, or the reference in plain torch."""
 
 import logging
 import os
@@ -48,20 +48,26 @@ logger = logging.getLogger(__name__)
 
 
 def create_kernels(backend: str, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> Kernels:
+    """Returns the back end that `backend` names: "reference", "cpu", "triton", or "auto" for the device's best."""
     device = device or torch.device("cpu")
     if backend == "reference":
         return ReferenceKernels(dtype, num_threads, device)
     if backend == "triton" or device.type != "cpu":
         return _triton_kernels(dtype, device)
+    return _cpu_kernels(dtype, num_threads, may_fall_back=backend != "cpu")
+
+
+def _cpu_kernels(dtype: torch.dtype, num_threads: int, *, may_fall_back: bool) -> Kernels:
     try:
         native = library.load()
     except OSError as error:
         problem = f"The C++ kernels are not available ({error}). Install g++ or clang, then reinstall spec_exec."
-        if backend == "cpu":
+        if not may_fall_back:
             raise ConfigError(problem) from None
         logger.warning("%s Running on the reference kernels: they are slow, and speculation rarely pays.", problem)
         return ReferenceKernels(dtype, num_threads)
-    return CpuKernels(library.Runtime(native, os.environ.get("SPEC_EXEC_CPU_ISA") or None, num_threads), dtype)
+    isa = os.environ.get("SPEC_EXEC_CPU_ISA") or None
+    return CpuKernels(library.Runtime(native, isa, num_threads), dtype)
 
 
 def _triton_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
@@ -73,6 +79,8 @@ def _triton_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
         ) from None
     if device.type != "cpu":
         return TritonKernels(dtype, device, torch.cuda.get_device_properties(device).multi_processor_count)
+
+    # On a CPU, Triton runs only under its interpreter, for tests.
     if not TritonKernels.is_interpreted():
         raise ConfigError("backend_kernels: triton needs a GPU. To test it on a CPU, set TRITON_INTERPRET=1.")
     if dtype is torch.bfloat16:

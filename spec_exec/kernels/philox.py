@@ -1,21 +1,27 @@
 """Noise as a pure function of (seed, offset, token id), from Philox4x32-10 (Salmon et al., 2011).
 
-The key is the seed and the counter is (token // 4, offset's low word, offset's high word, domain).
+The key is the seed and the counter is (token // 4, offset's low word, offset's high word, domain). Each counter gives
+four words, which serve a block of four adjacent tokens.
 """
 
 import torch
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
+
 _WORD = 0xFFFFFFFF
+
+# The domain keeps the two kinds of noise independent at one seed and offset.
 _GUMBEL_DOMAIN = 0
 _UNIFORM_DOMAIN = 1
 
 
 def philox(seed: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Four 32-bit words, held in int64. A product may wrap round, which leaves its 64 bits intact."""
+    """Returns four random 32-bit words, held in int64."""
     key0 = seed & _WORD
     key1 = (seed >> 32) & _WORD
     for _ in range(10):
+        # A product may wrap round to a negative number, which leaves its 64 bits intact.
         a = counter[0] * 0xD2511F53
         b = counter[2] * 0xCD9E8D57
         counter = (
@@ -30,28 +36,32 @@ def philox(seed: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> tupl
 
 
 def gumbel(seeds: Tensor, offsets: Tensor, vocab_size: int) -> Tensor:
-    """`[rows, vocab_size]` standard Gumbel noise."""
-    blocks = torch.arange((vocab_size + 3) // 4, device=seeds.device)
+    """Returns standard Gumbel noise, `[rows, vocab_size]`."""
+    blocks = torch.arange(ceil_div(vocab_size, 4), device=seeds.device)
     words = _words(seeds[:, None], offsets[:, None], blocks, _GUMBEL_DOMAIN)
-    return _as_gumbel(torch.stack(words, dim=-1).flatten(1)[:, :vocab_size])
+    bits = torch.stack(words, dim=-1).flatten(1)
+    return _as_gumbel(bits[:, :vocab_size])
 
 
 def gumbel_at(seeds: Tensor, offsets: Tensor, tokens: Tensor) -> Tensor:
-    """The same noise for `[rows, count]` tokens only."""
+    """Returns the noise that `gumbel` gives, but only for `[rows, count]` tokens."""
     words = _words(seeds[:, None], offsets[:, None], tokens // 4, _GUMBEL_DOMAIN)
-    return _as_gumbel(torch.stack(words, dim=-1).gather(2, tokens[..., None] % 4)[..., 0])
+    bits = torch.stack(words, dim=-1).gather(2, tokens[..., None] % 4)
+    return _as_gumbel(bits[..., 0])
 
 
 def uniform(seeds: Tensor, offsets: Tensor) -> Tensor:
-    """`[rows]` in the open interval (0, 1), independent of the Gumbel noise at the same offsets."""
+    """Returns `[rows]` numbers in the open interval (0, 1), independent of the Gumbel noise at the same offsets."""
     bits = _words(seeds, offsets, torch.zeros_like(offsets), _UNIFORM_DOMAIN)[0]
     return ((bits >> 9).float() + 0.5) * 2.0**-23
 
 
 def _as_gumbel(bits: Tensor) -> Tensor:
     # Large noise comes from small uniforms, where floats are dense, so rare tokens keep their true odds.
-    return -torch.log(-torch.log1p(-(bits.double() + 0.5) * 2.0**-32)).float()
+    uniforms = (bits.double() + 0.5) * 2.0**-32
+    return -torch.log(-torch.log1p(-uniforms)).float()
 
 
 def _words(seeds: Tensor, offsets: Tensor, blocks: Tensor, domain: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return philox(seeds, (blocks, offsets & _WORD, (offsets >> 32) & _WORD, torch.full_like(offsets, domain)))
+    counter = (blocks, offsets & _WORD, (offsets >> 32) & _WORD, torch.full_like(offsets, domain))
+    return philox(seeds, counter)

@@ -27,6 +27,8 @@ from spec_exec.kernels.interface import (
 
 
 class ReferenceKernels(Kernels):
+    """The back end in plain torch. A matrix is `[out, in]`, and a cache is `[cache slots, heads, features]`."""
+
     name = "reference"
     weight_formats = (UNQUANTISED,)
 
@@ -40,26 +42,39 @@ class ReferenceKernels(Kernels):
 
     def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
         data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return LinearWeight(data, None, bias, weight.shape[1], weight.shape[0] // (2 if gated else 1), gated)
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32, copy=True)
+        num_rows, in_features = weight.shape
+        out_features = num_rows // 2 if gated else num_rows
+        return LinearWeight(
+            data, scales=None, bias=bias, in_features=in_features, out_features=out_features, gated=gated
+        )
 
     def _pack_grouped(
         self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
     ) -> GroupedWeight:
         first = self.pack(read(0), gated=gated, weight_format=weight_format)
         data = first.data.new_empty(count, *first.data.shape)
-        for index, matrix in enumerate(data):
-            matrix.copy_(read(index) if index else first.data)
-        return GroupedWeight(data, None, first.in_features, first.out_features, gated)
+        data[0].copy_(first.data)
+        for index in range(1, count):
+            data[index].copy_(read(index))
+        return GroupedWeight(
+            data, scales=None, in_features=first.in_features, out_features=first.out_features, gated=gated
+        )
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
-        size = (num_pages * page_size + 1, shape.num_heads)  # padding rows write to the last slot
-        keys, values = (self.zeros((*size, dim), self.dtype) for dim in (shape.head_dim, shape.value_dim))
+        num_cache_slots = num_pages * page_size + 1  # padding rows, whose write slot is -1, write to the extra one
+        keys = self.zeros((num_cache_slots, shape.num_heads, shape.head_dim), self.dtype)
+        values = self.zeros((num_cache_slots, shape.num_heads, shape.value_dim), self.dtype)
         return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         for cache in caches:
-            cache.keys[destinations], cache.values[destinations] = cache.keys[sources], cache.values[sources]
+            # Both are read before either is written, since MLA's values may be a view of its keys.
+            keys = cache.keys[sources]
+            values = cache.values[sources]
+            cache.keys[destinations] = keys
+            cache.values[destinations] = values
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
         return F.embedding(tokens, table.data).float()
@@ -72,27 +87,30 @@ class ReferenceKernels(Kernels):
         y = F.linear(x.to(self.dtype), weight.data).float()
         if weight.bias is not None:
             y = y + weight.bias
-        y = _gate(y) if weight.gated else y
+        if weight.gated:
+            y = _swiglu(y)
         return y if residual is None else residual + y
 
     def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
-        inputs = x.view(len(x), -1, weight.in_features).to(self.dtype)
+        inputs = x.view(len(x), -1, weight.in_features).to(self.dtype)  # [rows, 1 or k, in]
         if choices is None:
             y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(weight.data), -1), weight.data)
         else:  # every matrix is applied, since which of them are needed is data
             y = inputs.new_zeros(*choices.shape, weight.data.shape[1])
             for index, matrix in enumerate(weight.data):
                 y = F.linear(inputs, matrix).where(choices[..., None] == index, y)
-        return (_gate(y.float()) if weight.gated else y.float()).flatten(1)
+        y = y.float()
+        if weight.gated:
+            y = _swiglu(y)
+        return y.flatten(1)
 
     def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
         ranks = scores if router.bias is None else scores + router.bias
         if router.top_groups < router.num_groups:
-            groups = ranks.view(len(ranks), router.num_groups, -1)
-            losers = groups.topk(2).values.sum(-1).argsort(descending=True, stable=True)[:, router.top_groups :]
-            ranks = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -math.inf).flatten(1)
-        choices = ranks.argsort(descending=True, stable=True)[:, : router.top_k].sort().values
+            ranks = _drop_weak_groups(ranks, router)
+        best_first = ranks.argsort(descending=True, stable=True)
+        choices = best_first[:, : router.top_k].sort().values
         weights = scores.gather(1, choices)
         if router.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -114,59 +132,61 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         heads = qkv.unflatten(1, (-1, cache.shape.head_dim))
         kv_heads = cache.shape.num_heads
-        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        query_heads = heads.shape[1] - 2 * kv_heads
+        queries, keys, values = heads.split([query_heads, kv_heads, kv_heads], dim=1)
         if qk_norms is not None:
             queries = self.rms_norm(queries, qk_norms[0])
             keys = self.rms_norm(keys, qk_norms[1])
-        _write(cache, layout, _rotate(keys, rotary), values)
+        _write_cache(cache, layout, _rotate(keys, rotary), values)
         return _rotate(queries, rotary).flatten(1)
 
     def cache_latent(
         self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        def join(latent: Tensor, positional: Tensor) -> Tensor:
-            turned = _rotate(positional.view(len(rotary), -1, rotary.shape[1]), rotary)
-            return torch.cat([latent.view(len(rotary), -1, cache.shape.value_dim), turned], dim=-1)
+        rows, rope_dim = rotary.shape
+        latent_dim = cache.shape.value_dim
 
-        keys = join(self.rms_norm(key[0], norm), key[1])
-        _write(cache, layout, keys, keys[..., : cache.shape.value_dim])
+        def join(latent: Tensor, rope: Tensor) -> Tensor:
+            rotated = _rotate(rope.view(rows, -1, rope_dim), rotary)
+            return torch.cat([latent.view(rows, -1, latent_dim), rotated], dim=-1)
+
+        key_latent, key_rope = key
+        keys = join(self.rms_norm(key_latent, norm), key_rope)
+        _write_cache(cache, layout, keys, values=keys[..., :latent_dim])
         return join(*queries).flatten(1)
 
     def attention(
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
     ) -> Tensor:
-        index = torch.arange(layout.page_table.shape[1] * cache.page_size, device=queries.device)
-        slots = layout.page_table[:, index // cache.page_size] * cache.page_size + index % cache.page_size
+        page_size = cache.page_size
+        index = torch.arange(layout.page_table.shape[1] * page_size, device=queries.device)  # [keys]
+        cache_slots = layout.page_table[:, index // page_size] * page_size + index % page_size  # [sequences, keys]
         visible = _visible_keys(index, layout, window)
+
+        # Below, r is a row, h a KV head, g one of that head's query heads, k a key and d a feature.
         grouped = queries.view(len(queries), cache.shape.num_heads, -1, cache.shape.head_dim) * scale
         output = grouped.new_zeros(*grouped.shape[:-1], cache.shape.value_dim)
-        for sequence in range(len(slots)):
+        for sequence in range(len(cache_slots)):
             sees = visible & (layout.sequence == sequence)[:, None]  # [rows, keys]
-            # Slots that nobody sees may hold an earlier request's NaN, which a zero weight would not remove.
-            values = cache.values[slots[sequence]].float().where(sees.any(0)[:, None, None], 0)
-            scores = torch.einsum("rhgd,khd->rhgk", grouped, cache.keys[slots[sequence]].float())
+            keys = cache.keys[cache_slots[sequence]].float()
+            # Cache slots that no row sees may hold an earlier request's NaN, which a zero weight would not remove.
+            values = cache.values[cache_slots[sequence]].float().where(sees.any(0)[:, None, None], 0)
+            scores = torch.einsum("rhgd,khd->rhgk", grouped, keys)
             weights = scores.masked_fill(~sees[:, None, None], -math.inf).softmax(-1)
-            output = torch.einsum("rhgk,khd->rhgd", weights, values).where(sees.any(1)[:, None, None, None], output)
+            attended = torch.einsum("rhgk,khd->rhgd", weights, values)
+            output = attended.where(sees.any(1)[:, None, None, None], output)
         return output.flatten(1)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
-        vocab_size = logits.shape[1]
-        top, first = logits.max(-1, keepdim=True)
+        top, first_top = logits.max(-1, keepdim=True)
         scores = (logits - top) / filters.temperature[:, None]
-        ranked = scores.sort(-1, descending=True).values
-
-        top_k = filters.top_k.clamp(max=vocab_size).where(filters.top_k > 0, vocab_size)
-        floor = torch.maximum(filters.min_p.log()[:, None], ranked.gather(1, top_k[:, None] - 1))
-        mass = ranked.exp().where(ranked >= floor, 0).double().cumsum(-1)
-        last = (mass < filters.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-        floor = torch.maximum(floor, ranked.gather(1, last)).where(filters.top_p[:, None] < 1, floor)
-
-        sampled = scores.where(scores >= floor, -math.inf)
-        greedy = torch.full_like(logits, -math.inf).scatter(1, first, 0.0)
+        sampled = scores.where(scores >= _lowest_kept_score(scores, filters), -math.inf)
+        greedy = torch.full_like(logits, -math.inf).scatter(1, first_top, 0.0)
         return sampled.where(filters.temperature[:, None] > 0, greedy).where(top.isfinite(), -math.inf)
 
     def gumbel_argmax(self, scores: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
-        best, tokens = (scores + philox.gumbel(seeds, offsets, scores.shape[1])).max(-1)
+        noisy = scores + philox.gumbel(seeds, offsets, scores.shape[1])
+        best, tokens = noisy.max(-1)
         return tokens.where(best.isfinite(), -1)
 
     def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
@@ -174,25 +194,36 @@ class ReferenceKernels(Kernels):
         return noisy.softmax(-1).amax(-1).nan_to_num(0.0)
 
 
-def _gate(y: Tensor) -> Tensor:
+def _drop_weak_groups(ranks: Tensor, router: Router) -> Tensor:
+    """Returns `[rows, experts]` ranks with -inf for the experts outside each row's best groups."""
+    groups = ranks.view(len(ranks), router.num_groups, -1)
+    group_scores = groups.topk(2).values.sum(-1)
+    losers = group_scores.argsort(descending=True, stable=True)[:, router.top_groups :]
+    return groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -math.inf).flatten(1)
+
+
+def _swiglu(y: Tensor) -> Tensor:
     gate, up = y.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    """Applies RoPE to the leading features of `[rows, heads, features]`, pairing their first half with their second."""
+    rotary_dim = rotary.shape[1]
     cos, sin = rotary[:, None].chunk(2, dim=-1)
-    a, b = heads[..., : rotary.shape[1]].chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., rotary.shape[1] :]], dim=-1)
+    a, b = heads[..., :rotary_dim].chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., rotary_dim:]], dim=-1)
 
 
-def _write(cache: KvCache, layout: AttentionLayout, keys: Tensor, values: Tensor) -> None:
+def _write_cache(cache: KvCache, layout: AttentionLayout, keys: Tensor, values: Tensor) -> None:
+    # The values saturate, since an infinite one would make NaN of a zero attention weight.
     largest = torch.finfo(cache.keys.dtype).max
     cache.keys[layout.write_slots] = keys.clamp(-largest, largest).to(cache.keys.dtype)
     cache.values[layout.write_slots] = values.clamp(-largest, largest).to(cache.keys.dtype)
 
 
 def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) -> Tensor:
-    """`[rows, keys]` bool, over the keys of each row's own sequence."""
+    """Returns a `[rows, keys]` mask of the keys that each row sees in its own sequence."""
     visible = index < layout.key_end[:, None]
     if window is not None:
         visible = visible & (index > layout.positions[:, None] - window)
@@ -200,5 +231,21 @@ def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) ->
         node = index - layout.tree.start[:, None]
         num_nodes = layout.tree.ancestors.shape[1]
         is_ancestor = layout.tree.ancestors.gather(1, node.clamp(0, num_nodes - 1))
-        visible = visible & (is_ancestor | (node < 0) | (node >= num_nodes))
+        is_outside_tree = (node < 0) | (node >= num_nodes)
+        visible = visible & (is_ancestor | is_outside_tree)
     return visible
+
+
+def _lowest_kept_score(scores: Tensor, filters: Filters) -> Tensor:
+    """Returns the lowest score that passes each row's filters, `[rows, 1]`. A row's best score is 0."""
+    vocab_size = scores.shape[1]
+    ranked = scores.sort(-1, descending=True).values
+
+    top_k = filters.top_k.clamp(max=vocab_size).where(filters.top_k > 0, vocab_size)
+    floor = torch.maximum(filters.min_p.log()[:, None], ranked.gather(1, top_k[:, None] - 1))
+
+    # Top-p takes its share of the mass that min-p and top-k have left.
+    top_p = filters.top_p[:, None]
+    mass = ranked.exp().where(ranked >= floor, 0).double().cumsum(-1)
+    last_kept = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+    return torch.maximum(floor, ranked.gather(1, last_kept)).where(top_p < 1, floor)

@@ -1,4 +1,4 @@
-"""The C++ back end: threaded, vectorised and row-invariant."""
+"""The C++ back end. It is threaded and vectorised, and gives a row the same bits in any batch."""
 
 from spec_exec.kernels.cpu.backend import CpuKernels
 
