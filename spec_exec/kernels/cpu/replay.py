@@ -73,8 +73,9 @@ class _Inputs:
         return constant
 
     def _collect_layout(self, layout: AttentionLayout | TreeMask) -> Hashable:
+        layout_type: type = type(layout)
         key = []
-        for name in _field_names(type(layout)):
+        for name in _field_names(layout_type):
             collect = self._collect_page_table if name == "page_table" else self._collect
             key.append(collect(getattr(layout, name)))
         return tuple(key)
@@ -95,7 +96,7 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, _LAYOUTS):
-        mapped = {name: _map_tensors(function, getattr(value, name)) for name in _field_names(type(value))}
+        mapped = {field.name: _map_tensors(function, getattr(value, field.name)) for field in fields(value)}
         return replace(value, **mapped)
     return value
 
