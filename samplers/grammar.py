@@ -13,17 +13,20 @@ from spec_exec.errors import ConfigError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+_QUOTED_GRAMMAR_LINE = re.compile(r"(?m)^ *\d* \|.*$")  # as in "  3 | start: ..."
+_MAX_REASON_LENGTH = 300
+
 
 @dataclass(frozen=True)
 class Preamble:
     """Free output, such as reasoning, that comes before the grammar applies."""
 
-    ends_at: Callable[[Sequence[int]], bool]  # whether the last token of this output ends it
+    ends_at: Callable[[Sequence[int]], bool]  # whether the last token of the given output ends the preamble
     opener: int | None = None  # if given, there is a preamble only if the output starts with this token
 
 
 class Grammar:
-    """One request's place in a grammar. Drafts are tried out, and then taken back."""
+    """One request's place in a grammar. Committed tokens advance it; drafts are tried out, and then taken back."""
 
     def __init__(
         self,
@@ -33,40 +36,63 @@ class Grammar:
         end_ids: Collection[int],
         preamble: Preamble | None,
     ) -> None:
-        """`eos_ids` are the model's, and `end_ids` those that may end this request."""
-        self._initial = matcher
+        """Starts at the grammar's beginning. `eos_ids` are the model's; `end_ids` are those that end this request."""
+        self._initial_matcher = matcher  # other requests share it, so it is only ever copied
         self._vocab_size = vocab_size
+        self._eos_ids = set(eos_ids)
+        self._end_ids = list(end_ids)
         self._preamble = preamble
-        self._eos_ids = {*eos_ids}
-        self._end_ids = [*end_ids]
+
+        self._output: list[int] = []  # the committed tokens after the prompt
         self._matcher: LLMatcher | None = None  # made on first use, so that a waiting request holds none
-        self._output: list[int] = []
-        self._start = 0 if preamble is None else None  # of the guided part of the output, once it is committed
+        # The index in the output from which the grammar applies; `None` until the preamble's end is committed.
+        self._guided_start = 0 if preamble is None else None
 
     def commit(self, tokens: Sequence[int]) -> None:
-        if self._start is None:
-            self._start = self._find_start(tokens)
-        known = len(self._output)
-        self._output = [*self._output, *tokens]
-        if self._matcher is not None and self._start is not None:
-            self._matcher.consume_tokens(self._text_of(self._output[max(known, self._start) :]))
+        """Advances past newly committed tokens."""
+        if self._guided_start is None:
+            self._guided_start = self._find_guided_start(tokens)
+        if self._matcher is not None and self._guided_start is not None:
+            self._matcher.consume_tokens(self._guided_part(tokens, self._guided_start))
+        self._output.extend(tokens)
 
     def forbidden(self, drafts: Sequence[int]) -> Tensor:
-        """`[vocab]` bool after the output and then `drafts`, which it must have allowed."""
-        opener = self._preamble.opener if self._preamble and not self._output and not drafts else None
-        start = self._find_start(drafts) if self._start is None else self._start
-        if start is None and opener is None:  # anything goes, but the output may not end before the grammar begins
+        """Returns a `[vocab]` mask of the tokens that may not follow the output and then `drafts`.
+
+        The grammar must have allowed each of the drafts.
+        """
+        guided_start = self._guided_start
+        if guided_start is None:
+            guided_start = self._find_guided_start(drafts)
+
+        # If the preamble is optional, the first token either opens it or begins the grammar.
+        is_first_token = not self._output and not drafts
+        if is_first_token and self._preamble is not None and self._preamble.opener is not None:
+            forbidden = self._forbidden_by_grammar(drafts, guided_start=0)
+            forbidden[self._preamble.opener] = False
+            return forbidden
+
+        # Within the preamble anything goes, but the output may not end before the grammar begins.
+        if guided_start is None:
             forbidden = torch.zeros(self._vocab_size, dtype=torch.bool)
             forbidden[self._end_ids] = True
             return forbidden
-        if (matcher := self._matcher) is None:
-            matcher = self._matcher = self._initial.deep_copy()
-            matcher.consume_tokens(self._text_of(self._output[start:]))
-        tried = self._text_of(drafts[max(0, (start or 0) - len(self._output)) :])
+
+        return self._forbidden_by_grammar(drafts, guided_start)
+
+    def _forbidden_by_grammar(self, drafts: Sequence[int], guided_start: int) -> Tensor:
+        """Advances the matcher past `drafts`, takes its mask there, and rolls it back."""
+        if self._matcher is None:
+            self._matcher = self._initial_matcher.deep_copy()
+            self._matcher.consume_tokens(self._without_ends(self._output[guided_start:]))
+        matcher = self._matcher
+
+        tried = self._guided_part(drafts, guided_start)
         matcher.consume_tokens(tried)
-        allowed = matcher.compute_logit_bias()
+        allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if the token is forbidden
         may_end = matcher.is_accepting()
-        if matcher.is_error():  # for good, though perhaps only on account of a draft
+        if matcher.is_error():
+            # A matcher never recovers. The cause may be only a draft, so the next call starts from a new copy.
             self._matcher = None
             raise ConfigError(
                 f"guided_decoding: the grammar could not be followed: {failure_reason(matcher)} Simplify it."
@@ -74,23 +100,40 @@ class Grammar:
         matcher.rollback(len(tried))
 
         forbidden = torch.frombuffer(bytearray(allowed), dtype=torch.uint8)[: self._vocab_size] == 0
-        forbidden[[*self._eos_ids]] = True
-        forbidden[self._end_ids * may_end + ([] if opener is None else [opener])] = False
+        forbidden[list(self._eos_ids)] = True
+        if may_end:
+            forbidden[self._end_ids] = False
         return forbidden
 
-    def _find_start(self, further: Sequence[int]) -> int | None:
+    def _find_guided_start(self, further: Sequence[int]) -> int | None:
+        """Returns where the grammar would begin if `further` followed the output, or `None` if the preamble goes on."""
         assert self._preamble is not None
-        text = [*self._output, *further]
-        if text and self._preamble.opener not in (None, text[0]):
+        output = [*self._output, *further]
+        opener = self._preamble.opener
+        if opener is not None and output and output[0] != opener:
             return 0
-        ends = range(len(self._output) + 1, len(text) + 1)
-        return next((end for end in ends if self._preamble.ends_at(text[:end])), None)
+        for end in range(len(self._output) + 1, len(output) + 1):
+            if self._preamble.ends_at(output[:end]):
+                return end
+        return None
 
-    def _text_of(self, tokens: Sequence[int]) -> list[int]:
-        """Under `ignore_eos`, or in a draft, something may follow an EOS. The grammar then stays where it was."""
+    def _guided_part(self, further: Sequence[int], guided_start: int) -> list[int]:
+        """Returns the tokens that the matcher must consume, of some that follow the output."""
+        num_in_preamble = max(0, guided_start - len(self._output))
+        return self._without_ends(further[num_in_preamble:])
+
+    def _without_ends(self, tokens: Sequence[int]) -> list[int]:
+        """Drops the EOS and end tokens, so that the grammar stays where it was.
+
+        Under `ignore_eos`, or in a draft, more tokens may follow one of those.
+        """
         return [token for token in tokens if token not in self._eos_ids and token not in self._end_ids]
 
 
 def failure_reason(matcher: "LLMatcher") -> str:
-    """Without the grammar's own lines, which for tools and tags the caller never wrote."""
-    return " ".join(re.sub(r"(?m)^ *\d* \|.*$", "", matcher.get_error()).split())[:300]
+    """Returns a matcher's error as one short line.
+
+    It leaves out the quoted lines of the grammar, because for tools and tags the caller never wrote those.
+    """
+    message = _QUOTED_GRAMMAR_LINE.sub("", matcher.get_error())
+    return " ".join(message.split())[:_MAX_REASON_LENGTH]

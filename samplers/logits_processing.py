@@ -1,4 +1,8 @@
-"""The request options that edit logits. Each is a function of a row's history, which makes drafts invisible to it."""
+"""The request options that edit logits on the host: penalties, bias, bans, processors, grammars and `min_tokens`.
+
+Each edit is a function of a row's history, which is the committed text and the drafts before the row. So an edit cannot
+tell a draft from a committed token, and nothing has to be undone when a draft is rejected.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -17,36 +21,47 @@ from spec_exec.samplers.grammar import Grammar
 class EditTables:
     """The part of a request's edits that does not depend on its text."""
 
-    biased: Tensor
-    bias: Tensor
-    dense_bias: Tensor | None
-    banned_after: dict[tuple[int, ...], Tensor]  # the last tokens of bad words, by all their others
-    start_lengths: frozenset[int]
+    biased_tokens: Tensor  # the keys of `logit_bias`
+    biases: Tensor  # the values of `logit_bias`
+    embedding_bias: Tensor | None  # [vocab]
+    # A bad word's prefix is all of its tokens but the last. That last token is banned wherever the prefix ends a text.
+    banned_after: dict[tuple[int, ...], Tensor]
+    prefix_lengths: frozenset[int]
 
     @classmethod
     def of(cls, params: SamplingParams, bad_words: Collection[Sequence[int]]) -> Self:
-        endings = defaultdict[tuple[int, ...], list[int]](list)
-        bias = params.logit_bias or {}
-        for *start, last in bad_words:
-            endings[tuple(start)].append(last)
+        """Builds the tables from a request's options, and the tokens of each word that it bans."""
+        last_tokens = defaultdict[tuple[int, ...], list[int]](list)
+        for *prefix, last in bad_words:
+            last_tokens[tuple(prefix)].append(last)
+        logit_bias = params.logit_bias or {}
         return cls(
-            biased=_ids(bias),
-            bias=torch.tensor([*bias.values()]),
-            dense_bias=torch.tensor(params.embedding_bias) if params.embedding_bias else None,
-            banned_after={start: _ids(tokens) for start, tokens in endings.items()},
-            start_lengths=frozenset(map(len, endings)),
+            biased_tokens=_as_tensor(logit_bias.keys()),
+            biases=torch.tensor(list(logit_bias.values())),
+            embedding_bias=torch.tensor(params.embedding_bias) if params.embedding_bias else None,
+            banned_after={prefix: _as_tensor(tokens) for prefix, tokens in last_tokens.items()},
+            prefix_lengths=frozenset(len(prefix) for prefix in last_tokens),
         )
 
 
 class LogitEditor:
-    """One request's. In order: penalties, bias, bans, processors, the grammar, `min_tokens`."""
+    """Applies one request's edits to its rows of logits, and follows the request's text for that."""
 
     @staticmethod
     def is_needed(params: SamplingParams) -> bool:
+        """Returns whether a request sets any option that edits logits."""
         options = (
-            *(params.repetition_penalty not in (None, 1), params.presence_penalty, params.frequency_penalty),
-            *(params.logit_bias, params.embedding_bias, params.bad, params.bad_token_ids, params.no_repeat_ngram_size),
-            *(params.logits_processors, params.guided_decoding, params.min_tokens),
+            params.repetition_penalty not in (None, 1),
+            params.presence_penalty,
+            params.frequency_penalty,
+            params.logit_bias,
+            params.embedding_bias,
+            params.bad,
+            params.bad_token_ids,
+            params.no_repeat_ngram_size,
+            params.logits_processors,
+            params.guided_decoding,
+            params.min_tokens,
         )
         return any(options)
 
@@ -60,60 +75,94 @@ class LogitEditor:
         grammar: Grammar | None,
     ) -> None:
         self._request_id = request_id
-        self._params = params
-        self._grammar = grammar
-        self._text = torch.tensor(prompt)
         self._prompt_len = len(prompt)
+        self._params = params
         self._tables = tables
-        self._stop_ids = _ids(stop_ids)
+        self._stop_ids = _as_tensor(stop_ids)
+        self._grammar = grammar
+        self._committed = torch.tensor(prompt)  # the prompt, then the output as of the last `catch_up`
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        """`tokens` is the prompt and the output so far."""
-        if new := tokens[len(self._text) :]:
-            self._text = torch.cat([self._text, _ids(new)])
-            if self._grammar is not None:
-                self._grammar.commit(new)
+        """Takes in what was committed since the last call. `tokens` is the prompt and the whole output so far."""
+        new_tokens = tokens[len(self._committed) :]
+        if not new_tokens:
+            return
+        self._committed = torch.cat([self._committed, _as_tensor(new_tokens)])
+        if self._grammar is not None:
+            self._grammar.commit(new_tokens)
 
     def edit(self, logits: Tensor, drafts: Sequence[int]) -> None:
         """Edits, in place, the `[vocab]` logits that follow the committed text and then `drafts`."""
-        history = torch.cat([self._text, _ids(drafts)])
-        self._penalise(logits, history)
-        logits[self._tables.biased] += self._tables.bias
-        if self._tables.dense_bias is not None:
-            logits += self._tables.dense_bias
-        self._ban(logits, history)
-        for processor in self._params.logits_processors:
-            result = processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
-            if isinstance(result, Tensor):
-                logits.copy_(result.reshape(-1))
-            if not logits.max() < torch.inf:
-                raise ValueError(f"{processor!r} left NaN or +inf in the logits; force a token with a finite value")
+        history = torch.cat([self._committed, _as_tensor(drafts)])
+        self._apply_penalties(logits, history)
+        self._apply_biases(logits)
+        self._ban_bad_words(logits, history)
+        self._ban_repeated_ngrams(logits, history)
+        self._run_processors(logits, history)
         if self._grammar is not None:
             logits.masked_fill_(self._grammar.forbidden(drafts), -torch.inf)
-        if len(history) - self._prompt_len < (self._params.min_tokens or 0):
-            going_on = logits.index_fill(0, self._stop_ids, -torch.inf)
-            if going_on.max() > -torch.inf:  # else a grammar has ended, which outranks the minimum
-                logits.copy_(going_on)
+        self._ban_early_stops(logits, history)
         if logits.max() == -torch.inf:
             raise ConfigError("The request's bans, bias and grammar leave no token to choose. Loosen one of them.")
 
-    def _penalise(self, logits: Tensor, history: Tensor) -> None:
+    def _apply_penalties(self, logits: Tensor, history: Tensor) -> None:
         params = self._params
-        if (factor := params.repetition_penalty or 1) != 1:
+        repetition_penalty = params.repetition_penalty or 1
+        if repetition_penalty != 1:
             seen = logits[history]
-            logits[history] = (seen * factor).where(seen < 0, seen / factor)
-        if params.presence_penalty or params.frequency_penalty:
-            tokens, counts = history[min(params.prompt_ignore_length, self._prompt_len) :].unique(return_counts=True)
-            logits[tokens] -= counts * (params.frequency_penalty or 0.0) + (params.presence_penalty or 0.0)
+            logits[history] = torch.where(seen < 0, seen * repetition_penalty, seen / repetition_penalty)
 
-    def _ban(self, logits: Tensor, history: Tensor) -> None:
-        for length in self._tables.start_lengths:
-            if (banned := self._tables.banned_after.get(tuple(history[len(history) - length :].tolist()))) is not None:
+        presence_penalty = params.presence_penalty or 0.0
+        frequency_penalty = params.frequency_penalty or 0.0
+        if presence_penalty or frequency_penalty:
+            num_ignored = min(params.prompt_ignore_length, self._prompt_len)
+            tokens, counts = history[num_ignored:].unique(return_counts=True)
+            logits[tokens] -= counts * frequency_penalty + presence_penalty
+
+    def _apply_biases(self, logits: Tensor) -> None:
+        tables = self._tables
+        logits[tables.biased_tokens] += tables.biases
+        if tables.embedding_bias is not None:
+            logits += tables.embedding_bias
+
+    def _ban_bad_words(self, logits: Tensor, history: Tensor) -> None:
+        """Bans each token that would complete a bad word."""
+        for length in self._tables.prefix_lengths:
+            tail = history[len(history) - length :]  # `[-length:]` would be wrong for 0, the prefix of a single token
+            banned = self._tables.banned_after.get(tuple(tail.tolist()))
+            if banned is not None:
                 logits[banned] = -torch.inf
-        if 0 < (size := self._params.no_repeat_ngram_size or 0) <= len(history):
-            ngrams = history.unfold(0, size, 1)
-            logits[ngrams[:, -1][(ngrams[:, :-1] == ngrams[-1, 1:]).all(1)]] = -torch.inf
+
+    def _ban_repeated_ngrams(self, logits: Tensor, history: Tensor) -> None:
+        """Bans each token that would complete an n-gram that the history already holds."""
+        size = self._params.no_repeat_ngram_size or 0
+        if not 0 < size <= len(history):
+            return
+        ngrams = history.unfold(0, size, 1)  # [n-grams, size]
+        tail = ngrams[-1, 1:]  # the history's last `size - 1` tokens
+        begins_with_tail = (ngrams[:, :-1] == tail).all(1)
+        logits[ngrams[:, -1][begins_with_tail]] = -torch.inf
+
+    def _run_processors(self, logits: Tensor, history: Tensor) -> None:
+        """Calls the user's logits processors. Each may edit the logits in place, or return new ones."""
+        for processor in self._params.logits_processors:
+            # TensorRT-LLM's signature: (req_id, logits, token_ids, stream_ptr, client_id).
+            result = processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
+            if isinstance(result, Tensor):
+                logits.copy_(result.reshape(-1))
+            if not logits.max() < torch.inf:  # NaN fails this comparison too
+                raise ValueError(f"{processor!r} left NaN or +inf in the logits; force a token with a finite value")
+
+    def _ban_early_stops(self, logits: Tensor, history: Tensor) -> None:
+        """Bans the stop tokens until the output has `min_tokens`."""
+        output_len = len(history) - self._prompt_len
+        if output_len >= (self._params.min_tokens or 0):
+            return
+        without_stops = logits.index_fill(0, self._stop_ids, -torch.inf)
+        # If only stop tokens are left, a grammar has ended, and that outranks the minimum.
+        if without_stops.max() > -torch.inf:
+            logits.copy_(without_stops)
 
 
-def _ids(tokens: Collection[int]) -> Tensor:
-    return torch.tensor([*tokens], dtype=torch.int64)
+def _as_tensor(tokens: Collection[int]) -> Tensor:
+    return torch.tensor(list(tokens), dtype=torch.int64)

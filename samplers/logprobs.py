@@ -9,21 +9,32 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
+    """A token's log-probability at one position, and its rank among all tokens there."""
+
     logprob: float
     rank: int  # 1 for the likeliest token
 
 
 TokenLogprobs = dict[int, Logprob]
-"""One position: the token that stands there, and then the likeliest ones, best first."""
+"""The log-probabilities at one position, by token id: the token that stands there, then the likeliest, best first."""
 
 
 def score_tokens(logits: Tensor, tokens: Sequence[int], top_k: int) -> list[TokenLogprobs]:
-    """`logits` has a row for each token."""
+    """Returns the log-probability of each token, with the `top_k` likeliest in its place. `logits` has a row each."""
     logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, dtype=torch.int64, device=logits.device)[:, None])
-    own = map(Logprob, chosen[:, 0].tolist(), ((logprobs > chosen).sum(-1) + 1).tolist())
-    values, ids = (part.tolist() for part in logprobs.topk(min(top_k, logits.shape[1])))
-    return [
-        {token: entry} | {other: Logprob(value, rank) for rank, (other, value) in enumerate(zip(*best, strict=True), 1)}
-        for token, entry, *best in zip(tokens, own, ids, values, strict=True)
-    ]
+    token_ids = torch.tensor(tokens, dtype=torch.int64, device=logits.device)
+    chosen = logprobs.gather(1, token_ids[:, None])
+    chosen_logprobs = chosen[:, 0].tolist()
+    chosen_ranks = ((logprobs > chosen).sum(-1) + 1).tolist()
+
+    top = logprobs.topk(min(top_k, logits.shape[1]))
+    top_tokens = top.indices.tolist()
+    top_logprobs = top.values.tolist()
+
+    scored = []
+    for row, token in enumerate(tokens):
+        entries = {token: Logprob(chosen_logprobs[row], chosen_ranks[row])}
+        for index, top_token in enumerate(top_tokens[row]):
+            entries[top_token] = Logprob(top_logprobs[row][index], rank=index + 1)
+        scored.append(entries)
+    return scored

@@ -5,25 +5,30 @@ import secrets
 
 from torch import Tensor
 
-DRAFT_STREAM = 2**30  # above every position
+DRAFT_STREAM = 2**30
+"""Where the drafter's own offsets begin. It is above every position, so they never meet the target's."""
 
 
 def target_offsets(positions: Tensor) -> Tensor:
-    """For the target's token at each position: a plain draw, the acceptance test, recovery and the bonus alike."""
+    """Returns the noise offset of the target's token at each position.
+
+    It is the same for a plain draw, the acceptance test, the recovery after a rejection, and the bonus token.
+    """
     return positions - 1
 
 
 def draft_offsets(positions: Tensor, rejection_sampling: bool) -> Tensor:
-    """For the draft of each position.
+    """Returns the noise offset of the draft of each position.
 
     Exact matching wants the target's own noise, which makes the two draws agree as often as it can. Rejection
     sampling needs other noise: recovery would otherwise reuse the noise under which the rejected draft won.
     """
-    return target_offsets(positions) + (DRAFT_STREAM if rejection_sampling else 0)
+    stream = DRAFT_STREAM if rejection_sampling else 0
+    return target_offsets(positions) + stream
 
 
 def sample_seed(seed: int | None, index: int = 0) -> int:
-    """The int64 seed of sample `index` of a request. An unseeded request draws its own."""
+    """Returns the int64 seed of sample `index` of a request. An unseeded request gets a random one."""
     if seed is None:
         return sample_seed(secrets.randbits(64))
     word = (seed % 2**64).to_bytes(8, "little")

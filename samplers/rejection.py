@@ -1,7 +1,7 @@
-"""Rejection sampling.
+"""Rejection sampling (Leviathan et al., 2023; Chen et al., 2023), as a way to draw the token that a row yields.
 
-Every verified row yields one token, and drafts are kept for as long as they equal those tokens. Exact matching,
-rejection sampling and relaxed acceptance differ only in how a row's token is drawn.
+With p for the target's distribution and q for the drafter's, a draft x is accepted with probability
+min(1, p(x) / q(x)). Otherwise the token is drawn from the residual, max(p - q, 0). Either way it is distributed as p.
 """
 
 from torch import Tensor
@@ -12,20 +12,20 @@ from spec_exec.kernels import Kernels
 def draw_by_rejection(
     kernels: Kernels, scores: Tensor, drafts: Tensor, draft_probs: Tensor, seeds: Tensor, offsets: Tensor
 ) -> Tensor:
-    """`[rows]` tokens, distributed as softmax(scores), that equal `drafts` as often as is possible.
+    """Returns `[rows]` tokens that are distributed as softmax(scores), and equal `drafts` as often as is possible.
 
     `draft_probs` is `[rows, vocab]`: what each draft was drawn from, or zeros for a row without a draft, which
-    makes a plain draw. See Leviathan et al. (2023) and Chen et al. (2023).
+    makes a plain draw.
     """
-    probs = scores.softmax(-1)
-    p = probs.gather(1, drafts[:, None])[:, 0]
+    target_probs = scores.softmax(-1)
+    p = target_probs.gather(1, drafts[:, None])[:, 0]
     q = draft_probs.gather(1, drafts[:, None])[:, 0]
     has_draft = q > 0
-    accepted = has_draft & (p > kernels.uniform(seeds, offsets) * q)
+    is_accepted = has_draft & (p > kernels.uniform(seeds, offsets) * q)
 
-    residual = (probs - draft_probs).clamp(min=0)
-    # Where the two distributions agree, rounding can reject a draft and leave no residual.
-    recovers = has_draft & (residual.amax(-1) > 0)
-    return drafts.where(
-        accepted, kernels.gumbel_argmax(residual.log().where(recovers[:, None], scores), seeds, offsets)
-    )
+    # Where the two distributions agree, rounding can reject a draft and leave no residual. That makes a plain draw too.
+    residual = (target_probs - draft_probs).clamp(min=0)
+    has_residual = has_draft & (residual.amax(-1) > 0)
+    recovery_scores = residual.log().where(has_residual[:, None], scores)
+    recovered = kernels.gumbel_argmax(recovery_scores, seeds, offsets)
+    return drafts.where(is_accepted, recovered)

@@ -1,8 +1,25 @@
-"""`SpecSampler`: draws the target's tokens and the drafter's, and decides which drafts stand."""
+"""`SpecSampler`: draws the target's tokens and the drafter's, and decides which drafts are accepted.
+
+One rule serves every mode. Each verified row yields one token, and drafts are accepted for as long as they equal
+those tokens. The token of the first row that disagrees, or of the last row, is a bonus:
+
+    row        anchor   draft 1   draft 2   draft 3
+    token      The      cat       sat       down
+    yields     cat      sat       on        (unused)      the request gains "cat sat on"
+
+The three kinds of acceptance differ only in how a row's token is drawn:
+
+- Exact matching, the default, draws it without a look at the drafts, which therefore cannot change the output.
+- Rejection sampling (`rejection.py`) yields the draft as often as the target's distribution allows.
+- Relaxed acceptance (`relaxed.py`) yields the draft if it is nearly the best token, which is lossy.
+
+The methods that take logits run inside a step's graph. They read nothing back from the device and take no branch on
+data, so they compute every case for every row, and choose with masks.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, final
+from typing import final
 
 import torch
 import torch.nn.functional as F
@@ -10,95 +27,55 @@ from torch import Tensor
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
-from spec_exec.kernels import Filters, Kernels, Ragged
-from spec_exec.models.tree import Tree
+from spec_exec.kernels import Filters, Kernels
 from spec_exec.samplers import noise
+from spec_exec.samplers.interface import (
+    DraftDraw,
+    SampledRequest,
+    SampleState,
+    SamplingRequest,
+    SlotSettings,
+    Verification,
+)
 from spec_exec.samplers.rejection import draw_by_rejection
 from spec_exec.samplers.relaxed import RelaxedAcceptance
 
-_MIN_CANDIDATES = 64  # tokens whose noise is looked at when drafts are ranked
+_MIN_CANDIDATES = 64  # `rank_drafts` looks at the noise of at least this many of the likeliest tokens
 
 
 class AcceptanceBoundError(SpecExecError, RuntimeError):
-    """A step accepted more tokens than the sampler was sized for, or none."""
-
-
-class SamplingRequest(Protocol):
-    """What the sampler reads of a request, to check it and to set up its slot."""
-
-    id: int
-    tokens: list[int]
-    prompt_len: int
-    seed: int
-    params: SamplingParams
-
-
-class SampledRequest(SamplingRequest, Protocol):
-    """A request that `SpecSampler.update_requests` can hand its tokens to."""
-
-    @property
-    def num_predicted(self) -> int:
-        """The number of drafts in this step that came from its `prediction`, which the mode's length does not cap."""
-
-    def commit(self, tokens: list[int]) -> None:
-        """Takes one step's accepted drafts and the token after them. A token of -1 means non-finite logits."""
-
-
-class SlotSettings(NamedTuple):
-    """What the device keeps of a request. Temperature 0 is greedy."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    is_thinking: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Verification:
-    """What a step's logits are for. A request's row j yields the token after its draft j; row 0 is the anchor's."""
-
-    slots: Tensor  # [requests]
-    anchors: Tensor  # [requests] position of the newest committed token
-    rows: Ragged  # one more row than drafts per request; none in the middle of a prompt
-    drafts: Tensor  # [requests, max_total_draft_tokens]; wider only for a long prediction
-    tree: Tree | None = None  # else the drafts are a chain
-    max_predicted: int = 0  # the most drafts that a request has from its prediction
-
-
-@dataclass(frozen=True, slots=True)
-class SampleState:
-    tokens: Tensor  # [requests, max_draft_len + 1, or a prediction's] the accepted drafts, then the target's own token
-    counts: Tensor  # [requests] how many of those there are; 0 for a request without rows
-    path: Tensor | None = None  # in a tree, the node that yielded each of `tokens`
-
-
-class DraftDraw(NamedTuple):
-    tokens: Tensor  # [rows]
-    probs: Tensor | None  # [rows, vocab], under rejection sampling only
-    confidences: Tensor | None  # [rows], for the planner only
+    """The error for a step that accepted more tokens than the sampler was sized for, or none."""
 
 
 @final
 class SpecSampler:
-    """Serves every mode; plain decoding is a draft length of 0. No method but `update_requests` reads the device."""
+    """The one sampler, for every speculative mode and for plain decoding, which is a draft length of 0.
+
+    A request meets its methods in this order:
+
+        on arrival    `validate_request`
+        on admission  `settings_of`, `setup_slot`
+        in a step     `sample_async`; then, for the next step, `draw_drafts` or `rank_drafts`, and `record_draft_probs`
+        after a step  `update_requests`, the only method that reads the device
+    """
 
     @dataclass(frozen=True, kw_only=True)
     class Args:
+        """The limits that size a sampler. It needs to know nothing else about the mode."""
+
         max_num_sequences: int
         max_seq_len: int
-        max_draft_len: int
-        max_total_draft_tokens: int
+        max_draft_len: int  # the most drafts that can be accepted in a step: a chain's length, or a tree's depth
+        max_total_draft_tokens: int  # the most drafts that are verified in a step: for a tree, all of its drafts
 
         @property
         def wire_width(self) -> int:
-            """Rows that one request may have verified."""
+            """The most rows that one request may have verified in a step: its anchor and its drafts."""
             return self.max_total_draft_tokens + 1
 
         @property
         def accepted_width(self) -> int:
-            """Tokens that one request may gain."""
+            """The most tokens that one request may gain in a step: its accepted drafts and the bonus token."""
             return self.max_draft_len + 1
 
     def __init__(
@@ -121,14 +98,23 @@ class SpecSampler:
         self._relaxed = relaxed
         self._with_confidences = with_confidences
 
+        # Each table has one entry for each slot. The last slot belongs to padding.
         self.padding_slot = args.max_num_sequences
         num_slots = args.max_num_sequences + 1
-        self._temperature, self._top_p, self._min_p = (kernels.zeros((num_slots,), torch.float32) for _ in range(3))
-        self._top_k, self._seeds = (kernels.zeros((num_slots,), torch.int64) for _ in range(2))
-        self._has_draft_probs, self._is_thinking = (kernels.zeros((num_slots,), torch.bool) for _ in range(2))
-        self._draft_probs = None
+        self._temperature = kernels.zeros((num_slots,), torch.float32)
+        self._top_k = kernels.zeros((num_slots,), torch.int64)
+        self._top_p = kernels.zeros((num_slots,), torch.float32)
+        self._min_p = kernels.zeros((num_slots,), torch.float32)
+        self._seeds = kernels.zeros((num_slots,), torch.int64)
+        self._is_thinking = kernels.zeros((num_slots,), torch.bool)
+
+        # Only rejection sampling needs the distribution that each of a slot's drafts was drawn from.
+        self._has_draft_probs = kernels.zeros((num_slots,), torch.bool)
+        self._draft_probs: Tensor | None = None
         if use_rejection_sampling and args.max_draft_len > 0:
             self._draft_probs = kernels.zeros((num_slots, args.max_draft_len, vocab_size), torch.float32)
+
+    # Admitting a request
 
     def validate_request(self, request: SamplingRequest) -> None:
         """Raises `ConfigError` for a request that this sampler cannot serve."""
@@ -140,29 +126,36 @@ class SpecSampler:
         self.validate_params(request.params)
 
     def validate_params(self, params: SamplingParams) -> None:
-        named: dict[str, Iterable[int] | None] = {
-            "stop_token_ids": params.stop_token_ids,
-            "end_id": [max(params.end_id or 0, 0)],
-            "bad_token_ids": params.bad_token_ids,
-            "logit_bias": params.logit_bias,
-            "prediction": None if isinstance(params.prediction, str) else params.prediction,
-        }
-        for option, tokens in named.items():
-            if wrong := [token for token in tokens or () if not 0 <= token < self._vocab_size]:
-                raise ConfigError(f"{option}: {wrong[0]} is not a token id; ids run from 0 to {self._vocab_size - 1}.")
+        """Raises `ConfigError` for options that do not fit the vocabulary."""
+        self._validate_token_ids("stop_token_ids", params.stop_token_ids)
+        if params.end_id is not None and params.end_id >= 0:  # a negative one means that no token ends the request
+            self._validate_token_ids("end_id", [params.end_id])
+        self._validate_token_ids("bad_token_ids", params.bad_token_ids)
+        self._validate_token_ids("logit_bias", params.logit_bias)
+        if not isinstance(params.prediction, str):
+            self._validate_token_ids("prediction", params.prediction)
         if params.embedding_bias is not None and len(params.embedding_bias) != self._vocab_size:
             raise ConfigError(
                 f"embedding_bias: has {len(params.embedding_bias)} entries, not one per token ({self._vocab_size})."
             )
 
+    def _validate_token_ids(self, option: str, tokens: Iterable[int] | None) -> None:
+        for token in tokens or ():
+            if not 0 <= token < self._vocab_size:
+                raise ConfigError(f"{option}: {token} is not a token id; ids run from 0 to {self._vocab_size - 1}.")
+
     def drafts_shape_output(self, params: SamplingParams) -> bool:
-        """Whether a request's tokens depend on which drafts are verified. Under exact matching they never do."""
-        return (self._relaxed if params.is_greedy else self._draft_probs) is not None
+        """Returns whether a request's tokens depend on which drafts are verified. Under exact matching they do not."""
+        if params.is_greedy:
+            return self._relaxed is not None
+        return self._uses_rejection_sampling
 
     def settings_of(self, request: SamplingRequest) -> SlotSettings:
+        """Returns a request's settings for `setup_slot`, with each unset option at its neutral value."""
         params = request.params
+        temperature = params.temperature or 1.0
         return SlotSettings(
-            temperature=0.0 if params.is_greedy else params.temperature or 1.0,
+            temperature=0.0 if params.is_greedy else temperature,
             top_k=min(params.top_k or 0, self._vocab_size),
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
@@ -171,29 +164,169 @@ class SpecSampler:
         )
 
     def setup_slot(self, slot: int, settings: SlotSettings) -> None:
-        tables = self._temperature, self._top_k, self._top_p, self._min_p, self._seeds, self._is_thinking
-        for table, value in zip(tables, settings, strict=True):
-            table[slot].fill_(value)  # assigning would copy it from the host, and so wait for the step in flight
+        """Stores the settings of a slot's new request on the device."""
+        # `table[slot] = value` would copy the value from the host, and so wait for the step in flight.
+        self._temperature[slot].fill_(settings.temperature)
+        self._top_k[slot].fill_(settings.top_k)
+        self._top_p[slot].fill_(settings.top_p)
+        self._min_p[slot].fill_(settings.min_p)
+        self._seeds[slot].fill_(settings.seed)
+        self._is_thinking[slot].fill_(settings.is_thinking)
+
+    # Verifying drafts
 
     def sample_async(self, logits: Tensor, verification: Verification) -> SampleState:
-        """Judges the drafts against `logits`, which is `[rows, vocab]`."""
+        """Draws a token from each row of the target's `[rows, vocab]` logits, and accepts the drafts that match."""
         rows = verification.rows
         drafts = verification.drafts
         tree = verification.tree
-        tokens = rows.by_sequence(self._draw(logits, verification), drafts.shape[1] + 1)
         width = max(self.accepted_width, verification.max_predicted + 1)
+
+        drawn = self._draw_target_tokens(logits, verification)  # [rows]
+        tokens = rows.by_sequence(drawn, drafts.shape[1] + 1)  # [requests, drafts + 1]
+
+        num_drafts = rows.lengths - 1
         if tree is None:
             path = None
-            matches = self._kernels.count_matches(drafts, tokens, rows.lengths - 1)
+            num_accepted = self._kernels.count_matches(drafts, tokens, num_drafts)
         else:
-            path, matches = self._kernels.walk_tree(tree.parents, drafts, tokens, rows.lengths - 1)
-            tokens = tokens.gather(1, path)
+            path, num_accepted = self._kernels.walk_tree(tree.parents, drafts, tokens, num_drafts)
+            tokens = tokens.gather(1, path)  # along the accepted path, a tree reads as a chain
             path = path[:, :width]
-        counts = (matches + 1) * (rows.lengths > 0)
+
+        has_rows = rows.lengths > 0
+        counts = (num_accepted + 1) * has_rows  # the 1 is the bonus token
+
         if self._relaxed is not None:
             slots = verification.slots
             self._is_thinking[slots] = self._relaxed.follow(self._is_thinking[slots], tokens, counts)
         return SampleState(tokens[:, :width], counts, path)
+
+    def _draw_target_tokens(self, logits: Tensor, verification: Verification) -> Tensor:
+        """Returns the `[rows]` tokens that the rows yield, under whichever kind of acceptance applies."""
+        slots = verification.slots[verification.rows.sequence]  # [rows]
+        scores = self._kernels.filter_logits(logits, self._filters(slots))
+        seeds = self._seeds[slots]
+        offsets = noise.target_offsets(_yielded_positions(verification))
+
+        # A tree's drafts were picked by rank, not drawn, so only exact matching applies to them.
+        is_tree = verification.tree is not None
+        is_exact = not self._uses_rejection_sampling and self._relaxed is None
+        if is_tree or is_exact:
+            return self._kernels.gumbel_argmax(scores, seeds, offsets)
+
+        drafts, has_draft = _judged_drafts(verification)
+        if self._uses_rejection_sampling:
+            draft_probs = self._recorded_draft_probs(scores, slots, verification.rows.offset, drafts)
+            draft_probs = draft_probs.where(has_draft[:, None], 0)
+            drawn = draw_by_rejection(
+                self._kernels, scores, drafts=drafts, draft_probs=draft_probs, seeds=seeds, offsets=offsets
+            )
+        else:
+            drawn = self._kernels.gumbel_argmax(scores, seeds, offsets)
+
+        if self._relaxed is None:
+            return drawn
+        is_greedy = self._temperature[slots] == 0
+        is_relaxed = has_draft & self._is_thinking[slots] & is_greedy
+        return drafts.where(is_relaxed & self._relaxed.passes(logits, drafts), drawn)
+
+    def _recorded_draft_probs(self, scores: Tensor, slots: Tensor, draft_indices: Tensor, drafts: Tensor) -> Tensor:
+        """Returns the distribution that each row's draft was drawn from, in the `[rows, vocab]` shape of `scores`.
+
+        A draft that was not drawn, such as one from the host, was certain, and so counts as one-hot.
+        """
+        assert self._draft_probs is not None
+        one_hot = torch.zeros_like(scores).scatter(1, drafts[:, None], 1.0)
+        recorded = self._draft_probs[slots, draft_indices.clamp(max=self.args.max_draft_len - 1)]
+        return recorded.where(self._has_draft_probs[slots, None], one_hot)
+
+    # Drafting for the next step
+
+    def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
+        """Draws a draft of the token at each of `positions`, from a drafter's `[rows, vocab]` logits.
+
+        Every mode draws through this, and so with its request's filters and from the right stream of noise.
+        """
+        logits = self._as_wide_as_target(logits)
+        filters = self._filters(slots)
+        scores = self._kernels.filter_logits(logits, filters)
+        seeds = self._seeds[slots]
+        offsets = noise.draft_offsets(positions, self._uses_rejection_sampling)
+        tokens = self._kernels.gumbel_argmax(scores, seeds, offsets)
+
+        confidences = None
+        if self._with_confidences:
+            noise_scales = filters.temperature
+            if self._uses_rejection_sampling:
+                # The planner drops drafts by their confidence. If that depended on the draw, the drafts that remain
+                # would not follow `probs`, and the output would be biased.
+                noise_scales = torch.zeros_like(noise_scales)
+            confidences = self._kernels.top_share(logits, noise_scales, seeds, offsets)
+
+        # Non-finite logits yield -1. Token 0 in its place only wastes a row: it counts as absent, or fails to match.
+        tokens = tokens.clamp(min=0)
+        probs = scores.softmax(-1) if self._uses_rejection_sampling else None
+        return DraftDraw(tokens, probs, confidences)
+
+    def rank_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Returns the best `count` guesses at each of `positions`, and their log-probabilities of being right.
+
+        Both are `[rows, count]`, best first; a tree is built from them. A sampled request's token is the argmax under
+        noise that is known beforehand, so the guesses are ranked under that same noise.
+        """
+        num_candidates = min(self._vocab_size, max(_MIN_CANDIDATES, count))
+        logprobs, candidates = self._as_wide_as_target(logits).log_softmax(-1).topk(num_candidates)
+
+        # Add the target's noise, but do not let it lift a token that the request's filters exclude.
+        gumbel = self._kernels.gumbel_at(self._seeds[slots], noise.target_offsets(positions), candidates)
+        is_allowed = self._kernels.filter_logits(logprobs, self._filters(slots)).isfinite()
+        gumbel = gumbel.where(is_allowed, gumbel.clamp(max=0))
+        noisy = logprobs + self._temperature[slots, None] * gumbel
+
+        # Renormalise, so that the candidates together hold the probability that they held without noise.
+        correction = logprobs.logsumexp(-1) - noisy.logsumexp(-1)
+        best_logprobs, best = (noisy + correction[:, None]).topk(count)
+        return candidates.gather(1, best), best_logprobs.nan_to_num(-torch.inf).clamp(max=0)
+
+    def record_draft_probs(self, slots: Tensor, probs: Tensor | None) -> None:
+        """Keeps the `[requests, drafts, vocab]` distributions of new drafts, for the next step's rejection sampling.
+
+        `None` means that the drafts were not drawn: nothing was left to chance.
+        """
+        if self._draft_probs is None:
+            return
+        self._has_draft_probs[slots] = torch.full_like(slots, probs is not None, dtype=torch.bool)
+        if probs is not None:
+            self._draft_probs[slots, : probs.shape[1]] = probs
+
+    def forget_draft_probs(self, slot: int) -> None:
+        """Drops a slot's recorded distributions, because drafts from the host have replaced its drafts."""
+        if self._uses_rejection_sampling:
+            self._has_draft_probs[slot].fill_(False)
+
+    def _as_wide_as_target(self, logits: Tensor) -> Tensor:
+        """Pads or cuts a drafter's logits to the target's width, as the two vocabularies may be padded differently."""
+        missing = self._vocab_size - logits.shape[1]
+        if missing == 0:
+            return logits
+        return F.pad(logits, (0, missing), value=-torch.inf)  # a negative amount cuts
+
+    # Handing a step's tokens to the requests
+
+    def update_requests(self, state: SampleState, requests: Sequence[SampledRequest | None]) -> None:
+        """Commits each request's new tokens. `None` stands for a request that had no rows, or has since left.
+
+        Every count is checked before any request changes.
+        """
+        # The state may have more entries than there are requests; those are padding.
+        results = list(zip(requests, state.tokens.tolist(), state.counts.tolist(), strict=False))
+        for request, _, count in results:
+            if request is not None:
+                self.check_accepted(request.id, count, request.num_predicted)
+        for request, tokens, count in results:
+            if request is not None:
+                request.commit(tokens[:count])
 
     def check_accepted(self, request_id: int, count: int, num_predicted: int = 0) -> None:
         """Raises `AcceptanceBoundError` unless a request may gain `count` tokens in one step."""
@@ -203,91 +336,38 @@ class SpecSampler:
                 f"max_draft_len + 1 = {self.accepted_width}. The mode drafts deeper than it declared."
             )
 
-    def update_requests(self, state: SampleState, requests: Sequence[SampledRequest | None]) -> None:
-        """Hands each request its tokens. `None` stands for one that had no rows, or has since left."""
-        results = list(zip(requests, state.tokens.tolist(), state.counts.tolist(), strict=False))
-        for request, _, count in results:
-            if request is not None:
-                self.check_accepted(request.id, count, request.num_predicted)
-        for request, tokens, count in results:
-            if request is not None:
-                request.commit(tokens[:count])
+    # Shared by verifying and drafting
 
-    def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
-        """Drafts the token at each of `positions`. Every mode draws through this, and so from the right stream."""
-        logits = self._as_wide_as_target(logits)
-        filters = self._filters(slots)
-        rejection = self._draft_probs is not None
-        scores = self._kernels.filter_logits(logits, filters)
-        seeds = self._seeds[slots]
-        offsets = noise.draft_offsets(positions, rejection)
-        confidences = None
-        tokens = self._kernels.gumbel_argmax(scores, seeds, offsets)
-        if self._with_confidences:  # under rejection sampling, they may not depend on the draw
-            scales = torch.zeros_like(filters.temperature) if rejection else filters.temperature
-            confidences = self._kernels.top_share(logits, scales, seeds, offsets)
-        # A drafter that yields NaN only wastes a row: its draft counts as absent, or simply fails to match.
-        return DraftDraw(tokens.clamp(min=0), scores.softmax(-1) if rejection else None, confidences)
-
-    def rank_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The best `count` guesses at each of `positions`, for a tree, and their log-probabilities of being right.
-
-        A sampled request's token is the argmax under noise that is known beforehand, so guesses are ranked under it.
-        """
-        candidates = min(self._vocab_size, max(_MIN_CANDIDATES, count))
-        plain, tokens = self._as_wide_as_target(logits).log_softmax(-1).topk(candidates)
-        gumbel = self._kernels.gumbel_at(self._seeds[slots], noise.target_offsets(positions), tokens)
-        gumbel = gumbel.where(self._filter(plain, slots).isfinite(), gumbel.clamp(max=0))  # it lifts no filtered token
-        noisy = plain + self._temperature[slots, None] * gumbel
-        scores, best = (noisy + (plain.logsumexp(-1) - noisy.logsumexp(-1))[:, None]).topk(count)
-        return tokens.gather(1, best), scores.nan_to_num(-torch.inf).clamp(max=0)
-
-    def record_draft_probs(self, slots: Tensor, probs: Tensor | None) -> None:
-        """Keeps `[requests, drafts, vocab]` for the next step. `None` means that nothing was left to chance."""
-        if self._draft_probs is not None:
-            self._has_draft_probs[slots] = torch.full_like(slots, probs is not None, dtype=torch.bool)
-            if probs is not None:
-                self._draft_probs[slots, : probs.shape[1]] = probs
-
-    def forget_draft_probs(self, slot: int) -> None:
-        """The slot's drafts have been replaced by some from the host."""
-        if self._draft_probs is not None:
-            self._has_draft_probs[slot].fill_(False)
-
-    def _draw(self, logits: Tensor, verification: Verification) -> Tensor:
-        """Each row's token. A tree's drafts were picked by rank, not drawn, so only exact matching applies to them."""
-        rows = verification.rows
-        tree = verification.tree
-        slots = verification.slots[rows.sequence]
-        scores = self._filter(logits, slots)
-        seeds = self._seeds[slots]
-        depths = rows.offset if tree is None else tree.depths[rows.sequence, rows.offset]
-        offsets = noise.target_offsets(verification.anchors[rows.sequence] + depths + 1)
-        if tree is not None or (self._draft_probs is None and self._relaxed is None):
-            return self._kernels.gumbel_argmax(scores, seeds, offsets)
-
-        has_draft = rows.live & (rows.offset < rows.lengths[rows.sequence] - 1)
-        drafts = verification.drafts[rows.sequence, rows.offset.clamp(max=verification.drafts.shape[1] - 1)] * has_draft
-        if self._draft_probs is None:
-            drawn = self._kernels.gumbel_argmax(scores, seeds, offsets)
-        else:
-            one_hot = torch.zeros_like(scores).scatter(1, drafts[:, None], 1.0)
-            index = rows.offset.clamp(max=self.args.max_draft_len - 1)
-            probs = self._draft_probs[slots, index].where(self._has_draft_probs[slots, None], one_hot)
-            probs = probs.where(has_draft[:, None], 0)
-            drawn = draw_by_rejection(self._kernels, scores, drafts, probs, seeds, offsets)
-        if self._relaxed is None:
-            return drawn
-        is_relaxed = has_draft & self._is_thinking[slots] & (self._temperature[slots] == 0)
-        return drafts.where(is_relaxed & self._relaxed.passes(logits, drafts), drawn)
-
-    def _as_wide_as_target(self, logits: Tensor) -> Tensor:
-        """Vocabularies may be padded differently."""
-        missing = self._vocab_size - logits.shape[1]
-        return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
-
-    def _filter(self, logits: Tensor, slots: Tensor) -> Tensor:
-        return self._kernels.filter_logits(logits, self._filters(slots))
+    @property
+    def _uses_rejection_sampling(self) -> bool:
+        return self._draft_probs is not None
 
     def _filters(self, slots: Tensor) -> Filters:
-        return Filters(self._temperature[slots], self._top_k[slots], self._top_p[slots], self._min_p[slots])
+        """Returns the filters of each row's request."""
+        return Filters(
+            temperature=self._temperature[slots],
+            top_k=self._top_k[slots],
+            top_p=self._top_p[slots],
+            min_p=self._min_p[slots],
+        )
+
+
+def _yielded_positions(verification: Verification) -> Tensor:
+    """Returns the `[rows]` positions of the tokens that the rows yield: each is one past its row's own."""
+    rows = verification.rows
+    tree = verification.tree
+    depths = rows.offset if tree is None else tree.depths[rows.sequence, rows.offset]
+    return verification.anchors[rows.sequence] + depths + 1
+
+
+def _judged_drafts(verification: Verification) -> tuple[Tensor, Tensor]:
+    """Returns the draft that each row of a chain judges, which is the next row's token, and whether there is one.
+
+    Both are `[rows]`. A request's last row has no draft, and nor has padding; they get token 0.
+    """
+    rows = verification.rows
+    num_drafts = rows.lengths[rows.sequence] - 1
+    has_draft = rows.live & (rows.offset < num_drafts)
+    columns = rows.offset.clamp(max=verification.drafts.shape[1] - 1)
+    drafts = verification.drafts[rows.sequence, columns]
+    return drafts * has_draft, has_draft
