@@ -9,62 +9,74 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import AttentionLayout, Kernels, Ragged
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The input of one forward pass: the rows of all sequences, in one dimension."""
+    """The input of one forward pass: the rows of all sequences, in one dimension. A row is one token."""
 
     tokens: Tensor  # [rows]
     layout: AttentionLayout
-    # A target also gets these, by sequence, in case it keeps state outside the pages.
-    slots: Tensor | None = None
-    anchors: Tensor | None = None  # the rows after this position are drafts
+    # A target also gets these two, in case it keeps state outside the KV pages.
+    slots: Tensor | None = None  # [sequences]
+    anchors: Tensor | None = None  # [sequences] position of the newest committed token; the rows after it are drafts
 
     @property
     def live(self) -> Tensor:
-        """`[rows]` bool; false for padding."""
+        """A `[rows]` mask that is false for padding."""
         return self.layout.write_slots >= 0
 
 
 class SlotState:
-    """What the device knows of each running request. A request keeps one slot for as long as it runs.
+    """The tables that hold what the device knows of each running request.
 
-    The last slot belongs to padding, and so does the last column of `tokens`: masked writes go there.
+    A request keeps one slot, its row of every table, for as long as it runs. The last slot belongs to padding, and so
+    does the last column of `tokens`: masked writes go there.
     """
 
     def __init__(
         self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int, max_drafts: int = 0, overhang: int = 0
     ) -> None:
-        def zeros(*width: int) -> Tensor:
-            return kernels.zeros((num_slots + 1, *width), torch.int64)
-
         self.padding_slot = num_slots
         self.overhang = overhang  # positions that drafts may take up past a request's last token
-        self.capacity = max_seq_len + overhang
+        self.capacity = max_seq_len + overhang  # positions in a slot
         self.page_size = page_size
-        self.tokens = zeros(self.capacity + 1)  # the committed tokens, then the drafts for the next step
-        self.num_tokens = zeros()  # committed; the last of them is the anchor
-        self.parents = zeros(max_drafts + 1)  # as in `Tree`; kept only for a mode that drafts trees
-        self.num_cached = zeros()  # positions with valid target KV
-        self.num_draft_cached = zeros()  # positions with valid drafter KV, which may include its own drafts
-        self.max_len = zeros()  # prompt plus `max_tokens`
-        self.page_table = zeros(-(-self.capacity // page_size))
+
+        def table(*columns: int) -> Tensor:
+            return kernels.zeros((num_slots + 1, *columns), torch.int64)
+
+        # The text.
+        self.tokens = table(self.capacity + 1)  # the committed tokens, then the drafts for the next step
+        self.num_tokens = table()  # how many are committed; the last of those is the anchor
+        self.max_len = table()  # the prompt's length plus `max_tokens`
+        self.parents = table(max_drafts + 1)  # as in `Tree`; kept only for a mode that drafts trees
+
+        # The KV cache. The target and the drafter share one page table.
+        self.page_table = table(ceil_div(self.capacity, page_size))
+        self.num_cached = table()  # positions with valid target KV
+        self.num_draft_cached = table()  # positions with valid drafter KV, which may include its own drafts
 
     def read_tokens(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """Returns the stored tokens at `positions`. A position that is out of range yields an arbitrary token."""
         return self.tokens[slots, positions.clamp(0, self.capacity)]
 
     def write_tokens(self, slots: Tensor, start: Tensor, tokens: Tensor, counts: Tensor) -> None:
-        """Writes the first `counts[i]` of `tokens[i]` from position `start[i]` on."""
+        """Writes the first `counts[i]` of `tokens[i]` into slot `slots[i]`, from position `start[i]` on."""
+        padding_column = self.capacity
         offsets = torch.arange(tokens.shape[1], device=tokens.device)
-        positions = (start[:, None] + offsets).where(offsets < counts[:, None], self.capacity)
-        self.tokens[slots[:, None], positions.clamp(max=self.capacity)] = tokens
+        positions = start[:, None] + offsets
+        positions = positions.where(offsets < counts[:, None], padding_column)
+        self.tokens[slots[:, None], positions.clamp(max=padding_column)] = tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Sequences:
-    """The slots that take part in a pass, and their pages."""
+    """The slots that take part in a forward pass, and their pages. Its methods build batches over them.
+
+    In those methods, `sequence` is a `[rows]` tensor that gives each row's index into `slots`.
+    """
 
     state: SlotState
     slots: Tensor  # [sequences]
@@ -72,29 +84,48 @@ class Sequences:
 
     @classmethod
     def select(cls, state: SlotState, slots: Tensor, num_pages: int) -> Self:
+        """Returns the sequences in `slots`, with the first `num_pages` pages of each."""
         return cls(state, slots, state.page_table[slots, :num_pages])
 
     def stored_rows(self, rows: Ragged, start: Tensor, end: Tensor) -> Batch:
-        """Each sequence's stored tokens from position `start` on. Rows at or past `end` become padding."""
+        """Returns a causal batch of each sequence's stored tokens, from position `start` on.
+
+        `start` and `end` are `[sequences]`. Rows at or past `end` become padding.
+        """
         positions = start[rows.sequence] + rows.offset
         tokens = self.state.read_tokens(self.slots[rows.sequence], positions)
-        return self.causal_rows(tokens, rows.sequence, positions, rows.live & (positions < end[rows.sequence]))
-
-    def causal_rows(self, tokens: Tensor, sequence: Tensor, positions: Tensor, live: Tensor) -> Batch:
-        """Rows that are cached at their positions, and see everything up to themselves."""
-        positions = positions * live
-        write_slots = self.cache_slots(sequence, positions).where(live, -1)
-        return Batch(
-            tokens * live, AttentionLayout(self.page_table, sequence, positions, write_slots, positions + live)
-        )
+        live = rows.live & (positions < end[rows.sequence])
+        return self.causal_rows(tokens, rows.sequence, positions, live)
 
     def runs(self, tokens: Tensor, start: Tensor, live: Tensor) -> Batch:
-        """`[sequences, width]` tokens as causal rows from `start` on, for the sequences that are `live`."""
-        count, width = tokens.shape
-        rows = torch.arange(count * width, device=tokens.device)
+        """Returns a causal batch of `[sequences, width]` tokens, which run on from each sequence's position `start`.
+
+        `start` and `live` are `[sequences]`. The rows of a sequence that is not live become padding.
+        """
+        num_sequences, width = tokens.shape
+        rows = torch.arange(num_sequences * width, device=tokens.device)
         sequence = rows // width
-        return self.causal_rows(tokens.flatten(), sequence, start[sequence] + rows % width, live[sequence])
+        positions = start[sequence] + rows % width
+        return self.causal_rows(tokens.flatten(), sequence, positions, live[sequence])
+
+    def causal_rows(self, tokens: Tensor, sequence: Tensor, positions: Tensor, live: Tensor) -> Batch:
+        """Returns a batch whose rows are cached at their positions, and see every key up to their own.
+
+        All arguments are `[rows]`. A row that is not `live` becomes padding: token 0 at position 0, which writes no
+        key and sees none.
+        """
+        positions = positions * live
+        layout = AttentionLayout(
+            page_table=self.page_table,
+            sequence=sequence,
+            positions=positions,
+            write_slots=self.cache_slots(sequence, positions).where(live, -1),
+            key_end=positions + live,  # one past the row's own position, or 0 for padding
+        )
+        return Batch(tokens * live, layout)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
+        """Returns where in the KV cache each of `positions` lies, as `page * page_size + offset`."""
         page_size = self.state.page_size
-        return self.page_table[sequence, positions // page_size] * page_size + positions % page_size
+        pages = self.page_table[sequence, positions // page_size]
+        return pages * page_size + positions % page_size
