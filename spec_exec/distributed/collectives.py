@@ -17,16 +17,20 @@ from spec_exec.distributed.group import Group, Value
 from spec_exec.distributed.world import World
 from spec_exec.errors import ConfigError
 
+_LOOPBACK = "127.0.0.1"
+
 
 def join(world: World, device: str) -> Group:
-    """On GPUs, it also makes this rank's the current one."""
+    """Returns this rank's group for a kind of device. On GPUs, it also makes this rank's GPU the current one."""
     if device != "cuda":
         return MpiGroup(world.rank, world.size, world.local_size)
+
     torch.cuda.set_device(world.local_rank % torch.cuda.device_count())  # Slurm may show each task only its own
-    gpus = MPI.COMM_WORLD.allgather(str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid))
-    if len(set(gpus)) < world.size:
+    own_gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    num_gpus = len(set(MPI.COMM_WORLD.allgather(own_gpu)))
+    if num_gpus < world.size:
         raise ConfigError(
-            f"tensor_parallel_size: {world.size} ranks need as many GPUs, and have {len(set(gpus))}. "
+            f"tensor_parallel_size: {world.size} ranks need as many GPUs, and have {num_gpus}. "
             "Lower it, or check CUDA_VISIBLE_DEVICES."
         )
     return TorchGroup.start(world, "nccl")
@@ -34,9 +38,14 @@ def join(world: World, device: str) -> Group:
 
 @dataclass(frozen=True)
 class MpiGroup(Group):
+    """A group whose tensors are on CPUs, and travel by MPI."""
+
     def all_reduce(self, x: Tensor) -> None:
-        """In rank order. A library's own order may change with the size of the message, and so with the batch."""
-        total = x.numpy()
+        """Replaces `x` with its sum over the ranks, added in rank order.
+
+        MPI's own all-reduce may change its order with the size of the message. Rounding would then depend on the batch.
+        """
+        total = x.numpy()  # a view of `x`
         parts = self.all_gather(x).numpy()
         with np.errstate(all="ignore"):
             np.add(parts[0], parts[1], out=total)
@@ -45,28 +54,32 @@ class MpiGroup(Group):
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty(self.size, *x.shape)
-        _await(MPI.COMM_WORLD.Iallgather(x.numpy(), parts.numpy()))
+        _wait_for(MPI.COMM_WORLD.Iallgather(x.numpy(), parts.numpy()))
         return parts
 
     def broadcast(self, x: Tensor) -> None:
-        _await(MPI.COMM_WORLD.Ibcast(x.numpy()))
+        _wait_for(MPI.COMM_WORLD.Ibcast(x.numpy()))
 
     def exchange(self, value: Value) -> list[Value]:
-        arrival = MPI.COMM_WORLD.Ibarrier()
-        while not arrival.Test():  # a rank may take minutes to load; meanwhile, signals must get through
+        all_arrived = MPI.COMM_WORLD.Ibarrier()
+        while not all_arrived.Test():  # a rank may take minutes to load; meanwhile, signals must get through
             time.sleep(0.001)
         return MPI.COMM_WORLD.allgather(value)
 
 
 @dataclass(frozen=True)
 class TorchGroup(MpiGroup):
-    """With NCCL, its collectives are queued on the device, and captured with the rest of a step."""
+    """A group whose tensors travel by torch.distributed. Only `exchange` still goes by MPI.
+
+    With NCCL, its collectives are queued on the device, and captured with the rest of a step.
+    """
 
     @classmethod
     def start(cls, world: World, backend: str) -> "TorchGroup":
+        """Returns this rank's group. The first call in a process also starts torch.distributed."""
         if not dist.is_initialized():
-            dist.init_process_group(backend, store=_meeting_place(world), rank=world.rank, world_size=world.size)
-            atexit.register(dist.destroy_process_group)  # its threads would else abort the exit
+            dist.init_process_group(backend, store=_rendezvous_store(world), rank=world.rank, world_size=world.size)
+            atexit.register(dist.destroy_process_group)  # otherwise its threads abort the process as it exits
         return cls(world.rank, world.size, world.local_size)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -79,21 +92,33 @@ class TorchGroup(MpiGroup):
         return parts
 
     def broadcast(self, x: Tensor) -> None:
-        dist.broadcast(x, 0)
+        dist.broadcast(x, src=0)
 
 
-def _await(request: MPI.Request) -> None:
-    """MPI's own wait would keep the core from a rank that shares it."""
+def _wait_for(request: MPI.Request) -> None:
+    """Waits for a collective, yielding the core. MPI's own wait would keep the core from a rank that shares it."""
     while not request.Test():
         os.sched_yield()
 
 
-def _meeting_place(world: World) -> Any:
-    """Rank 0 holds it, and opens it to the network only if there are other nodes."""
-    if world.rank:
+def _rendezvous_store(world: World) -> Any:
+    """Returns the store through which torch.distributed's ranks find each other.
+
+    Rank 0 hosts it, and tells the others its address by MPI. It is open to the network only if there are other nodes.
+    """
+    if world.rank != 0:
         host, port = MPI.COMM_WORLD.bcast(None)
         return dist.TCPStore(host, port, world.size)  # type: ignore[attr-defined]
-    is_local = world.local_size == world.size
-    listener = socket.create_server(("127.0.0.1" if is_local else "", 0))
-    host, port = MPI.COMM_WORLD.bcast(("127.0.0.1" if is_local else socket.gethostname(), listener.getsockname()[1]))
-    return dist.TCPStore(host, port, world.size, True, master_listen_fd=listener.detach())  # type: ignore[attr-defined]
+
+    if world.local_size == world.size:
+        host = _LOOPBACK
+        interface = _LOOPBACK
+    else:
+        host = socket.gethostname()
+        interface = ""  # all of them
+    listener = socket.create_server((interface, 0))  # on any free port
+    port = listener.getsockname()[1]
+    MPI.COMM_WORLD.bcast((host, port))
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        host, port, world.size, is_master=True, master_listen_fd=listener.detach()
+    )

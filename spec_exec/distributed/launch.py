@@ -1,9 +1,9 @@
-"""`spec-exec-launch`: what each rank of an MPI job runs."""
+"""`spec-exec-launch`: the entry point of each rank of an MPI job. Rank 0 also starts the user's command."""
 
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from spec_exec.distributed import environment
@@ -13,55 +13,75 @@ from spec_exec.errors import ConfigError
 
 USAGE = """Usage: mpiexec -n N --bind-to none spec-exec-launch COMMAND [ARGUMENT ...]
 
-Runs COMMAND once, beside rank 0. A model that it loads with tensor_parallel_size N is spread over the N ranks.
+Runs COMMAND once, beside rank 0. A model that it loads with tensor_parallel_size N is sharded over the N ranks.
 COMMAND may be `spec-exec serve`, `spec-exec bench`, or any script. The job's exit code is the command's."""
 INSTALL_MPI = "Install it: pip install 'spec-exec[mpi]', or only mpi4py beside the system's MPI."
 _TEARDOWN_SECONDS = 25
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def main() -> None:
-    arguments = sys.argv[1 + (sys.argv[1:2] == ["--"]) :]
-    if not arguments or arguments[0] in ("-h", "--help"):
-        print(USAGE, file=sys.stdout if arguments else sys.stderr)
-        sys.exit(0 if arguments else 2)
+    arguments = sys.argv[1:]
+    if arguments and arguments[0] == "--":
+        arguments = arguments[1:]
+    if not arguments:
+        print(USAGE, file=sys.stderr)
+        sys.exit(2)
+    if arguments[0] in ("-h", "--help"):
+        print(USAGE)
+        sys.exit(0)
     _exit(run(arguments))
 
 
 def run(arguments: Sequence[str], handover: Handover | None = None) -> int | str:
-    """Returns what to exit with."""
-    child_environment = environment.outside_the_job()
-    signals = list[int]()
-    for number in _SIGNALS:  # it is for the command to end, and the ranks with it
-        signal.signal(number, lambda number, _: signals.append(number))
+    """Runs this rank until the command `arguments` ends. Returns an exit code, or an error message to exit with."""
+    command_environment = environment.outside_the_job()
+
+    # A rank does not end on a signal: the command does, and the ranks end with it. Until it runs, signals are kept.
+    early_signals: list[int] = []
+    _on_stop_signal(early_signals.append)
+
     try:
-        from spec_exec.distributed import ranks, world
+        from spec_exec.distributed import ranks
+        from spec_exec.distributed.world import World
     except (ImportError, RuntimeError) as error:
         return f"error: MPI cannot be used ({str(error).splitlines()[0]}). {INSTALL_MPI}"
 
-    place = world.World()
-    if place.size < (expected := environment.launched_size()):
+    world = World()
+    num_launched = environment.launched_size()
+    if world.size < num_launched:
         return (
-            f"error: {expected} ranks were launched, but MPI joins only {place.size}. Use the mpiexec of the library "
-            "that mpi4py loads; under Slurm, choose its plug-in, as in srun --mpi=pmix or --mpi=pmi2."
+            f"error: {num_launched} ranks were launched, but MPI joins only {world.size}. Use the mpiexec of the "
+            "library that mpi4py loads; under Slurm, choose its plug-in, as in srun --mpi=pmix or --mpi=pmi2."
         )
-    if place.rank:
-        return ranks.follow(place)
+    if world.rank != 0:
+        return ranks.follow(world)
 
     try:
-        handover = handover or Handover.fresh(place.size)
+        if handover is None:
+            handover = Handover.fresh(world.size)
         listener = handover.listen()
-        command = Command(arguments, child_environment | handover.environment, handover.address, place.node_processors)
+        command = Command(
+            arguments,
+            environment=command_environment | handover.environment,
+            socket_path=handover.address,
+            processors=world.node_processors,
+        )
     except (ConfigError, OSError) as error:
-        place.tell(None)
+        world.send_to_followers(None)  # which ends them
         if handover is not None:
             shutil.rmtree(handover.folder, ignore_errors=True)
         return f"error: {error}"
-    for number in _SIGNALS:
-        signal.signal(number, lambda number, _: command.send_signal(number))
-    for early in signals:
-        command.send_signal(early)
-    return ranks.Leader(place, handover, listener, command).run()
+
+    _on_stop_signal(command.send_signal)
+    for number in early_signals:
+        command.send_signal(number)
+    return ranks.Leader(world, handover, listener, command).run()
+
+
+def _on_stop_signal(handler: Callable[[int], None]) -> None:
+    """Has SIGINT and SIGTERM call `handler` with their number, and do nothing else."""
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, lambda number, _frame: handler(number))
 
 
 def _exit(result: int | str) -> NoReturn:
@@ -69,5 +89,7 @@ def _exit(result: int | str) -> NoReturn:
     sys.exit(result)
 
 
-if __name__ == "__main__":  # a program starts its own ranks, which last for as long as it keeps their input open
+if __name__ == "__main__":
+    # A driver that starts its own ranks runs this module. `cat` stands in for the command, so the ranks last for as
+    # long as the driver keeps their input open.
     _exit(run(["cat"], Handover.inherited()))

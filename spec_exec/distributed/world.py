@@ -8,44 +8,64 @@ from mpi4py import MPI
 
 from spec_exec import host
 
-_ORDER, _FAILURE = 1, 2  # tags
-_SPIN_SECONDS = 0.005  # which covers the host's work between two steps
-_LONGEST_NAP = 0.02
+_CONTROL_TAG = 1  # from rank 0 to the others
+_FAILURE_TAG = 2  # from another rank to rank 0
+_SPIN_SECONDS = 0.005  # long enough to cover the driver's work between two steps
+_MAX_SLEEP_SECONDS = 0.02
 
 
 class World:
+    """This rank's view of the MPI job. All ranks must construct it together."""
+
     def __init__(self) -> None:
         self._comm = MPI.COMM_WORLD
+        self.rank = self._comm.rank
+        self.size = self._comm.size
+
         node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(node, MPI.Intracomm)
-        self.rank, self.size, self.local_rank, self.local_size = self._comm.rank, self._comm.size, node.rank, node.size
-        own = host.allowed_processors()  # a launcher may have bound each rank to some already
-        allowed = node.allgather(own)
-        self.num_cores = max(1, host.usable_cores() // sum(bool(own & other) for other in allowed))
-        self.node_processors = own.union(*allowed)
+        self.local_rank = node.rank
+        self.local_size = node.size
+
+        # A launcher may have bound each rank to some processors already. Ranks whose sets overlap divide the cores.
+        own_processors = host.allowed_processors()
+        processors_by_rank = node.allgather(own_processors)
+        overlapping = [processors for processors in processors_by_rank if processors & own_processors]
+        self.num_cores = max(1, host.usable_cores() // len(overlapping))
+        self.node_processors = own_processors.union(*processors_by_rank)  # those that any rank on this node may use
         node.Free()
 
-    def tell(self, order: object) -> None:
-        """From rank 0 to all others."""
-        MPI.Request.waitall([self._comm.isend(order, rank, _ORDER) for rank in range(1, self.size)])
+    def send_to_followers(self, message: object) -> None:
+        """Sends a message from rank 0 to all other ranks."""
+        sends = [self._comm.isend(message, dest=rank, tag=_CONTROL_TAG) for rank in range(1, self.size)]
+        MPI.Request.waitall(sends)
 
-    def listen(self) -> Any:
-        """Waits for rank 0. MPI's own wait would spin; this naps, for longer the longer it has been."""
+    def receive_from_leader(self) -> Any:
+        """Waits for rank 0's next message.
+
+        MPI's own wait would spin for ever. This spins briefly, then sleeps, for longer the longer it has waited.
+        """
         started = time.perf_counter()
-        while (message := self._comm.improbe(0, _ORDER)) is None:
-            if (waited := time.perf_counter() - started) < _SPIN_SECONDS:
+        while (message := self._comm.improbe(source=0, tag=_CONTROL_TAG)) is None:
+            waited = time.perf_counter() - started
+            if waited < _SPIN_SECONDS:
                 os.sched_yield()
             else:
-                time.sleep(min(waited / 20, _LONGEST_NAP))
+                time.sleep(min(waited / 20, _MAX_SLEEP_SECONDS))
         return message.recv()
 
-    def report(self, failure: Exception) -> None:
-        """To rank 0, which may be waiting for this rank in a collective."""
-        self._comm.send(failure, 0, _FAILURE)
+    def report_failure(self, failure: Exception) -> None:
+        """Sends this rank's failure to rank 0, which may be waiting for this rank in a collective."""
+        self._comm.send(failure, dest=0, tag=_FAILURE_TAG)
 
-    def reported_failure(self) -> Exception | None:
-        message = self._comm.improbe(tag=_FAILURE)
-        return None if message is None else message.recv()
+    def poll_failure(self) -> Exception | None:
+        """Returns a failure that another rank has reported to rank 0, if there is one. It does not wait."""
+        message = self._comm.improbe(tag=_FAILURE_TAG)
+        if message is None:
+            return None
+        failure: Exception = message.recv()
+        return failure
 
     def abort(self, code: int) -> NoReturn:
+        """Ends every rank of the job, with `code` as the job's exit code."""
         self._comm.Abort(code)

@@ -95,5 +95,9 @@ def test_a_link_needs_the_key(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("count", "unit", "cuts"), [(10, 1, [3, 6, 10]), (320, 64, [64, 192, 320]), (128, 64, [42, 85, 128])]
 )
-def test_shares_cover_everything_once(count, unit, cuts):
+def test_shards_cover_everything_once(count, unit, cuts):
     assert [Group(rank, 3).shard(count, unit) for rank in range(3)] == list(map(slice, [0, *cuts], cuts))
+
+
+def test_shard_also_has_its_released_name():
+    assert Group(rank=1, size=3).share(320, unit=64) == slice(64, 192)
