@@ -16,7 +16,9 @@ from triton.backends.compiler import GPUTarget
 from spec_exec.kernels import AttentionLayout, Filters, KvShape, Norm, Router, TreeMask
 from spec_exec.kernels.triton import TritonKernels
 
-PAGES, DECODE, PREFILL = 1280, (1, 8), (4, 8192)  # (sequences, rows)
+PAGES = 1280
+DECODE = (1, 8)  # (sequences, rows)
+PREFILL = (4, 8192)
 
 
 def ints(*shape):
@@ -32,33 +34,38 @@ def norm(size):
     return Norm(torch.ones(size), 1e-6)
 
 
-def dense_layer(kernels, hidden, heads, kv_heads, dim, mlp, *, turned=None, window=None, qk_norm=False, bias=False):
-    cache, width = kernels.allocate_kv(KvShape(kv_heads, dim), PAGES, 32), (heads + 2 * kv_heads) * dim
+def dense_layer(kernels, hidden, heads, kv_heads, dim, mlp, *, rotary_dim=None, window=None, qk_norm=False, bias=False):
+    cache = kernels.allocate_kv(KvShape(kv_heads, dim), PAGES, 32)
+    width = (heads + 2 * kv_heads) * dim
     for batch in layout(*DECODE), layout(*PREFILL), layout(64, 64 * 33, nodes=33):
         x = torch.zeros(len(batch.sequence), hidden)
         qkv = kernels.linear(
             x, kernels.pack(torch.zeros(width, hidden), torch.zeros(width) if bias else None), norm(hidden)
         )
-        rotary = kernels.rotary(batch.positions, torch.zeros((turned or dim) // 2), 1.0)
+        rotary = kernels.rotary(batch.positions, torch.zeros((rotary_dim or dim) // 2), 1.0)
         queries = kernels.rope_and_cache(qkv, rotary, cache, batch, (norm(dim), norm(dim)) if qk_norm else None)
         kernels.attention(queries, cache, batch, 0.1, window)
     inner = kernels.linear(x, kernels.pack(torch.zeros(2 * mlp, hidden), gated=True))
     kernels.linear(inner, kernels.pack(torch.zeros(hidden, mlp)), residual=kernels.rms_norm(x, norm(hidden)))
 
 
-def bank(kernels, count, outputs, inputs, gated=False):
+def grouped_weight(kernels, count, outputs, inputs, gated=False):
     return kernels.pack_grouped(count, lambda _: torch.zeros(outputs * (1 + gated), inputs), gated=gated)
 
 
 def experts(kernels, hidden, count, size, router):
-    gate_up, down = bank(kernels, count, size, hidden, gated=True), bank(kernels, count, hidden, size)
+    gate_up = grouped_weight(kernels, count, size, hidden, gated=True)
+    down = grouped_weight(kernels, count, hidden, size)
     for _, rows in DECODE, PREFILL:
-        x, (choices, weights) = torch.zeros(rows, hidden), kernels.route(torch.zeros(rows, count), router)
+        x = torch.zeros(rows, hidden)
+        choices, weights = kernels.route(torch.zeros(rows, count), router)
         kernels.mix(kernels.grouped_linear(kernels.grouped_linear(x, gate_up, choices), down, choices), weights, x)
 
 
 def sampling(kernels, vocab):
-    logits, reals, seeds = torch.zeros(8, vocab), torch.zeros(8), ints(8)
+    logits = torch.zeros(8, vocab)
+    reals = torch.zeros(8)
+    seeds = ints(8)
     kernels.gumbel_argmax(kernels.filter_logits(logits, Filters(reals, seeds, reals, reals)), seeds, seeds)
     kernels.top_share(logits, reals, seeds, seeds)
     kernels.gumbel_at(seeds, seeds, ints(8, 64))
@@ -77,17 +84,20 @@ def deepseek_v3(kernels):
     cache = kernels.allocate_kv(KvShape(1, 576, 512), PAGES, 32)
     for batch in layout(*DECODE), layout(*PREFILL, nodes=3):
         rows = len(batch.sequence)
-        absorbed = kernels.grouped_linear(torch.zeros(rows, 128 * 128), bank(kernels, 128, 512, 128))
-        queries, key = (absorbed, torch.zeros(rows, 128 * 64)), (torch.zeros(rows, 512), torch.zeros(rows, 64))
+        absorbed = kernels.grouped_linear(torch.zeros(rows, 128 * 128), grouped_weight(kernels, 128, 512, 128))
+        queries = (absorbed, torch.zeros(rows, 128 * 64))
+        key = (torch.zeros(rows, 512), torch.zeros(rows, 64))
         joined = kernels.cache_latent(queries, key, norm(512), torch.zeros(rows, 64), cache, batch)
-        kernels.grouped_linear(kernels.attention(joined, cache, batch, 0.1, None), bank(kernels, 128, 128, 512))
+        kernels.grouped_linear(
+            kernels.attention(joined, cache, batch, 0.1, None), grouped_weight(kernels, 128, 128, 512)
+        )
     experts(kernels, 7168, 256, 2048, Router(8, 8, 4, True, torch.zeros(256), True, 2.5))
 
 
 def others(kernels):
     dense_layer(kernels, 576, 9, 3, 64, 1536)  # SmolLM2-135M
     dense_layer(kernels, 3584, 28, 4, 128, 18944, window=4096, bias=True)  # Qwen2-7B
-    dense_layer(kernels, 5120, 96, 8, 128, 12288, turned=64, qk_norm=True, bias=True)  # GLM-4.5
+    dense_layer(kernels, 5120, 96, 8, 128, 12288, rotary_dim=64, qk_norm=True, bias=True)  # GLM-4.5
     dense_layer(kernels, 16384, 64, 8, 256, 53248)  # the widest of several models
     dense_layer(kernels, 3840, 16, 1, 512, 15360, qk_norm=True)  # the drafters of Gemma 4 12B
     experts(kernels, 2048, 128, 768, Router(8, 1, 1, False, None, True, 1.0))  # Qwen3-30B-A3B
@@ -95,7 +105,8 @@ def others(kernels):
 
 
 def main(capability, dtype, *models):
-    target, needs = GPUTarget("cuda", int(capability), 32), {}
+    target = GPUTarget("cuda", int(capability), 32)
+    needs = {}
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )

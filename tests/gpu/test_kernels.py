@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked lanes
 
 REFERENCE = ReferenceKernels(torch.float32, 1)
-DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter's bfloat16 products are wrong
+DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter's bfloat16 matmuls are wrong
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
@@ -53,7 +53,7 @@ def seeded():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.sampled(3)
-def test_a_product_with_its_norm_bias_activation_and_residual(dtype, gated):
+def test_a_matmul_with_its_norm_bias_activation_and_residual(dtype, gated):
     for rows, inputs, outputs in (1, 64, 32), (37, 7, 5), (3, 1500, 1100):
         weight, bias = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(outputs * (1 + gated))
         x, norm, residual = torch.randn(rows, inputs), Norm(torch.rand(inputs) + 0.5, 1e-2), torch.randn(rows, outputs)
@@ -128,7 +128,7 @@ def test_the_cache_takes_nothing_from_padding_and_saturates():
     ("gated", "shared", "chosen"), [(True, True, True), (False, False, True), (False, False, False)]
 )
 @pytest.mark.sampled(5)
-def test_grouped_products(dtype, rows, gated, shared, chosen):
+def test_grouped_gemms(dtype, rows, gated, shared, chosen):
     matrices, x = torch.randn(5, 140, 70) / 8, torch.randn(rows, 70 if shared else 350)
     choices = torch.randint(3, (rows, 5)) * 2 if chosen else None  # two matrices are left out
     ours, expected = (

@@ -1,8 +1,9 @@
 """Paged attention over ragged rows, with the online softmax of FlashAttention (Dao et al., 2022).
 
-A program takes one KV head and a tile of one sequence's (row, grouped head) pairs, so a verification reads its keys
-once for all its rows. If that leaves processors idle, the keys are split between programs. The bounds of the splits
-are found on the device, so one launch, and one graph, serves every length of context.
+A *pair* is one query head of one row. A program takes one KV head, and a tile of one sequence's pairs that share that
+head, so a verification reads its keys once for all its rows. If that leaves processors idle, the keys are split between
+programs, and a second kernel merges the splits. The bounds of the splits are found on the device, so one launch, and
+one graph, serves every length of context.
 """
 
 import math
@@ -11,12 +12,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import AttentionLayout, KvCache
-from spec_exec.kernels.triton.launch import block_of, blocks, find_tile, kernel, power_of_two, ragged_tiles
+from spec_exec.kernels.triton.launch import block_of, find_tile, kernel, next_power_of_two, ragged_tiles
 
 _MAX_SPLITS = 32
-_KEY_TILE_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
-_LEAST_DOT = 16
+_KEY_BLOCK_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
+_MAX_BLOCK_KEYS = 64
+_MIN_DOT = 16  # the least extent that `tl.dot` takes in any dimension
 
 
 def attention(
@@ -28,134 +31,229 @@ def attention(
     window: int | None,
     num_processors: int,
 ) -> Tensor:
-    """`starts` holds each sequence's first row, and then the number of rows."""
+    """Returns the `[rows, heads * value_dim]` attention of `queries` over the cache.
+
+    `starts` holds each sequence's first row, and then the number of rows.
+    """
     shape = cache.shape
     num_rows = len(queries)
     num_sequences = len(layout.page_table)
-    heads = queries.shape[1] // shape.head_dim
-    dim = shape.value_dim
-    width = power_of_two(shape.value_dim, _LEAST_DOT)
-    group = heads // shape.num_heads
-    widest = min(64, max(_LEAST_DOT, _KEY_TILE_BYTES // (width * queries.itemsize)))
-    tile = min(widest, power_of_two(blocks(num_rows * group, num_sequences), _LEAST_DOT))
-    num_tiles = ragged_tiles(num_rows * group, num_sequences, tile)
-    busy = max(num_sequences, num_rows * group // tile) * shape.num_heads
-    num_splits = min(_MAX_SPLITS, max(1, 2 * num_processors // busy))
+    num_heads = queries.shape[1] // shape.head_dim
+    num_kv_heads = shape.num_heads
+    heads_per_kv = num_heads // num_kv_heads
+    value_dim = shape.value_dim
+    rope_dim = shape.head_dim - value_dim  # with MLA, the features that a key has beyond its value; else 0
 
-    out = queries.new_empty(num_rows, heads * dim)
-    parts = out
+    # Size the blocks. A tile of pairs is no larger than an average sequence needs.
+    block_dim = next_power_of_two(value_dim, at_least=_MIN_DOT)
+    keys_that_fit = _KEY_BLOCK_BYTES // (block_dim * queries.itemsize)
+    block_keys = min(_MAX_BLOCK_KEYS, max(_MIN_DOT, keys_that_fit))
+    pairs_per_kv = num_rows * heads_per_kv
+    pairs_per_sequence = ceil_div(pairs_per_kv, num_sequences)
+    block_pairs = min(block_keys, next_power_of_two(pairs_per_sequence, at_least=_MIN_DOT))
+    num_tiles = ragged_tiles(pairs_per_kv, num_sequences, block_pairs)
+
+    # Split the keys until each processor has about two programs with work to do.
+    num_busy_programs = max(num_sequences, pairs_per_kv // block_pairs) * num_kv_heads
+    num_splits = min(_MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
+
+    out = queries.new_empty(num_rows, num_heads * value_dim)
+    split_outs = out  # a single split needs no merging, and writes the result itself
     log_sums = None
     if num_splits > 1:
-        parts = out.new_empty(num_rows * heads, num_splits, dim, dtype=torch.float32)
-        log_sums = parts.new_empty(num_rows * heads, num_splits)
-    tree = layout.tree
-    table = layout.page_table.contiguous()
-    values = None if shape.latent_dim else cache.values
-    mask = (tree.start.contiguous(), tree.ancestors.contiguous(), tree.ancestors.shape[1]) if tree else (None, None, 0)
-    _attend[num_tiles, shape.num_heads, num_splits](
-        queries, cache.keys, values, parts, log_sums, starts, num_sequences, table, table.shape[1],
-        layout.positions.contiguous(), layout.key_end.contiguous(), *mask, scale * math.log2(math.e), window or 0,
-        cache.page_size, shape.num_heads, group, dim, shape.head_dim - dim, tile, widest, width,
-        power_of_two(shape.head_dim - dim, _LEAST_DOT), num_warps=4 if width <= 128 else 8, num_stages=2,
-    )  # fmt: skip
+        split_outs = out.new_empty(num_rows * num_heads, num_splits, value_dim, dtype=torch.float32)
+        log_sums = split_outs.new_empty(num_rows * num_heads, num_splits)
+
+    values = None if shape.latent_dim else cache.values  # with MLA, a key holds its own value
+    tree_start = None
+    ancestors = None
+    num_nodes = 0
+    if layout.tree is not None:
+        tree_start = layout.tree.start.contiguous()
+        ancestors = layout.tree.ancestors.contiguous()
+        num_nodes = ancestors.shape[1]
+
+    _attend[num_tiles, num_kv_heads, num_splits](
+        queries,
+        cache.keys,
+        values,
+        split_outs,
+        log_sums,
+        starts,
+        layout.page_table.contiguous(),
+        layout.positions.contiguous(),
+        layout.key_end.contiguous(),
+        tree_start,
+        ancestors,
+        num_sequences=num_sequences,
+        num_pages=layout.page_table.shape[1],
+        num_nodes=num_nodes,
+        scale=scale * math.log2(math.e),
+        WINDOW=window or 0,
+        PAGE_SIZE=cache.page_size,
+        KV_HEADS=num_kv_heads,
+        HEADS_PER_KV=heads_per_kv,
+        DIM=value_dim,
+        ROPE_DIM=rope_dim,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_KEYS=block_keys,
+        BLOCK_DIM=block_dim,
+        BLOCK_ROPE=next_power_of_two(rope_dim, at_least=_MIN_DOT),
+        num_warps=4 if block_dim <= 128 else 8,
+        num_stages=2,
+    )
     if log_sums is not None:
-        pairs = max(1, 128 // width)
-        _merge[(blocks(len(parts), pairs),)](
-            parts, log_sums, out, len(parts), num_splits, dim, pairs, _MAX_SPLITS, width
-        )
+        _merge_splits(split_outs, log_sums, out, block_dim)
     return out
+
+
+def _merge_splits(split_outs: Tensor, log_sums: Tensor, out: Tensor, block_dim: int) -> None:
+    num_pairs, num_splits, value_dim = split_outs.shape
+    block_pairs = max(1, 128 // block_dim)
+    _merge[(ceil_div(num_pairs, block_pairs),)](
+        split_outs,
+        log_sums,
+        out,
+        num_pairs=num_pairs,
+        num_splits=num_splits,
+        DIM=value_dim,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_SPLITS=_MAX_SPLITS,
+        BLOCK_DIM=block_dim,
+    )
 
 
 @kernel
 def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, log_sums: tl.tensor | None,
-    starts: tl.tensor, num_sequences: int, page_table: tl.tensor, num_pages: int,
-    positions: tl.tensor, key_end: tl.tensor, tree_start: tl.tensor | None, ancestors: tl.tensor, num_nodes: int,
-    scale: float, WINDOW: tl.constexpr, PAGE_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, EXTRA: tl.constexpr,
-    TILE: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, EXTRA_WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Scores are in base 2. With MLA, a key is its own value and then `EXTRA` positional features."""
-    sequence, first, end = find_tile(starts, num_sequences, GROUP, TILE)
-    if first >= end:
+    queries: tl.tensor,  # [rows, heads, DIM + ROPE_DIM]
+    keys: tl.tensor,  # [cache slots, KV_HEADS, DIM + ROPE_DIM]
+    values: tl.tensor,  # [cache slots, KV_HEADS, DIM]; `None` with MLA
+    out: tl.tensor,  # out: [rows, heads, splits, DIM]
+    log_sums: tl.tensor | None,  # out: [rows, heads, splits], log2 of the softmax's denominator; `None` for one split
+    starts: tl.tensor,  # [num_sequences + 1]
+    page_table: tl.tensor,  # [num_sequences, num_pages]
+    positions: tl.tensor,  # [rows]
+    key_end: tl.tensor,  # [rows]
+    tree_start: tl.tensor | None,  # [rows]; `None` without a tree
+    ancestors: tl.tensor,  # [rows, num_nodes]; `None` without a tree
+    num_sequences: int,
+    num_pages: int,
+    num_nodes: int,
+    scale: float,  # includes log2(e), as the softmax is taken in base 2
+    WINDOW: tl.constexpr,  # 0 for none
+    PAGE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEADS_PER_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+) -> None:
+    """Attends from one tile of pairs over one split of their keys. The grid is (tiles, KV heads, splits).
+
+    With MLA, a key is the latent, which is also its value, and then `ROPE_DIM` rotary features. Otherwise that is 0.
+    """
+    sequence, first_pair, end_pair = find_tile(starts, num_sequences, HEADS_PER_KV, BLOCK_PAIRS)
+    if first_pair >= end_pair:
         return
-    head = tl.program_id(1)
+    kv_head = tl.program_id(1)
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
-    pairs = first + tl.arange(0, TILE)
-    features = tl.arange(0, WIDTH)[None, :]
-    extras = tl.arange(0, EXTRA_WIDTH)[None, :]
-    rows = pairs // GROUP
-    exists = pairs < end
-    pairs = (rows * KV_HEADS + head) * GROUP + pairs % GROUP  # among all heads
-    own = queries + pairs[:, None] * (DIM + EXTRA)
-    query = tl.load(own + features, exists[:, None] & (features < DIM), 0)
-    if EXTRA > 0:
-        extra_query = tl.load(own + DIM + extras, exists[:, None] & (extras < EXTRA), 0)
 
-    # Each row sees the keys from `lows` to `highs`. Slots outside all rows' bounds may hold NaN, and are never read.
+    # Load the tile's queries. `kv_pairs` numbers the pairs of this KV head alone, and `pairs` those of all heads.
+    kv_pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
+    features = tl.arange(0, BLOCK_DIM)[None, :]
+    rope_features = tl.arange(0, BLOCK_ROPE)[None, :]
+    rows = kv_pairs // HEADS_PER_KV
+    exists = kv_pairs < end_pair
+    pairs = (rows * KV_HEADS + kv_head) * HEADS_PER_KV + kv_pairs % HEADS_PER_KV
+    query_ptrs = queries + pairs[:, None] * (DIM + ROPE_DIM)
+    query = tl.load(query_ptrs + features, exists[:, None] & (features < DIM), 0)
+    if ROPE_DIM > 0:
+        q_pe = tl.load(query_ptrs + DIM + rope_features, exists[:, None] & (rope_features < ROPE_DIM), 0)
+
+    # Each row sees the keys from its entry of `lows` up to its entry of `highs`, which is 0 for padding.
     highs = tl.load(key_end + rows, exists, 0).to(tl.int32)
-    lows = tl.zeros([TILE], tl.int32)
+    lows = tl.zeros([BLOCK_PAIRS], tl.int32)
     if WINDOW > 0:
         lows = tl.maximum(tl.load(positions + rows, exists, 0).to(tl.int32) + (1 - WINDOW), 0)
     if tree_start is not None:
         roots = tl.load(tree_start + rows, exists, 0).to(tl.int32)
+
+    # Take this split's part of the keys that any row sees. Cache slots outside those may hold NaN, and are never read.
     high = tl.max(highs)
     low = tl.min(tl.where(highs > 0, lows, high))
-    share = tl.cdiv(high - low, num_splits * KEYS) * KEYS
-    low += split * share
-    high = tl.minimum(high, low + share)
+    keys_per_split = tl.cdiv(high - low, num_splits * BLOCK_KEYS) * BLOCK_KEYS
+    low += split * keys_per_split
+    high = tl.minimum(high, low + keys_per_split)
 
-    top = tl.full([TILE], -1e30, tl.float32)
-    total = tl.zeros([TILE], tl.float32)
-    mixed = tl.zeros([TILE, WIDTH], tl.float32)
-    for start in range(low, high, KEYS):
-        index = start + tl.arange(0, KEYS)
+    # The online softmax keeps each pair's largest score so far, and two sums that are relative to it.
+    max_score = tl.full([BLOCK_PAIRS], -1e30, tl.float32)
+    weight_sum = tl.zeros([BLOCK_PAIRS], tl.float32)
+    value_sum = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+    for start in range(low, high, BLOCK_KEYS):
+        # Score a block of keys.
+        index = start + tl.arange(0, BLOCK_KEYS)
         pages = tl.load(page_table + sequence * num_pages + index // PAGE_SIZE, index < high, 0)
-        places = ((pages * PAGE_SIZE + index % PAGE_SIZE) * KV_HEADS + head)[:, None] * (DIM + EXTRA)
+        cache_slots = pages * PAGE_SIZE + index % PAGE_SIZE
+        kv_offsets = (cache_slots * KV_HEADS + kv_head)[:, None] * (DIM + ROPE_DIM)
         is_read = (index < high)[:, None]
-        key = tl.load(keys + places + features, is_read & (features < DIM), 0)
+        key = tl.load(keys + kv_offsets + features, is_read & (features < DIM), 0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if EXTRA > 0:
-            extra_key = tl.load(keys + places + DIM + extras, is_read & (extras < EXTRA), 0)
-            scores = tl.dot(extra_query, tl.trans(extra_key), scores, input_precision="ieee")
+        if ROPE_DIM > 0:
+            k_pe = tl.load(keys + kv_offsets + DIM + rope_features, is_read & (rope_features < ROPE_DIM), 0)
+            scores = tl.dot(q_pe, tl.trans(k_pe), scores, input_precision="ieee")
             value = key
         else:
-            value = tl.load(values + places + features, is_read & (features < DIM), 0)
+            value = tl.load(values + kv_offsets + features, is_read & (features < DIM), 0)
 
-        sees = (index[None, :] >= lows[:, None]) & (index[None, :] < highs[:, None])
+        # Mask them. Of a tree's nodes, a row sees only its ancestors.
+        is_visible = (index[None, :] >= lows[:, None]) & (index[None, :] < highs[:, None])
         if tree_start is not None:
             nodes = index[None, :] - roots[:, None]
-            is_node = sees & (nodes >= 0) & (nodes < num_nodes)
-            sees &= tl.load(ancestors + rows[:, None] * num_nodes + nodes, is_node, 1) != 0
-        scores = tl.where(sees, scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        kept = tl.exp2(top - new_top)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * kept[:, None], input_precision="ieee")
-        top = new_top
-        total = total * kept + tl.sum(weights, 1)
+            is_node = is_visible & (nodes >= 0) & (nodes < num_nodes)
+            is_visible &= tl.load(ancestors + rows[:, None] * num_nodes + nodes, is_node, 1) != 0
+        scores = tl.where(is_visible, scores * scale, -float("inf"))
 
-    parts = pairs * num_splits + split
-    total = tl.where(total == 0, 1, total)
-    mixed = tl.where(highs[:, None] > 0, mixed / total[:, None], 0)
-    tl.store(out + parts[:, None] * DIM + features, mixed, exists[:, None] & (features < DIM))
+        # Add them to the sums, which are first rescaled to the new maximum.
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(max_score - new_max)
+        value_sum = tl.dot(weights.to(value.dtype), value, value_sum * rescale[:, None], input_precision="ieee")
+        max_score = new_max
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+
+    # Normalise and store. A pair that saw no key in this split yields zeros, and so does padding.
+    out_rows = pairs * num_splits + split
+    weight_sum = tl.where(weight_sum == 0, 1, weight_sum)
+    result = tl.where(highs[:, None] > 0, value_sum / weight_sum[:, None], 0)
+    tl.store(out + out_rows[:, None] * DIM + features, result, exists[:, None] & (features < DIM))
     if log_sums is not None:
-        tl.store(log_sums + parts, top + tl.log2(total), exists)
+        tl.store(log_sums + out_rows, max_score + tl.log2(weight_sum), exists)
 
 
 @kernel
 def _merge(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_pairs: int, num_splits: int,
-    DIM: tl.constexpr, PAIRS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    pairs = block_of(0, PAIRS)[:, None]
-    splits = tl.arange(0, SPLITS)[None, :]
-    features = tl.arange(0, WIDTH)
-    places = pairs * num_splits + splits
+    split_outs: tl.tensor,  # [num_pairs, num_splits, DIM]
+    log_sums: tl.tensor,  # [num_pairs, num_splits]
+    out: tl.tensor,  # out: [num_pairs, DIM]
+    num_pairs: int,
+    num_splits: int,
+    DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Averages each pair's splits, each weighted by its part of the softmax's denominator."""
+    pairs = block_of(0, BLOCK_PAIRS)[:, None]
+    splits = tl.arange(0, BLOCK_SPLITS)[None, :]
+    features = tl.arange(0, BLOCK_DIM)
+    offsets = pairs * num_splits + splits
     exists = (pairs < num_pairs) & (splits < num_splits)
-    logs = tl.load(log_sums + places, exists, -1e30)
+    logs = tl.load(log_sums + offsets, exists, -1e30)
     weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
-    values = tl.load(parts + places[:, :, None] * DIM + features, exists[:, :, None] & (features < DIM), 0)
-    mixed = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(out + pairs * DIM + features, mixed, (pairs < num_pairs) & (features < DIM))
+    values = tl.load(split_outs + offsets[:, :, None] * DIM + features, exists[:, :, None] & (features < DIM), 0)
+    merged = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(out + pairs * DIM + features, merged, (pairs < num_pairs) & (features < DIM))

@@ -1,4 +1,8 @@
-"""A mixture of experts without a read on the host: the grid is sized for the worst case, and spare programs leave."""
+"""A mixture of experts: routing, the grouped GEMM, and the weighted sum of the experts' results.
+
+A row has one *part* for each matrix that it is multiplied by, and a *pair* is one part of one row. Nothing is read on
+the host, so the GEMM's grid is sized for the worst case, and its spare programs return at once.
+"""
 
 from typing import NamedTuple
 
@@ -6,160 +10,262 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import GroupedWeight, Router
-from spec_exec.kernels.triton.launch import block_of, blocks, find_tile, kernel, power_of_two, ragged_tiles
+from spec_exec.kernels.triton.launch import block_of, find_tile, kernel, next_power_of_two, ragged_tiles
 from spec_exec.kernels.triton.pointwise import gated
 
-_TILE = 1024
+_ELEMENTS_PER_PROGRAM = 1024  # in `mix`
+_BLOCK_OUTPUTS = 64
+_BLOCK_INPUT_BYTES = 128  # of each of a matrix's rows, in one round of the GEMM's loop
 
 
 class Grouping(NamedTuple):
-    """The (row, part) pairs, sorted by the matrix that they chose."""
+    """The pairs, sorted by the matrix that they chose. Pair `row * num_parts + part` is that part of that row."""
 
     order: Tensor  # [pairs]
-    starts: Tensor  # [matrices + 1]
+    starts: Tensor  # [matrices + 1] where each matrix's pairs begin in `order`, and then the number of pairs
     num_parts: int
 
     @classmethod
     def of(cls, choices: Tensor, count: int) -> "Grouping":
-        chosen, order = choices.flatten().sort()
-        return cls(order, torch.searchsorted(chosen, torch.arange(count + 1, device=order.device)), choices.shape[1])
+        """Sorts the pairs of `[rows, parts]` choices among `count` matrices."""
+        sorted_choices, order = choices.flatten().sort()
+        starts = torch.searchsorted(sorted_choices, torch.arange(count + 1, device=order.device))
+        return cls(order, starts, num_parts=choices.shape[1])
 
 
 def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
-    count = len(bank.data)
-    inputs = bank.in_features
-    outputs = bank.out_features
-    order, starts, parts = grouping or (None, None, count)
-    num_pairs = len(x) * parts
-    out = x.new_empty(len(x), parts * outputs, dtype=dtype)
-    tile = 16 if num_pairs <= 16 * count else 64
-    width = 64
-    depth = 128 // bank.data.itemsize
-    num_tiles = ragged_tiles(num_pairs, count, tile) if grouping else count * blocks(len(x), tile)
-    _bank_linear[num_tiles, blocks(outputs, width)](
-        x, bank.data, out, order, starts, len(x), count, parts, parts if x.shape[1] == inputs else 1,
-        inputs, outputs, bank.gated, tile, width, depth,
-    )  # fmt: skip
+    """Returns `[rows, parts * out_features]`: each pair's input times the matrix that it chose.
+
+    Without a grouping, part j takes matrix j. A row of `x` holds one input for all its parts, or one for each.
+    """
+    num_rows = len(x)
+    num_matrices = len(bank.data)
+    num_parts = num_matrices if grouping is None else grouping.num_parts
+    num_pairs = num_rows * num_parts
+    parts_share_input = x.shape[1] == bank.in_features
+
+    block_pairs = 16 if num_pairs <= 16 * num_matrices else 64
+    if grouping is None:
+        order = None
+        starts = None
+        num_tiles = num_matrices * ceil_div(num_rows, block_pairs)
+    else:
+        order = grouping.order
+        starts = grouping.starts
+        num_tiles = ragged_tiles(num_pairs, num_matrices, block_pairs)
+
+    out = x.new_empty(num_rows, num_parts * bank.out_features, dtype=dtype)
+    _bank_linear[num_tiles, ceil_div(bank.out_features, _BLOCK_OUTPUTS)](
+        x,
+        bank.data,
+        out,
+        order,
+        starts,
+        num_rows=num_rows,
+        MATRICES=num_matrices,
+        PARTS=num_parts,
+        PAIRS_PER_INPUT=num_parts if parts_share_input else 1,
+        INPUTS=bank.in_features,
+        OUTPUTS=bank.out_features,
+        GATED=bank.gated,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
+        BLOCK_INPUTS=_BLOCK_INPUT_BYTES // bank.data.itemsize,
+    )
     return out
 
 
 def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    rows, count = logits.shape
-    choices, weights = (logits.new_empty(rows, router.top_k, dtype=dtype) for dtype in (torch.int64, torch.float32))
-    groups = router.num_groups if router.top_groups < router.num_groups else 1
-    _route[(rows,)](
-        logits, router.bias, choices, weights, router.scale, count, router.top_k, groups, router.top_groups,
-        router.sigmoid, router.normalise, power_of_two(groups), power_of_two(count // groups), num_warps=1,
-    )  # fmt: skip
+    """Returns each row's experts in rising order, and their weights. Both are `[rows, top_k]`."""
+    num_rows, num_experts = logits.shape
+    choices = logits.new_empty(num_rows, router.top_k, dtype=torch.int64)
+    weights = logits.new_empty(num_rows, router.top_k, dtype=torch.float32)
+    # If every group would be kept, the experts may as well be one group.
+    num_groups = router.num_groups if router.top_groups < router.num_groups else 1
+    _route[(num_rows,)](
+        logits,
+        router.bias,
+        choices,
+        weights,
+        scale=router.scale,
+        EXPERTS=num_experts,
+        TOP_K=router.top_k,
+        GROUPS=num_groups,
+        TOP_GROUPS=router.top_groups,
+        SIGMOID=router.sigmoid,
+        NORMALISE=router.normalise,
+        BLOCK_GROUPS=next_power_of_two(num_groups),
+        BLOCK_MEMBERS=next_power_of_two(num_experts // num_groups),
+        num_warps=1,
+    )
     return choices, weights
 
 
 def mix(parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
-    rows = len(parts)
-    size = parts.shape[1] // weights.shape[1]
-    out = parts.new_empty(rows, size)
-    width = min(_TILE, power_of_two(size))
-    grid = blocks(rows, _TILE // width), blocks(size, width)
-    _mix[grid](parts, weights, residual, out, rows, size, weights.shape[1], _TILE // width, width)
+    """Returns the sum of each row's parts times their `[rows, parts]` weights, plus any residual."""
+    num_rows = len(parts)
+    num_parts = weights.shape[1]
+    size = parts.shape[1] // num_parts
+    out = parts.new_empty(num_rows, size)
+    block_columns = min(_ELEMENTS_PER_PROGRAM, next_power_of_two(size))
+    block_rows = _ELEMENTS_PER_PROGRAM // block_columns
+    _mix[ceil_div(num_rows, block_rows), ceil_div(size, block_columns)](
+        parts,
+        weights,
+        residual,
+        out,
+        num_rows=num_rows,
+        SIZE=size,
+        PARTS=num_parts,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+    )
     return out
 
 
 @kernel
 def _bank_linear(
-    x: tl.tensor, bank: tl.tensor, out: tl.tensor, order: tl.tensor | None, starts: tl.tensor, num_rows: int,
-    COUNT: tl.constexpr, PARTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr, INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,  # [pairs // PAIRS_PER_INPUT, INPUTS]
+    matrices: tl.tensor,  # [MATRICES, OUTPUTS, INPUTS]; if `GATED`, each has the gate's rows, then the up projection's
+    out: tl.tensor,  # out: [pairs, OUTPUTS]
+    order: tl.tensor | None,  # as in `Grouping`; `None` if part j takes matrix j
+    starts: tl.tensor,  # as in `Grouping`; `None` along with `order`
+    num_rows: int,
+    MATRICES: tl.constexpr,
+    PARTS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> None:
+    """Computes one block of the grouped GEMM: some outputs, for a tile of the pairs that chose one matrix."""
     if order is not None:
-        matrix, first, end = find_tile(starts, COUNT, 1, TILE)
+        matrix, first, end = find_tile(starts, MATRICES, 1, BLOCK_PAIRS)
         if first >= end:
             return
-        exists = first + tl.arange(0, TILE) < end
-        pairs = tl.load(order + first + tl.arange(0, TILE), exists, 0)
+        exists = first + tl.arange(0, BLOCK_PAIRS) < end
+        pairs = tl.load(order + first + tl.arange(0, BLOCK_PAIRS), exists, 0)
     else:
-        matrix = tl.program_id(0) % COUNT
-        rows = (tl.program_id(0) // COUNT).to(tl.int64) * TILE + tl.arange(0, TILE)
+        matrix = tl.program_id(0) % MATRICES
+        rows = (tl.program_id(0) // MATRICES).to(tl.int64) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
         exists = rows < num_rows
         pairs = rows * PARTS + matrix
-    columns = block_of(1, WIDTH)[None, :]
-    features = tl.arange(0, DEPTH)
-    inputs = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + features[None, :]
-    weights = bank + (matrix.to(tl.int64) * (OUTPUTS + OUTPUTS * GATED) + columns) * INPUTS + features[:, None]
 
-    y = tl.zeros([TILE, WIDTH], tl.float32)
-    up = tl.zeros([TILE, WIDTH], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        is_left = start + features < INPUTS
-        values = tl.load(inputs + start, exists[:, None] & is_left[None, :], 0).to(bank.dtype.element_ty)
-        is_weight = is_left[:, None] & (columns < OUTPUTS)
-        y = tl.dot(values, tl.load(weights + start, is_weight, 0), y, input_precision="ieee")
+    MATRIX_ROWS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    columns = block_of(1, BLOCK_OUTPUTS)[None, :]
+    features = tl.arange(0, BLOCK_INPUTS)
+    input_ptrs = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + features[None, :]
+    weight_ptrs = matrices + (matrix.to(tl.int64) * MATRIX_ROWS + columns) * INPUTS + features[:, None]
+
+    y = tl.zeros([BLOCK_PAIRS, BLOCK_OUTPUTS], tl.float32)  # if `GATED`, this is the gate
+    up = tl.zeros([BLOCK_PAIRS, BLOCK_OUTPUTS], tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        is_feature = start + features < INPUTS
+        inputs = tl.load(input_ptrs + start, exists[:, None] & is_feature[None, :], 0).to(matrices.dtype.element_ty)
+        is_weight = is_feature[:, None] & (columns < OUTPUTS)
+        weights = tl.load(weight_ptrs + start, is_weight, 0)
+        y = tl.dot(inputs, weights, y, input_precision="ieee")
         if GATED:
-            up = tl.dot(values, tl.load(weights + OUTPUTS * INPUTS + start, is_weight, 0), up, input_precision="ieee")
+            up_weights = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, is_weight, 0)
+            up = tl.dot(inputs, up_weights, up, input_precision="ieee")
     if GATED:
         y = gated(y, up)
     tl.store(out + pairs[:, None] * OUTPUTS + columns, y, exists[:, None] & (columns < OUTPUTS))
 
 
 @kernel
-def _best(ranks: tl.tensor, places: tl.tensor, is_open: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Marks the best `COUNT` of the open places. Ties go to the earlier."""
-    is_left = is_open
+def _best(scores: tl.tensor, ids: tl.tensor, is_eligible: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Returns a mask of the `COUNT` eligible entries with the highest scores. Ties go to the lower id."""
+    is_left = is_eligible
     for _ in range(COUNT):
-        is_top = is_left & (ranks == tl.max(tl.where(is_left, ranks, -float("inf"))))
-        is_left &= places != tl.min(tl.where(is_top, places, 1 << 30))
-    return is_open & ~is_left
+        is_top = is_left & (scores == tl.max(tl.where(is_left, scores, -float("inf"))))
+        taken = tl.min(tl.where(is_top, ids, 1 << 30))
+        is_left &= ids != taken
+    return is_eligible & ~is_left
 
 
 @kernel
 def _route(
-    logits: tl.tensor, bias: tl.tensor | None, choices: tl.tensor, weights: tl.tensor, scale: float,
-    COUNT: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SIGMOID: tl.constexpr,
-    NORMALISE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """One row's experts, as `[groups, members]`."""
+    logits: tl.tensor,  # [rows, EXPERTS]
+    bias: tl.tensor | None,  # [EXPERTS]
+    choices: tl.tensor,  # out: [rows, TOP_K]
+    weights: tl.tensor,  # out: [rows, TOP_K]
+    scale: float,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr,
+) -> None:
+    """Chooses one row's experts, as `Router` describes. It holds them as a `[groups, members]` block."""
     row = tl.program_id(0).to(tl.int64)
-    groups = tl.arange(0, HEIGHT)
-    members = tl.arange(0, WIDTH)[None, :]
-    experts = groups[:, None] * (COUNT // GROUPS) + members
-    exists = (groups[:, None] < GROUPS) & (members < COUNT // GROUPS)
-    scores = tl.load(logits + row * COUNT + experts, exists, -float("inf"))
+    groups = tl.arange(0, BLOCK_GROUPS)
+    members = tl.arange(0, BLOCK_MEMBERS)[None, :]
+    experts = groups[:, None] * (EXPERTS // GROUPS) + members
+    exists = (groups[:, None] < GROUPS) & (members < EXPERTS // GROUPS)
+
+    scores = tl.load(logits + row * EXPERTS + experts, exists, -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
-    ranks = scores
-    if bias is not None:
-        ranks += tl.load(bias + experts, exists, 0)
-    ranks = tl.where(exists & (ranks == ranks), ranks, -float("inf"))  # a row of NaN still gets valid choices
-    if GROUPS > 1:
-        first, place = tl.max(ranks, 1, return_indices=True)
-        second = tl.max(tl.where(members == place[:, None], -float("inf"), ranks), 1)
-        ranks = tl.where(_best(first + second, groups, groups < GROUPS, TOP_GROUPS)[:, None], ranks, -float("inf"))
 
-    is_chosen = _best(ranks, experts, exists, TOP_K)
+    # The bias counts in the choice, but not in the weights. NaN reads as -inf, so that any row gets valid choices.
+    biased = scores
+    if bias is not None:
+        biased += tl.load(bias + experts, exists, 0)
+    biased = tl.where(exists & (biased == biased), biased, -float("inf"))
+
+    # A group scores the sum of its best two experts, and only the best groups compete.
+    if GROUPS > 1:
+        best, best_member = tl.max(biased, 1, return_indices=True)
+        second_best = tl.max(tl.where(members == best_member[:, None], -float("inf"), biased), 1)
+        is_top_group = _best(best + second_best, groups, groups < GROUPS, TOP_GROUPS)
+        biased = tl.where(is_top_group[:, None], biased, -float("inf"))
+
+    is_chosen = _best(biased, experts, exists, TOP_K)
     if NORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0)) + 1e-20
+
+    # Store the chosen experts in rising order: each goes after those of earlier groups, and earlier ones of its own.
     counts = is_chosen.to(tl.int32)
-    by_group = tl.sum(counts, 1)
-    places = row * TOP_K + (tl.cumsum(by_group, 0) - by_group)[:, None] + tl.cumsum(counts, 1) - 1
-    tl.store(choices + places, experts, is_chosen)
-    tl.store(weights + places, scores * scale, is_chosen)
+    in_group = tl.sum(counts, 1)
+    in_earlier_groups = tl.cumsum(in_group, 0) - in_group
+    offsets = row * TOP_K + in_earlier_groups[:, None] + tl.cumsum(counts, 1) - 1
+    tl.store(choices + offsets, experts, is_chosen)
+    tl.store(weights + offsets, scores * scale, is_chosen)
 
 
 @kernel
 def _mix(
-    parts: tl.tensor, weights: tl.tensor, residual: tl.tensor | None, out: tl.tensor, num_rows: int,
-    SIZE: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = block_of(0, ROWS)[:, None]
-    columns = block_of(1, WIDTH)[None, :]
+    parts: tl.tensor,  # [num_rows, PARTS, SIZE]
+    weights: tl.tensor,  # [num_rows, PARTS]
+    residual: tl.tensor | None,  # [num_rows, SIZE]
+    out: tl.tensor,  # out: [num_rows, SIZE]
+    num_rows: int,
+    SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    rows = block_of(0, BLOCK_ROWS)[:, None]
+    columns = block_of(1, BLOCK_COLUMNS)[None, :]
     exists = (rows < num_rows) & (columns < SIZE)
-    total = tl.zeros([ROWS, WIDTH], tl.float32)
+    total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     for part in tl.static_range(PARTS):
         pairs = rows * PARTS + part
-        total += tl.load(parts + pairs * SIZE + columns, exists, 0) * tl.load(weights + pairs, rows < num_rows, 0)
+        values = tl.load(parts + pairs * SIZE + columns, exists, 0)
+        weight = tl.load(weights + pairs, rows < num_rows, 0)
+        total += values * weight
     if residual is not None:
         total += tl.load(residual + rows * SIZE + columns, exists, 0)
     tl.store(out + rows * SIZE + columns, total, exists)

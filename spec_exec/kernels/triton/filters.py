@@ -1,190 +1,257 @@
 """Temperature, min-p, top-k and top-p, without a sort and with every processor at work on even one row.
 
-1. Each chunk of the vocabulary finds its maximum.
-2. Each chunk lists the few tokens that could survive a cut, by their depth: how far their score is below 0.
-3. One program for each row finds the depth of the cut in that list, bit by bit.
-4. Each chunk writes its scores.
+A token's *gap* is how far its logit is below the row's maximum, divided by the temperature. Its score is `-gap`, and
+its *mass* is `exp(-gap)`. Every filter keeps the tokens up to some gap, the *cut*. Four kernels find and apply it:
 
-Depths are not negative, so their bits order as integers. Masses are integers too: sums do not depend on the order
-in which the chunks happened to finish.
+1. `_find_maxima`: each chunk of the vocabulary finds its maximum.
+2. `_list_candidates`: each chunk lists the gaps of the few tokens that could survive the cut.
+3. `_find_cut`: one program for each row finds the cut in that list, by bisecting its bits.
+4. `_write_scores`: each chunk writes its scores.
+
+Gaps are not negative, so their bits order as integers. Masses are integers too, so that sums do not depend on the
+order in which the chunks happened to finish.
 """
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import Filters
-from spec_exec.kernels.triton.launch import block_of, blocks, kernel, power_of_two
+from spec_exec.kernels.triton.chunks import CHUNK, is_finite, load_by_chunk, load_chunk, store_by_chunk
+from spec_exec.kernels.triton.launch import kernel, next_power_of_two
 
-CHUNK = 1024
+_MAX_BLOCK_GAPS = 4096  # how much of a row's list `_find_cut` reads at a time
 
 
 def filter_logits(logits: Tensor, filters: Filters) -> Tensor:
-    rows, vocab = logits.shape
-    grid = (rows, blocks(vocab, CHUNK))
+    """Returns `[rows, vocab]` scores whose maximum is 0, with -inf for the tokens that each row's filters exclude."""
+    num_rows, vocab_size = logits.shape
+    num_chunks = ceil_div(vocab_size, CHUNK)
+    block_chunks = next_power_of_two(num_chunks)
+
     scores = torch.empty_like(logits)
-    maxima = logits.new_empty(grid)
-    firsts = logits.new_empty(grid, dtype=torch.int32)
-    tallies = logits.new_empty(rows, 2, dtype=torch.int64)
-    cuts = logits.new_empty(rows)
-    sizes = (vocab, CHUNK)
-    chunks = (grid[1], power_of_two(grid[1]))
-    settings = [each.contiguous() for each in (filters.temperature, filters.top_k, filters.top_p, filters.min_p)]
-    _find_maxima[grid](logits, maxima, firsts, tallies, *sizes)
-    _list_candidates[grid](logits, maxima, *settings, scores, tallies, *sizes, *chunks)  # `scores` is free so far
-    _find_cut[(rows,)](scores, tallies, *settings[1:], cuts, vocab, min(4096, power_of_two(vocab)), num_warps=8)
-    _write_scores[grid](logits, maxima, firsts, settings[0], cuts, scores, *sizes, *chunks)
+    listed_gaps = scores  # the lists are finished with before the scores are written, so they borrow their memory
+    maxima = logits.new_empty(num_rows, num_chunks)
+    argmaxes = logits.new_empty(num_rows, num_chunks, dtype=torch.int32)
+    tallies = logits.new_empty(num_rows, 2, dtype=torch.int64)  # a row's list's length, and the mass that min-p leaves
+    cuts = logits.new_empty(num_rows)
+
+    temperatures = filters.temperature.contiguous()
+    top_ks = filters.top_k.contiguous()
+    top_ps = filters.top_p.contiguous()
+    min_ps = filters.min_p.contiguous()
+
+    _find_maxima[num_rows, num_chunks](logits, maxima, argmaxes, tallies, VOCAB=vocab_size, CHUNK=CHUNK)
+    _list_candidates[num_rows, num_chunks](
+        logits,
+        maxima,
+        temperatures,
+        top_ks,
+        top_ps,
+        min_ps,
+        listed_gaps,
+        tallies,
+        VOCAB=vocab_size,
+        CHUNK=CHUNK,
+        CHUNKS=num_chunks,
+        BLOCK_CHUNKS=block_chunks,
+    )
+    _find_cut[(num_rows,)](
+        listed_gaps,
+        tallies,
+        top_ks,
+        top_ps,
+        min_ps,
+        cuts,
+        VOCAB=vocab_size,
+        BLOCK=min(_MAX_BLOCK_GAPS, next_power_of_two(vocab_size)),
+        num_warps=8,
+    )
+    _write_scores[num_rows, num_chunks](
+        logits,
+        maxima,
+        argmaxes,
+        temperatures,
+        cuts,
+        scores,
+        VOCAB=vocab_size,
+        CHUNK=CHUNK,
+        CHUNKS=num_chunks,
+        BLOCK_CHUNKS=block_chunks,
+    )
     return scores
 
 
 @kernel
-def load_chunk(matrix: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's row, its tokens, and their values. NaN reads as +inf, so that a maximum shows it."""
-    row = tl.program_id(0).to(tl.int64)
-    tokens = block_of(1, CHUNK)
-    values = tl.load(matrix + row * VOCAB + tokens, tokens < VOCAB, -float("inf"))
-    return row, tokens, tl.where(values == values, values, float("inf"))
+def _depths(logits: tl.tensor, maximum: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Returns each token's gap: how deep its score lies below 0."""
+    return tl.where(logits < maximum, tl.div_rn(maximum - logits, temperature), 0)
 
 
 @kernel
-def load_by_chunk(table: tl.tensor, other: float, CHUNKS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """This program's row of a `[rows, chunks]` table."""
-    return tl.load(table + tl.program_id(0) * CHUNKS + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < CHUNKS, other)
-
-
-@kernel
-def store_by_chunk(table: tl.tensor, value: tl.tensor) -> None:
-    tl.store(table + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), value)
-
-
-@kernel
-def is_finite(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x) < float("inf")
-
-
-@kernel
-def _depths(logits: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.where(logits < top, tl.div_rn(top - logits, temperature), 0)
-
-
-@kernel
-def _masses(depths: tl.tensor) -> tl.tensor:
-    return (tl.exp(-depths) * 2.0**40).to(tl.int64)
+def _masses(gaps: tl.tensor) -> tl.tensor:
+    """Returns each token's unnormalised probability in fixed point, where the best token has 2**40."""
+    return (tl.exp(-gaps) * 2.0**40).to(tl.int64)
 
 
 @kernel
 def _min_p_cut(min_p: tl.tensor) -> tl.tensor:
-    """Finite, so that it excludes a token whose logit is -inf."""
+    """Returns the largest gap that min-p keeps. It is finite even if min-p is off, so it excludes a logit of -inf."""
     return tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), 3e38)
 
 
 @kernel
 def _find_maxima(
-    logits: tl.tensor,
-    maxima: tl.tensor,
-    firsts: tl.tensor,
-    tallies: tl.tensor,
+    logits: tl.tensor,  # [rows, VOCAB]
+    maxima: tl.tensor,  # out: [rows, chunks]
+    argmaxes: tl.tensor,  # out: [rows, chunks], as indices within the chunk
+    tallies: tl.tensor,  # out: [rows, 2]
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Finds a chunk's first maximum. A row's first chunk also zeroes the row's tallies, for the next kernel."""
     row, _, values = load_chunk(logits, VOCAB, CHUNK)
-    top, first = tl.max(values, 0, return_indices=True)
-    store_by_chunk(maxima, top)
-    store_by_chunk(firsts, first)
-    tl.store(tallies + 2 * row + tl.arange(0, 2), 0, tl.program_id(1) == 0)
+    maximum, argmax = tl.max(values, 0, return_indices=True)
+    store_by_chunk(maxima, maximum)
+    store_by_chunk(argmaxes, argmax)
+    tl.store(tallies + 2 * row + tl.arange(0, 2), 0, mask=tl.program_id(1) == 0)
 
 
 @kernel
 def _list_candidates(
-    logits: tl.tensor, maxima: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
-    min_ps: tl.tensor, listed: tl.tensor, tallies: tl.tensor,
-    VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row's tallies are the length of its list, and the mass that min-p leaves."""
+    logits: tl.tensor,  # [rows, VOCAB]
+    maxima: tl.tensor,  # [rows, CHUNKS]
+    temperatures: tl.tensor,  # [rows]
+    top_ks: tl.tensor,  # [rows]
+    top_ps: tl.tensor,  # [rows]
+    min_ps: tl.tensor,  # [rows]
+    listed_gaps: tl.tensor,  # out: [rows, VOCAB], filled from the left in no fixed order
+    tallies: tl.tensor,  # added to: [rows, 2], the length of the row's list, and the mass that min-p leaves
+    VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> None:
+    """Appends to its row's list the gaps of a chunk's tokens that top-k or top-p might keep."""
     row = tl.program_id(0).to(tl.int64)
-    tops = load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH)
+    chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
     temperature = tl.load(temperatures + row)
     top_k = tl.load(top_ks + row)
     top_p = tl.load(top_ps + row)
-    top = tl.max(tops)
+    maximum = tl.max(chunk_maxima)
     has_top_k = (top_k > 0) & (top_k < VOCAB)
-    if ~((temperature > 0) & (has_top_k | (top_p < 1)) & is_finite(top)):
+    needs_list = (temperature > 0) & (has_top_k | (top_p < 1)) & is_finite(maximum)
+    if ~needs_list:
         return
+
     _, _, values = load_chunk(logits, VOCAB, CHUNK)
-    depths = _depths(values, top, temperature)
-    cut = _min_p_cut(tl.load(min_ps + row))
-    tl.atomic_add(tallies + 2 * row + 1, tl.sum(tl.where(depths <= cut, _masses(depths), 0)))
-    if has_top_k:  # at least k tokens are as high as the k-th highest of the chunks' maxima
-        if WIDTH > 1:
-            tops = tl.sort(tops, descending=True)
-        is_listed = values >= tl.max(tl.where(tl.arange(0, WIDTH) == top_k - 1, tops, -float("inf")))
-    else:  # all that are deeper than this hold less than 1 - top_p together
-        is_listed = depths <= tl.log(VOCAB / (1 - top_p))
-    is_listed &= depths <= cut
+    gaps = _depths(values, maximum, temperature)
+    min_p_cut = _min_p_cut(tl.load(min_ps + row))
+    tl.atomic_add(tallies + 2 * row + 1, tl.sum(tl.where(gaps <= min_p_cut, _masses(gaps), 0)))
+
+    if has_top_k:
+        # At least k tokens are as high as the k-th highest of the chunks' maxima, so no lower one is in the top k.
+        if BLOCK_CHUNKS > 1:
+            chunk_maxima = tl.sort(chunk_maxima, descending=True)
+        is_listed = values >= tl.max(tl.where(tl.arange(0, BLOCK_CHUNKS) == top_k - 1, chunk_maxima, -float("inf")))
+    else:
+        # All tokens with a larger gap than this hold less than 1 - top_p of the mass together.
+        is_listed = gaps <= tl.log(VOCAB / (1 - top_p))
+    is_listed &= gaps <= min_p_cut
+
+    # Reserve room at the end of the list, and pack this chunk's gaps into it.
     counts = is_listed.to(tl.int32)
     start = tl.atomic_add(tallies + 2 * row, tl.sum(counts).to(tl.int64))
-    tl.store(listed + row * VOCAB + start + tl.cumsum(counts, 0) - 1, depths, is_listed)
+    tl.store(listed_gaps + row * VOCAB + start + tl.cumsum(counts, 0) - 1, gaps, is_listed)
 
 
 @kernel
 def _weight_within(
-    listed: tl.tensor, count: tl.tensor, limit: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
+    row_gaps: tl.tensor, length: tl.tensor, limit: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The number, or the mass, of the depths whose bits are at most `limit`."""
+    """Returns the weight of the listed gaps whose bits are at most `limit`: their mass, or else their number."""
     weights = tl.zeros([BLOCK], tl.int64)
-    for start in range(0, count, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        depths = tl.load(listed + places, places < count, float("inf"))
-        weights += tl.where(depths.to(tl.int32, bitcast=True) <= limit, _masses(depths) if BY_MASS else 1, 0)
+    for start in range(0, length, BLOCK):
+        indices = start + tl.arange(0, BLOCK)
+        gaps = tl.load(row_gaps + indices, indices < length, float("inf"))
+        is_within = gaps.to(tl.int32, bitcast=True) <= limit
+        weights += tl.where(is_within, _masses(gaps) if BY_MASS else 1, 0)
     return tl.sum(weights)
 
 
 @kernel
 def _least_limit(
-    listed: tl.tensor, count: tl.tensor, most: tl.tensor, wanted: tl.tensor, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
+    row_gaps: tl.tensor,
+    length: tl.tensor,
+    high: tl.tensor,
+    wanted: tl.tensor,
+    BY_MASS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The least limit within which the weight is as `wanted`; `most` if there is none."""
-    least = tl.zeros_like(most)
-    while least < most:
-        middle = least + (most - least) // 2
-        is_enough = _weight_within(listed, count, middle, BY_MASS, BLOCK) >= wanted
-        least = tl.where(is_enough, least, middle + 1)
-        most = tl.where(is_enough, middle, most)
-    return most
+    """Returns the least limit within which the weight reaches `wanted`, or `high` if none below that does."""
+    low = tl.zeros_like(high)
+    while low < high:
+        middle = low + (high - low) // 2
+        is_enough = _weight_within(row_gaps, length, middle, BY_MASS, BLOCK) >= wanted
+        low = tl.where(is_enough, low, middle + 1)
+        high = tl.where(is_enough, middle, high)
+    return high
 
 
 @kernel
 def _find_cut(
-    listed: tl.tensor, tallies: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
-    min_ps: tl.tensor, cuts: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    listed_gaps: tl.tensor,  # [rows, VOCAB]
+    tallies: tl.tensor,  # [rows, 2]
+    top_ks: tl.tensor,  # [rows]
+    top_ps: tl.tensor,  # [rows]
+    min_ps: tl.tensor,  # [rows]
+    cuts: tl.tensor,  # out: [rows]
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finds the largest gap that a row keeps. It starts from min-p's; top-k and then top-p each tighten it."""
     row = tl.program_id(0).to(tl.int64)
-    count = tl.load(tallies + 2 * row).to(tl.int32)
+    length = tl.load(tallies + 2 * row).to(tl.int32)
     mass = tl.load(tallies + 2 * row + 1)
-    listed = listed + row * VOCAB
+    row_gaps = listed_gaps + row * VOCAB
     top_k = tl.load(top_ks + row)
     top_p = tl.load(top_ps + row)
-    cut = _min_p_cut(tl.load(min_ps + row)).to(tl.int32, bitcast=True)
-    if (count > 0) & (top_k > 0) & (top_k < VOCAB):
-        cut = _least_limit(listed, count, cut, top_k, False, BLOCK)
-        mass = _weight_within(listed, count, cut, True, BLOCK)
-    if (count > 0) & (top_p < 1):
-        cut = _least_limit(listed, count, cut, (top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64), True, BLOCK)
-    tl.store(cuts + row, cut.to(tl.float32, bitcast=True))
+
+    cut_bits = _min_p_cut(tl.load(min_ps + row)).to(tl.int32, bitcast=True)
+    if (length > 0) & (top_k > 0) & (top_k < VOCAB):
+        cut_bits = _least_limit(row_gaps, length, cut_bits, top_k, BY_MASS=False, BLOCK=BLOCK)
+        mass = _weight_within(row_gaps, length, cut_bits, BY_MASS=True, BLOCK=BLOCK)
+    if (length > 0) & (top_p < 1):
+        wanted_mass = (top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64)
+        cut_bits = _least_limit(row_gaps, length, cut_bits, wanted_mass, BY_MASS=True, BLOCK=BLOCK)
+    tl.store(cuts + row, cut_bits.to(tl.float32, bitcast=True))
 
 
 @kernel
 def _write_scores(
-    logits: tl.tensor, maxima: tl.tensor, firsts: tl.tensor, temperatures: tl.tensor, cuts: tl.tensor,
-    scores: tl.tensor, VOCAB: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,  # [rows, VOCAB]
+    maxima: tl.tensor,  # [rows, CHUNKS]
+    argmaxes: tl.tensor,  # [rows, CHUNKS]
+    temperatures: tl.tensor,  # [rows]
+    cuts: tl.tensor,  # [rows]
+    scores: tl.tensor,  # out: [rows, VOCAB]
+    VOCAB: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> None:
+    """Writes a chunk's scores: `-gap` for the tokens that are kept, and -inf for the others."""
     row, tokens, values = load_chunk(logits, VOCAB, CHUNK)
-    top, chunk = tl.max(load_by_chunk(maxima, -float("inf"), CHUNKS, WIDTH), 0, return_indices=True)
+    chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
+    maximum, best_chunk = tl.max(chunk_maxima, 0, return_indices=True)
     temperature = tl.load(temperatures + row)
-    depths = tl.zeros([CHUNK], tl.float32)
-    if (temperature > 0) & is_finite(top):
-        depths = _depths(values, top, temperature)
-        is_kept = depths <= tl.load(cuts + row)
+    gaps = tl.zeros([CHUNK], tl.float32)
+    if (temperature > 0) & is_finite(maximum):
+        gaps = _depths(values, maximum, temperature)
+        is_kept = gaps <= tl.load(cuts + row)
     else:
-        is_kept = tokens == tl.where(is_finite(top), chunk * CHUNK + tl.load(firsts + row * CHUNKS + chunk), -1)
-    tl.store(scores + row * VOCAB + tokens, tl.where(is_kept, -depths, -float("inf")), tokens < VOCAB)
+        # A greedy row keeps its first maximum alone. A row without a finite maximum keeps nothing.
+        best_token = best_chunk * CHUNK + tl.load(argmaxes + row * CHUNKS + best_chunk)
+        is_kept = tokens == tl.where(is_finite(maximum), best_token, -1)
+    tl.store(scores + row * VOCAB + tokens, tl.where(is_kept, -gaps, -float("inf")), tokens < VOCAB)

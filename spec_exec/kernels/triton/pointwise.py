@@ -1,71 +1,112 @@
-"""What surrounds a dense product: the norm before it, and the bias, activation and residual after it."""
+"""What surrounds a dense matmul: the norm before it, and the bias, activation and residual after it."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import LinearWeight, Norm
-from spec_exec.kernels.triton.launch import block_of, blocks, kernel, power_of_two
+from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
 
-_TILE = 1024  # elements for one program
+_ELEMENTS_PER_PROGRAM = 1024
 
 
 def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Returns the RMS norm of each row of `x`, as `dtype`."""
+    num_rows, size = x.shape
     out = torch.empty_like(x, dtype=dtype)
-    width = power_of_two(x.shape[1])
-    rows = max(1, _TILE // width)
-    warps = min(16, max(4, width // 512))
-    _rms_norm[(blocks(len(x), rows),)](x, norm.gain, out, len(x), norm.eps, x.shape[1], rows, width, num_warps=warps)
+    block_columns = next_power_of_two(size)  # a program takes whole rows
+    block_rows = max(1, _ELEMENTS_PER_PROGRAM // block_columns)
+    _rms_norm[(ceil_div(num_rows, block_rows),)](
+        x,
+        norm.gain,
+        out,
+        num_rows=num_rows,
+        eps=norm.eps,
+        SIZE=size,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+        num_warps=min(16, max(4, block_columns // 512)),
+    )
     return out
 
 
 def finish_product(y: Tensor, weight: LinearWeight, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Returns a matmul's result `y` after the weight's bias, its SwiGLU and the residual, wherever those apply."""
+    num_rows = len(y)
     size = weight.out_features
-    out = y.new_empty(len(y), size, dtype=dtype)
-    width = min(_TILE, power_of_two(size))
-    grid = blocks(len(y), _TILE // width), blocks(size, width)
-    _finish_product[grid](y, weight.bias, residual, out, len(y), size, weight.gated, _TILE // width, width)
+    out = y.new_empty(num_rows, size, dtype=dtype)
+    block_columns = min(_ELEMENTS_PER_PROGRAM, next_power_of_two(size))
+    block_rows = _ELEMENTS_PER_PROGRAM // block_columns
+    _finish_product[ceil_div(num_rows, block_rows), ceil_div(size, block_columns)](
+        y,
+        weight.bias,
+        residual,
+        out,
+        num_rows=num_rows,
+        SIZE=size,
+        GATED=weight.gated,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+    )
     return out
 
 
 @kernel
 def normalised(x: tl.tensor, gain: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
-    """`[rows, features]`, with zeros past `SIZE`."""
+    """Returns the RMS norm of a `[rows, features]` block, which must hold zeros past `SIZE` features."""
     return x * tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None] * gain
 
 
 @kernel
 def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """Returns SwiGLU: `silu(gate) * up`."""
     return gate * tl.sigmoid(gate) * up
 
 
 @kernel
 def _rms_norm(
-    x: tl.tensor, gain: tl.tensor, out: tl.tensor, num_rows: int, eps: float,
-    SIZE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = block_of(0, ROWS)[:, None]
-    columns = tl.arange(0, WIDTH)[None, :]
-    places = rows * SIZE + columns
+    x: tl.tensor,  # [num_rows, SIZE]
+    gain: tl.tensor,  # [SIZE]
+    out: tl.tensor,  # out: [num_rows, SIZE]
+    num_rows: int,
+    eps: float,
+    SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    rows = block_of(0, BLOCK_ROWS)[:, None]
+    columns = tl.arange(0, BLOCK_COLUMNS)[None, :]
+    offsets = rows * SIZE + columns
     exists = (rows < num_rows) & (columns < SIZE)
-    values = tl.load(x + places, exists, 0).to(tl.float32)
-    tl.store(out + places, normalised(values, tl.load(gain + columns, columns < SIZE, 0), eps, SIZE), exists)
+    values = tl.load(x + offsets, exists, 0).to(tl.float32)
+    gains = tl.load(gain + columns, columns < SIZE, 0)
+    tl.store(out + offsets, normalised(values, gains, eps, SIZE), exists)
 
 
 @kernel
 def _finish_product(
-    y: tl.tensor, bias: tl.tensor | None, residual: tl.tensor | None, out: tl.tensor, num_rows: int,
-    SIZE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    rows = block_of(0, ROWS)[:, None]
-    columns = block_of(1, WIDTH)[None, :]
+    y: tl.tensor,  # [num_rows, SIZE]; if `GATED`, a row is twice as wide: the gate, then the up projection
+    bias: tl.tensor | None,  # like a row of `y`
+    residual: tl.tensor | None,  # [num_rows, SIZE]
+    out: tl.tensor,  # out: [num_rows, SIZE]
+    num_rows: int,
+    SIZE: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    """Applies a matmul's epilogue to one block: the bias, then SwiGLU, then the residual."""
+    Y_SIZE: tl.constexpr = 2 * SIZE if GATED else SIZE
+    rows = block_of(0, BLOCK_ROWS)[:, None]
+    columns = block_of(1, BLOCK_COLUMNS)[None, :]
     exists = (rows < num_rows) & (columns < SIZE)
-    products = y + rows * (SIZE + SIZE * GATED) + columns
-    values = tl.load(products, exists, 0)
+    y_ptrs = y + rows * Y_SIZE + columns
+    values = tl.load(y_ptrs, exists, 0)
     if bias is not None:
         values += tl.load(bias + columns, columns < SIZE, 0)
     if GATED:
-        up = tl.load(products + SIZE, exists, 0)
+        up = tl.load(y_ptrs + SIZE, exists, 0)
         if bias is not None:
             up += tl.load(bias + SIZE + columns, columns < SIZE, 0)
         values = gated(values, up)

@@ -1,134 +1,233 @@
-"""The norm of each head, RoPE and the write to the KV cache, in one pass. A program takes some (row, head) pairs."""
+"""The norm of each head, RoPE, and the write to the KV cache, in one kernel.
+
+A *pair* is one head of one row, and a program takes a block of pairs. RoPE rotates a head's first `2 * HALF` features:
+feature i together with feature `i + HALF`, its *partner*. A row of `rotary` holds `HALF` cosines, then `HALF` sines.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import KvCache, Latent, Norm
-from spec_exec.kernels.triton.launch import block_of, blocks, kernel, power_of_two
+from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
 from spec_exec.kernels.triton.pointwise import normalised
 
-_TILE = 2048
+_ELEMENTS_PER_PROGRAM = 2048
 
 
 def rope_and_cache(
     qkv: Tensor, rotary: Tensor, cache: KvCache, write_slots: Tensor, norms: tuple[Norm, Norm] | None
 ) -> Tensor:
-    dim = cache.shape.head_dim
-    kv_heads = cache.shape.num_heads
+    """Normalises and rotates the query and key heads, caches the keys and values, and returns the queries."""
+    num_rows = len(qkv)
+    head_dim = cache.shape.head_dim
+    num_kv_heads = cache.shape.num_heads
+    num_qkv_heads = qkv.shape[1] // head_dim
+    num_heads = num_qkv_heads - 2 * num_kv_heads
     dtype = cache.keys.dtype
-    heads = qkv.shape[1] // dim
-    width = power_of_two(dim)
-    queries = qkv.new_empty(len(qkv), (heads - 2 * kv_heads) * dim, dtype=dtype)
-    pairs = max(1, _TILE // width)
-    gains = (norms[0].gain, norms[1].gain, norms[0].eps, norms[1].eps) if norms else (None, None, 0.0, 0.0)
-    _rope_and_cache[(blocks(len(qkv) * heads, pairs),)](
-        qkv, rotary, write_slots, queries, cache.keys, cache.values, *gains, len(qkv), torch.finfo(dtype).max,
-        heads - 2 * kv_heads, kv_heads, dim, rotary.shape[1] // 2, pairs, width,
-    )  # fmt: skip
+    queries = qkv.new_empty(num_rows, num_heads * head_dim, dtype=dtype)
+
+    query_gain = None
+    key_gain = None
+    query_eps = 0.0
+    key_eps = 0.0
+    if norms is not None:
+        query_norm, key_norm = norms
+        query_gain = query_norm.gain
+        key_gain = key_norm.gain
+        query_eps = query_norm.eps
+        key_eps = key_norm.eps
+
+    block_dim = next_power_of_two(head_dim)
+    block_pairs = max(1, _ELEMENTS_PER_PROGRAM // block_dim)
+    _rope_and_cache[(ceil_div(num_rows * num_qkv_heads, block_pairs),)](
+        qkv,
+        rotary,
+        write_slots,
+        queries,
+        cache.keys,
+        cache.values,
+        query_gain,
+        key_gain,
+        query_eps=query_eps,
+        key_eps=key_eps,
+        num_rows=num_rows,
+        dtype_max=torch.finfo(dtype).max,
+        HEADS=num_heads,
+        KV_HEADS=num_kv_heads,
+        DIM=head_dim,
+        HALF=rotary.shape[1] // 2,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_DIM=block_dim,
+    )
     return queries
 
 
 def cache_latent(
     queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, write_slots: Tensor
 ) -> Tensor:
-    rank = cache.shape.value_dim
+    """Caches MLA's normalised latent with its rotated part, and returns the queries, rotated and joined likewise."""
+    q_latent, q_pe = queries
+    kv_latent, k_pe = key
+    num_rows = len(rotary)
+    kv_lora_rank = cache.shape.value_dim
+    num_heads = q_latent.shape[1] // kv_lora_rank
     half = rotary.shape[1] // 2
     dtype = cache.keys.dtype
-    rows = len(rotary)
-    heads = queries[0].shape[1] // rank
-    width = power_of_two(rank)
-    joined = rotary.new_empty(rows, heads * cache.shape.head_dim, dtype=dtype)
-    pairs = max(1, _TILE // width)
-    _cache_latent[(blocks(rows * (heads + 1), pairs),)](
-        *queries, *key, norm.gain, rotary, write_slots, joined, cache.keys, rows, norm.eps, torch.finfo(dtype).max,
-        heads, rank, half, pairs, width, power_of_two(2 * half),
-    )  # fmt: skip
+    joined = rotary.new_empty(num_rows, num_heads * cache.shape.head_dim, dtype=dtype)
+
+    num_pairs = num_rows * (num_heads + 1)  # a row's key counts as one more head
+    block_rank = next_power_of_two(kv_lora_rank)
+    block_pairs = max(1, _ELEMENTS_PER_PROGRAM // block_rank)
+    _cache_latent[(ceil_div(num_pairs, block_pairs),)](
+        q_latent,
+        q_pe,
+        kv_latent,
+        k_pe,
+        norm.gain,
+        rotary,
+        write_slots,
+        joined,
+        cache.keys,
+        num_rows=num_rows,
+        eps=norm.eps,
+        dtype_max=torch.finfo(dtype).max,
+        HEADS=num_heads,
+        RANK=kv_lora_rank,
+        HALF=half,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_RANK=block_rank,
+        BLOCK_ROPE=next_power_of_two(2 * half),
+    )
     return joined
 
 
 @kernel
 def _partners(features: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """The feature that each one is turned with; itself, if it is not turned."""
+    """Returns the feature that each one is rotated with. A feature that RoPE leaves alone is its own partner."""
     return tl.where(features < 2 * HALF, (features + HALF) % (2 * HALF), features)
 
 
 @kernel
 def _turned(
-    x: tl.tensor, partner: tl.tensor, rotary: tl.tensor, features: tl.tensor, turns: tl.tensor, HALF: tl.constexpr
+    x: tl.tensor,
+    partner: tl.tensor,  # the value of each feature's partner
+    rotary_ptrs: tl.tensor,  # to each pair's row of `rotary`
+    features: tl.tensor,
+    is_rotated: tl.tensor,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
-    """`rotary` points at each pair's row."""
-    cos = tl.load(rotary + features % HALF, turns, 1)
-    sin = tl.load(rotary + HALF + features % HALF, turns, 0)
-    return tl.where(turns, x * cos + tl.where(features < HALF, -partner, partner) * sin, x)
+    """Returns `x` with RoPE applied wherever `is_rotated`."""
+    cos = tl.load(rotary_ptrs + features % HALF, is_rotated, 1)
+    sin = tl.load(rotary_ptrs + HALF + features % HALF, is_rotated, 0)
+    signed_partner = tl.where(features < HALF, -partner, partner)
+    return tl.where(is_rotated, x * cos + signed_partner * sin, x)
 
 
 @kernel
-def _saturated(x: tl.tensor, largest: float) -> tl.tensor:
-    """NaN stays NaN, so that it is reported."""
-    return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
+def _saturated(x: tl.tensor, dtype_max: float) -> tl.tensor:
+    """Returns `x` clamped to the finite range of the cache's dtype. NaN stays NaN, so that it is reported."""
+    return tl.where(x > dtype_max, dtype_max, tl.where(x < -dtype_max, -dtype_max, x))
 
 
 @kernel
 def _rope_and_cache(
-    qkv: tl.tensor, rotary: tl.tensor, write_slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    query_gain: tl.tensor | None, key_gain: tl.tensor, query_eps: float, key_eps: float, num_rows: int, largest: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    PAIRS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    pairs = block_of(0, PAIRS)[:, None]
-    features = tl.arange(0, WIDTH)[None, :]
+    qkv: tl.tensor,  # [num_rows, HEADS + 2 * KV_HEADS, DIM]: the query heads, the key heads, then the value heads
+    rotary: tl.tensor,  # [num_rows, 2 * HALF]
+    write_slots: tl.tensor,  # [num_rows]; -1 for a row that is not cached
+    queries: tl.tensor,  # out: [num_rows, HEADS, DIM]
+    keys: tl.tensor,  # out: [cache slots, KV_HEADS, DIM]
+    values: tl.tensor,  # out: [cache slots, KV_HEADS, DIM]
+    query_gain: tl.tensor | None,  # [DIM]; `None` if heads are not normalised
+    key_gain: tl.tensor,  # [DIM]; `None` along with `query_gain`
+    query_eps: float,
+    key_eps: float,
+    num_rows: int,
+    dtype_max: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Takes query, key and value heads alike, and tells them apart with masks."""
+    pairs = block_of(0, BLOCK_PAIRS)[:, None]
+    features = tl.arange(0, BLOCK_DIM)[None, :]
     rows = pairs // (HEADS + 2 * KV_HEADS)
     heads = pairs % (HEADS + 2 * KV_HEADS)
     is_query = heads < HEADS
     is_value = heads >= HEADS + KV_HEADS
     exists = (rows < num_rows) & (features < DIM)
+
+    # Normalise and rotate the queries and keys. Each feature loads, and normalises, its own copy of its partner.
     partners = _partners(features, HALF)
     x = tl.load(qkv + pairs * DIM + features, exists, 0)
     partner = tl.load(qkv + pairs * DIM + partners, exists, 0)
     if query_gain is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + tl.where(is_query, query_eps, key_eps))
-        gains = tl.where(is_query, query_gain, key_gain)
-        x = tl.where(is_value, x, x * scale * tl.load(gains + features, exists, 0))
-        partner *= scale * tl.load(gains + partners, exists, 0)
-    x = _turned(x, partner, rotary + rows * 2 * HALF, features, exists & ~is_value & (features < 2 * HALF), HALF)
+        inverse_rms = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + tl.where(is_query, query_eps, key_eps))
+        gain_ptrs = tl.where(is_query, query_gain, key_gain)
+        x = tl.where(is_value, x, x * inverse_rms * tl.load(gain_ptrs + features, exists, 0))
+        partner *= inverse_rms * tl.load(gain_ptrs + partners, exists, 0)
+    rotary_ptrs = rotary + rows * 2 * HALF
+    is_rotated = exists & ~is_value & (features < 2 * HALF)
+    x = _turned(x, partner, rotary_ptrs, features, is_rotated, HALF)
+    x = _saturated(x, dtype_max)
 
-    x = _saturated(x, largest)
-    slots = tl.load(write_slots + rows, rows < num_rows, -1)
-    places = (slots * KV_HEADS + heads - HEADS) * DIM + features
-    is_cached = exists & (slots >= 0) & ~is_query
+    # Store each head where it belongs. `key_offsets` is right for a key, and `KV_HEADS` heads too far for a value.
+    cache_slots = tl.load(write_slots + rows, rows < num_rows, -1)
+    key_offsets = (cache_slots * KV_HEADS + heads - HEADS) * DIM + features
+    is_cached = exists & (cache_slots >= 0) & ~is_query
     tl.store(queries + (rows * HEADS + heads) * DIM + features, x, exists & is_query)
-    tl.store(keys + places, x, is_cached & ~is_value)
-    tl.store(values + places - KV_HEADS * DIM, x, is_cached & is_value)
+    tl.store(keys + key_offsets, x, is_cached & ~is_value)
+    tl.store(values + key_offsets - KV_HEADS * DIM, x, is_cached & is_value)
 
 
 @kernel
 def _cache_latent(
-    query_latent: tl.tensor, query_turned: tl.tensor, key_latent: tl.tensor, key_turned: tl.tensor, gain: tl.tensor,
-    rotary: tl.tensor, write_slots: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    num_rows: int, eps: float, largest: float, HEADS: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr,
-    PAIRS: tl.constexpr, WIDTH: tl.constexpr, TURNED_WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row's key counts as its last head."""
-    pairs = block_of(0, PAIRS)[:, None]
+    q_latent: tl.tensor,  # [num_rows, HEADS, RANK]
+    q_pe: tl.tensor,  # [num_rows, HEADS, 2 * HALF]
+    kv_latent: tl.tensor,  # [num_rows, RANK]
+    k_pe: tl.tensor,  # [num_rows, 2 * HALF]
+    gain: tl.tensor,  # [RANK]
+    rotary: tl.tensor,  # [num_rows, 2 * HALF]
+    write_slots: tl.tensor,  # [num_rows]; -1 for a row that is not cached
+    queries: tl.tensor,  # out: [num_rows, HEADS, RANK + 2 * HALF]
+    keys: tl.tensor,  # out: [cache slots, RANK + 2 * HALF]
+    num_rows: int,
+    eps: float,
+    dtype_max: float,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,  # `kv_lora_rank`
+    HALF: tl.constexpr,  # half of `qk_rope_head_dim`
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+) -> None:
+    """Joins each head's latent part and its rotated part. A row's one key counts as its last head."""
+    pairs = block_of(0, BLOCK_PAIRS)[:, None]
     rows = pairs // (HEADS + 1)
     is_key = pairs % (HEADS + 1) == HEADS
-    query = pairs - rows
-    slots = tl.load(write_slots + rows, rows < num_rows, -1)
-    is_wanted = (rows < num_rows) & (~is_key | (slots >= 0))
-    out = tl.where(is_key, keys + slots * (RANK + 2 * HALF), queries + query * (RANK + 2 * HALF))
+    query_pairs = pairs - rows  # numbered without the keys, of which each earlier row has one
+    cache_slots = tl.load(write_slots + rows, rows < num_rows, -1)
+    is_stored = (rows < num_rows) & (~is_key | (cache_slots >= 0))
+    out_ptrs = tl.where(is_key, keys + cache_slots * (RANK + 2 * HALF), queries + query_pairs * (RANK + 2 * HALF))
 
-    features = tl.arange(0, WIDTH)[None, :]
-    exists = is_wanted & (features < RANK)
-    source = tl.where(is_key, key_latent + rows * RANK, query_latent + query * RANK)
-    x = tl.load(source + features, exists, 0)
-    x = tl.where(is_key, normalised(x, tl.load(gain + features, features < RANK, 0), eps, RANK), x)
-    tl.store(out + features, _saturated(x, largest), exists)
+    # The latent part: a query's is copied, and a key's is normalised.
+    features = tl.arange(0, BLOCK_RANK)[None, :]
+    exists = is_stored & (features < RANK)
+    in_ptrs = tl.where(is_key, kv_latent + rows * RANK, q_latent + query_pairs * RANK)
+    x = tl.load(in_ptrs + features, exists, 0)
+    gains = tl.load(gain + features, features < RANK, 0)
+    x = tl.where(is_key, normalised(x, gains, eps, RANK), x)
+    tl.store(out_ptrs + features, _saturated(x, dtype_max), exists)
 
-    features = tl.arange(0, TURNED_WIDTH)[None, :]
-    exists = is_wanted & (features < 2 * HALF)
-    source = tl.where(is_key, key_turned + rows * 2 * HALF, query_turned + query * 2 * HALF)
-    x = tl.load(source + features, exists, 0)
-    partner = tl.load(source + _partners(features, HALF), exists, 0)
+    # The rotary part.
+    features = tl.arange(0, BLOCK_ROPE)[None, :]
+    exists = is_stored & (features < 2 * HALF)
+    in_ptrs = tl.where(is_key, k_pe + rows * 2 * HALF, q_pe + query_pairs * 2 * HALF)
+    x = tl.load(in_ptrs + features, exists, 0)
+    partner = tl.load(in_ptrs + _partners(features, HALF), exists, 0)
     x = _turned(x, partner, rotary + rows * 2 * HALF, features, exists, HALF)
-    tl.store(out + RANK + features, _saturated(x, largest), exists)
+    tl.store(out_ptrs + RANK + features, _saturated(x, dtype_max), exists)
