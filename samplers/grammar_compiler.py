@@ -150,7 +150,7 @@ def _without_unknown_formats(schema: Any) -> Any:
 
 def _structural_tag_grammar(given: dict[str, Any] | str, tokenizer: Tokenizer) -> str:
     """Returns a Lark grammar of free text, in which each trigger must go on as a structure that begins with it."""
-    tags = json.loads(given) if isinstance(given, str) else given
+    tags: Any = json.loads(given) if isinstance(given, str) else given
     structures = tags.get("structures")
     triggers = tags.get("triggers")
     _validate_structural_tags(structures, triggers)
