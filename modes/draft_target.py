@@ -4,13 +4,13 @@ import logging
 
 from torch import Tensor
 
-from spec_exec.checkpoints.decoder_spec import read_decoder_spec
 from spec_exec.checkpoints.drafters.routing import DrafterKind
+from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
 from spec_exec.models.batch import Batch
-from spec_exec.models.causal_lm import CausalLM, kv_layers, weight_bytes
+from spec_exec.models.causal_lm import CausalLM, weight_bytes
 from spec_exec.models.target import Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.neural import NeuralMode
@@ -30,18 +30,21 @@ class LanguageModelMode(NeuralMode):
         super().__init__(config, setup)
         self.spec = read_decoder_spec(self.route.checkpoint)
         self._check_tokens()
+        self.plan = self.plan_drafter(self.spec)
 
     def chain_needs(self, draft_len: int, max_total_draft_tokens: int) -> ModeNeeds:
         return ModeNeeds(
             max_draft_len=draft_len,
             max_total_draft_tokens=max_total_draft_tokens,
-            kv_layers=kv_layers(self.spec, self.spread(self.spec)),
+            kv_layers=self.plan.kv_layers,
             draft_width=draft_len,  # the anchor, and a row for every draft but the last
-            weight_bytes=weight_bytes(self.spec, self.setup.kernels, self.group, int8=self.int8),
+            weight_bytes=weight_bytes(self.spec, self.setup.kernels, self.plan.group, self.weight_format),
         )
 
     def load_model(self) -> CausalLM:
-        return CausalLM(self.route.checkpoint, self.spec, self.setup.kernels, self.group, int8=self.int8)
+        return CausalLM(
+            self.route.checkpoint, self.spec, self.setup.kernels, self.plan.group, weight_format=self.weight_format
+        )
 
     def _check_tokens(self) -> None:
         drafter = self.route.checkpoint

@@ -12,7 +12,7 @@ from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.causal_lm import kv_layers
+from spec_exec.kernels import KvShape
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
 from spec_exec.modes.common.block_backbone import BlockBackbone
@@ -49,30 +49,39 @@ class DFlashMode(NeuralMode):
             quarot.check_pair(setup.checkpoint, self.route.checkpoint, (setup.spec.hidden_size, size))
         else:
             quarot.warn_if_rotated(setup.checkpoint, "For one that was not, set speculative_config.quarot: original.")
-        layers = sum(
-            spec.layer_parameters(index) + 2 * spec.num_kv_heads * spec.head_dim * size
-            for index in range(spec.num_layers)
-        )
+        self._plan = self.plan_drafter(spec)
+        attentions = [layer.attention for layer in spec.layers]
+        # Each layer holds its K and V projections a second time, for the context.
+        context_projections = sum(2 * each.num_key_value_heads * each.head_dim * size for each in attentions)
+        layers = spec.layer_parameters + context_projections
         ends = size * len(block.taps) * block.target_hidden_size + block.draft_vocab_size * (size + block.markov_rank)
         table_rows = spec.vocab_size * (size + block.markov_rank) // size
+        if spec.has_hyper_connections:  # such layers keep their cache in the page state
+            kv_layers: tuple[KvShape, ...] = ()
+            page_state = setup.page_size * sum(each.head_dim for each in attentions)
+        else:
+            kv_layers = self._plan.kv_layers
+            page_state = 0
         self.needs = ModeNeeds(
             max_draft_len=draft_len,
             max_total_draft_tokens=draft_len,
             taps=block.taps,
-            kv_layers=() if spec.mixing else kv_layers(spec, self.spread(spec)),
-            page_state=setup.page_size * spec.num_layers * spec.head_dim if spec.mixing else 0,
+            kv_layers=kv_layers,
+            page_state=page_state,
             draft_width=block.draft_width,
-            weight_bytes=self.weight_bytes(spec, matrices=layers + ends, table_rows=table_rows),
+            weight_bytes=self._plan.weight_bytes(matrices=layers + ends, table_rows=table_rows),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "BlockDrafter":
         block = self._block
-        load = self.open_weights(self._block.layers)
+        load = self._plan.open_weights()
         rotation = None
         if self._rotates:
             quarot.check_own_tensors(load.weights.name, load.weights)
             rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
-        backbone = StreamBackbone(load, block) if block.layers.mixing else BlockBackbone(load, block, rotation)
+        backbone = (
+            StreamBackbone(load, block) if block.layers.has_hyper_connections else BlockBackbone(load, block, rotation)
+        )
         drafter = BlockDrafter(
             load, block, backbone, target, sampler, read_mask_embedding(self.route.checkpoint, block)
         )

@@ -14,10 +14,9 @@ from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 from spec_exec.models.batch import Batch
-from spec_exec.models.causal_lm import kv_layers
-from spec_exec.models.layers.attention import RotaryEmbedding
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.target import Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.dynamic_tree import DraftShape
@@ -48,22 +47,24 @@ class Eagle3Mode(NeuralMode):
             self._shape = DraftShape.read(
                 config, eagle.trained_len or DEFAULT_DRAFT_LEN, spec.windows + setup.spec.windows
             )
-        doubled = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim  # the first layer's input is two states wide
+        self._plan = self.plan_drafter(spec)
+        first = spec.layers[0].attention  # its input is two states wide
+        doubled = (first.num_attention_heads + 2 * first.num_key_value_heads) * first.head_dim
         ends = size * (len(eagle.taps) * eagle.target_hidden_size + doubled + eagle.draft_vocab_size)
-        matrices = ends + sum(map(spec.layer_parameters, range(spec.num_layers)))
+        matrices = ends + spec.layer_parameters
         self.needs = ModeNeeds(
             max_draft_len=self._shape.depth,
             max_total_draft_tokens=self._shape.nodes,
             tree=self._shape.is_tree,
             taps=eagle.taps,
-            kv_layers=kv_layers(spec, self.spread(spec)),
+            kv_layers=self._plan.kv_layers,
             draft_width=self._shape.cached_rows,
             lookahead=1,
-            weight_bytes=self.weight_bytes(spec, matrices=matrices, table_rows=spec.vocab_size),
+            weight_bytes=self._plan.weight_bytes(matrices=matrices, table_rows=spec.vocab_size),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
-        load = self.open_weights(self._eagle.layers)
+        load = self._plan.open_weights()
         drafter = Eagle3Drafter(load, self._eagle, target, sampler)
         load.weights.skip("verifier_")
         load.weights.check_all_read()
@@ -112,16 +113,18 @@ class Eagle3Drafter(AutoregressiveDrafter):
         self.kernels = load.kernels
         self.eagle = eagle
         self.target = target
-        self.rope = RotaryEmbedding(load.kernels, spec)
+        self.rope = RotaryEmbedding(load.kernels, spec.layers)
         self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
         self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
         self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
         self.vocabulary = DraftVocabulary(load, target, spec, eagle.draft_vocab_size)
 
         name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
-        self.first = DecoderLayer(load, spec, 0, name, inputs=2 * size)
+        self.first = DecoderLayer(load, name, spec.layers[0], size, in_features=2 * size)
         self.feature_norm = load.norm(f"{name}.hidden_norm", size)
-        self.further_layers = [DecoderLayer(load, spec, index) for index in range(1, spec.num_layers)]
+        self.further_layers = [
+            DecoderLayer(load, f"layers.{index}", spec.layers[index], size) for index in range(1, spec.num_layers)
+        ]
         self.norm = load.norm("norm", size)
 
     def ingest(self, batch: DraftBatch) -> Tensor:
@@ -136,12 +139,13 @@ class Eagle3Drafter(AutoregressiveDrafter):
         kernels = self.kernels
         layout = rows.layout
         first = self.first
-        rotary = self.rope(layout)
+        rotaries = self.rope(layout)
         normed = kernels.rms_norm(hidden, self.feature_norm)
         joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), first.attention_norm), normed], dim=1)
         residual = normed if self.eagle.norm_before_residual else hidden
-        x = first.mlp(first.attention(joined, None, residual, rotary, batch.caches[0], layout), first.mlp_norm)
-        for layer, cache in zip(self.further_layers, batch.caches[1:], strict=True):
+        x = first.attend(joined, rotaries[0], batch.caches[0], layout, norm=None, residual=residual)
+        x = first.feed_forward(x)
+        for layer, rotary, cache in zip(self.further_layers, rotaries[1:], batch.caches[1:], strict=True):
             x = layer(x, rotary, cache, layout)
         return kernels.rms_norm(x, self.norm) if self.eagle.norm_output else x
 
@@ -149,4 +153,4 @@ class Eagle3Drafter(AutoregressiveDrafter):
         if self.fc is None:
             return self.target.final_norm(taps[0])
         normed = [self.kernels.rms_norm(tap, norm) for tap, norm in zip(taps, self.tap_norms, strict=False)]
-        return self.kernels.linear(torch.cat(normed or list(taps), dim=1), self.fc, self.joined_norm)
+        return self.fc(torch.cat(normed or list(taps), dim=1), norm=self.joined_norm)

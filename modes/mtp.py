@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from spec_exec.checkpoints.drafters.mtp import read_mtp_layers
-from spec_exec.checkpoints.drafters.routing import DrafterKind, count_mtp_layers
+from spec_exec.checkpoints.drafters.mtp import read_mtp_spec
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
-from spec_exec.models.layers.attention import kv_shape
+from spec_exec.kernels import KvShape
 from spec_exec.models.target import Target
 from spec_exec.modes.common.deepseek_v4 import StreamMtpDrafter
 from spec_exec.modes.common.dynamic_tree import DraftShape
@@ -27,8 +27,9 @@ class MTPMode(NeuralMode):
 
     def __init__(self, config: MTPDecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        self._spec = spec = read_mtp_layers(self.route, setup.spec)
-        self._num_modules = count_mtp_layers(self.route.config)
+        self._mtp = read_mtp_spec(self.route, setup.spec)
+        spec = self._mtp.decoder
+        self._num_modules = len(self._mtp.modules)
         self._shape = shape = DraftShape.read(config, self._num_modules, spec.windows)
         self._is_vanilla = config.use_mtp_vanilla or self._num_modules > 1
         if self._is_vanilla and shape.is_tree:
@@ -36,34 +37,40 @@ class MTPMode(NeuralMode):
                 f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
                 f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
             )
-        if self._is_vanilla and spec.mixing:
+        if self._is_vanilla and spec.has_hyper_connections:
             raise ConfigError(
                 f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
                 f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
             )
         num_stages = shape.depth if self._is_vanilla else 1
         self._num_loaded = min(shape.depth, self._num_modules)
-        per_module = spec.layer_parameters(spec.num_layers) + spec.hidden_size * (
-            2 * spec.hidden_size + spec.vocab_size
-        )
+        self._plan = self.plan_drafter(spec)
+        per_module = spec.layer_parameters + spec.hidden_size * (2 * spec.hidden_size + spec.vocab_size)
+        if spec.has_hyper_connections:  # such a layer keeps its cache in the page state
+            kv_layers: tuple[KvShape, ...] = ()
+            page_state = setup.page_size * spec.layers[0].attention.head_dim
+        else:
+            kv_layers = self._plan.kv_layers * num_stages
+            page_state = (num_stages - 1) * spec.hidden_size
         self.needs = ModeNeeds(
             max_draft_len=shape.depth,
             max_total_draft_tokens=shape.nodes,
             tree=shape.is_tree,
             relaxed=_relaxed(config, spec.vocab_size),
-            taps=(spec.num_layers,),
-            kv_layers=() if spec.mixing else (kv_shape(spec, self.spread(spec)),) * num_stages,
+            taps=(setup.spec.num_layers,),
+            kv_layers=kv_layers,
             draft_width=shape.cached_rows,
             lookahead=1,
-            page_state=setup.page_size * spec.head_dim if spec.mixing else (num_stages - 1) * spec.hidden_size,
-            weight_bytes=self._num_loaded * self.weight_bytes(spec, matrices=per_module, table_rows=spec.vocab_size),
+            page_state=page_state,
+            weight_bytes=self._num_loaded * self._plan.weight_bytes(matrices=per_module, table_rows=spec.vocab_size),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
-        load = self.open_weights(self._spec)
-        if self._spec.mixing:
-            return StreamMtpDrafter(load, self._spec, target, sampler)
-        modules = [MtpModule(load, self._spec, index, target) for index in range(self._num_loaded)]
+        load = self._plan.open_weights()
+        spec = self._mtp.decoder
+        if spec.has_hyper_connections:
+            return StreamMtpDrafter(load, spec, self._mtp.modules[0], target, sampler)
+        modules = [MtpModule(load, spec, names, target) for names in self._mtp.modules[: self._num_loaded]]
         if self._is_vanilla:  # past the last module, they come round again
             return VanillaMtpDrafter(
                 [modules[stage % len(modules)] for stage in range(self._shape.depth)], target, sampler

@@ -12,9 +12,11 @@ from torch import Tensor
 from spec_exec.checkpoints.drafters.block import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import LatentAttention, QkvProjection, RotaryEmbedding
+from spec_exec.models.layers.attention import QkvProjection
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.mla import LatentAttention
+from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.modes.common.neural import load_tap_projection
 from spec_exec.modes.interface import DraftBatch
 
@@ -29,24 +31,25 @@ class BlockBackbone:
         )
         self.kernels = load.kernels
         self.block = block
-        self.spec = replace(spec, windows=tuple(windows))
-        self.rope = RotaryEmbedding(load.kernels, spec)
+        self.spec = spec.with_windows(windows)
+        self.rope = RotaryEmbedding(load.kernels, spec.layers)
         self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size, block.names.fc, rotation)
         self.context_norm = load.norm(block.names.context_norm, size)
         self.norm = load.norm(block.names.norm, size)
-        self.layers = [DecoderLayer(load, self.spec, index) for index in range(spec.num_layers)]
+        self.layers = [
+            DecoderLayer(load, f"layers.{index}", layer, size) for index, layer in enumerate(self.spec.layers)
+        ]
         self.context_projections = [
             layer.attention.fill_cache
             if isinstance(layer.attention, LatentAttention)
-            else QkvProjection(load, f"layers.{index}.self_attn", spec, size, queries=False)
+            else QkvProjection(load, f"layers.{index}.self_attn", layer.attention.spec, size, queries=False)
             for index, layer in enumerate(self.layers)
         ]
 
     def cache_context(self, batch: DraftBatch) -> None:
-        context = self.kernels.linear(torch.cat(batch.taps, dim=1), self.fc)
+        context = self.fc(torch.cat(batch.taps, dim=1))
         layout = batch.rows.layout
-        rotary = self.rope(layout)
-        for project, cache in zip(self.context_projections, batch.caches, strict=True):
+        for project, rotary, cache in zip(self.context_projections, self.rope(layout), batch.caches, strict=True):
             project(context, self.context_norm, rotary, cache, layout)
 
     def run_block(self, batch: DraftBatch, embedded: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,8 +64,8 @@ class BlockBackbone:
 
         layouts = {mask: masked(mask) for mask in set(self.block.masks)}
         x = embedded.flatten(0, 1)
-        rotary = self.rope(rows.layout)
-        for layer, mask, cache in zip(self.layers, self.block.masks, batch.caches, strict=True):
+        rotaries = self.rope(rows.layout)
+        for layer, mask, rotary, cache in zip(self.layers, self.block.masks, rotaries, batch.caches, strict=True):
             x = layer(x, rotary, cache, layouts[mask])
         states = self.kernels.rms_norm(x, self.norm).view_as(embedded)
         return states, states

@@ -14,31 +14,30 @@ class MarkovHead:
         rank = block.markov_rank
         size = block.layers.hidden_size
         exact = load.unquantised
-        self.kernels = load.kernels
         name = f"{block.names.heads}markov_head"
-        self.table = exact.linear({f"{name}.markov_w1": block.layers.vocab_size}, rank)
-        self.output = load.linear({f"{name}.markov_w2": block.draft_vocab_size}, rank)
+        self.table = exact.linear(f"{name}.markov_w1", rank, block.layers.vocab_size)
+        self.output = load.linear(f"{name}.markov_w2", rank, block.draft_vocab_size)
         self.gate = self.recurrence = None
         if block.markov_type == "gated":
-            self.gate = exact.linear({f"{name}.gate_proj": rank}, size + rank, bias=True)
+            self.gate = exact.linear(f"{name}.gate_proj", size + rank, rank, bias=True)
         elif block.markov_type == "rnn":
-            self.recurrence = exact.linear({f"{name}.joint_proj": 3 * rank}, 2 * rank + size, bias=True)
+            self.recurrence = exact.linear(f"{name}.joint_proj", 2 * rank + size, 3 * rank, bias=True)
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        return self.kernels.embed(tokens, self.table)
+        return self.table.look_up(tokens)
 
     def step(self, h: Tensor, m: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """What `add_bias` takes, and the next recurrent state. A block starts without one."""
         if self.gate is not None:
-            return self.kernels.linear(torch.cat([h, m], dim=1), self.gate).sigmoid() * m, None
+            return self.gate(torch.cat([h, m], dim=1)).sigmoid() * m, None
         if self.recurrence is None:
             return m, None
         state = torch.zeros_like(m) if state is None else state
-        keep, candidate, output = self.kernels.linear(torch.cat([state, m, h], dim=1), self.recurrence).chunk(3, dim=1)
+        keep, candidate, output = self.recurrence(torch.cat([state, m, h], dim=1)).chunk(3, dim=1)
         return output.tanh(), torch.lerp(candidate.tanh(), state, keep.sigmoid())
 
     def add_bias(self, logits: Tensor, features: Tensor) -> Tensor:
-        return self.kernels.linear(features, self.output, residual=logits)
+        return self.output(features, residual=logits)
 
 
 class ConfidenceHead:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.drafters.mtp import mtp_names
+from spec_exec.checkpoints.drafters.mtp import MtpNames
 from spec_exec.kernels import KvCache, TreeMask
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import RotaryEmbedding
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.target import Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.vocabulary import DraftVocabulary
@@ -23,16 +23,15 @@ from spec_exec.samplers import SpecSampler
 class MtpModule:
     """One layer of the target's kind. The states that it takes and gives have been through a final norm."""
 
-    def __init__(self, load: WeightLoader, spec: DecoderSpec, index: int, target: Target) -> None:
-        names = mtp_names(spec, index)
+    def __init__(self, load: WeightLoader, spec: DecoderSpec, names: MtpNames, target: Target) -> None:
         size = spec.hidden_size
         self.kernels = load.kernels
-        self.rope = RotaryEmbedding(load.kernels, spec)
+        self.rope = RotaryEmbedding(load.kernels, spec.layers)
         self.token_norm, self.state_norm, self.norm = (
             load.norm(name, size) for name in (names.token_norm, names.state_norm, names.norm)
         )
-        self.projection = load.linear({names.projection: size}, 2 * size)
-        self.layer = DecoderLayer(load, spec, spec.num_layers + index, names.layer)
+        self.projection = load.linear(names.projection, 2 * size, size)
+        self.layer = DecoderLayer(load, names.layer, spec.layers[0], size)
         self.vocabulary = DraftVocabulary(load, target, spec, spec.vocab_size, names.embedding, names.head)
         load.weights.check_all_read(f"{names.layer}.")
 
@@ -42,7 +41,8 @@ class MtpModule:
         joined = torch.cat(
             [kernels.rms_norm(embedded, self.token_norm), kernels.rms_norm(states, self.state_norm)], dim=1
         )
-        x = self.layer(kernels.linear(joined, self.projection), self.rope(rows.layout), cache, rows.layout)
+        (rotary,) = self.rope(rows.layout)
+        x = self.layer(self.projection(joined), rotary, cache, rows.layout)
         return kernels.rms_norm(x, self.norm)
 
     def logits(self, states: Tensor) -> Tensor:

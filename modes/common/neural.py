@@ -2,23 +2,53 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters import quarot
-from spec_exec.checkpoints.weights import Weights
+from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.speculative import MAX_POOL_MATCH
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.errors import CheckpointError, ConfigError
-from spec_exec.kernels import Kernels, LinearWeight
+from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvShape, WeightFormat, weight_format_named
+from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.modes.interface import Mode, ModeSetup
 from spec_exec.modes.sa import SuffixDrafter, default_pool_size
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterPlan:
+    """How a drafter's layers will be held: on which ranks, and in which format. It reads no weights until asked."""
+
+    checkpoint: Checkpoint
+    spec: DecoderSpec
+    kernels: Kernels
+    group: Group  # the ranks over which the layers are sharded
+    weight_format: WeightFormat
+
+    @property
+    def kv_layers(self) -> tuple[KvShape, ...]:
+        return self.spec.kv_layers(self.group.size)
+
+    def weight_bytes(self, *, matrices: int, table_rows: int) -> int:
+        """Returns the most that each rank holds of `matrices` weights, and of tables, which are never quantised.
+
+        It may be less, because a table that turns out to be the target's is shared.
+        """
+        dtype = self.kernels.weight_dtype(self.spec.dtype)
+        matrix_bytes = self.weight_format.weight_bytes(matrices, dtype)
+        table_bytes = UNQUANTISED.weight_bytes(table_rows * self.spec.hidden_size, dtype)
+        return (matrix_bytes + table_bytes) // self.group.size
+
+    def open_weights(self) -> WeightLoader:
+        return WeightLoader.open(self.checkpoint, self.spec, self.kernels, self.group, self.weight_format)
 
 
 class NeuralMode(Mode):
@@ -27,8 +57,7 @@ class NeuralMode(Mode):
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")
         self.route = setup.route
         self.setup = setup
-        self.group = setup.group
-        self.int8 = _wants_int8(config, setup.kernels)
+        self.weight_format = _draft_weight_format(config, setup.kernels)
         self._enhancer = enhancer = config.enhancer
         if enhancer and enhancer.enable_global_pool and enhancer.threshold > MAX_POOL_MATCH:
             raise ConfigError(
@@ -42,24 +71,25 @@ class NeuralMode(Mode):
         pool_size = default_pool_size(self.setup) if self._enhancer.enable_global_pool else 0
         return SuffixDrafter(max_match=None, pool_size=pool_size, min_match=self._enhancer.threshold)
 
-    def spread(self, spec: DecoderSpec) -> Group:
-        """Settles which ranks share the drafter's layers: the target's, unless its heads do not divide."""
-        self.group = self.setup.group if spec.shards_over(self.setup.group.size) else ALONE
-        if self.group is not self.setup.group:
+    def plan_drafter(self, spec: DecoderSpec) -> DrafterPlan:
+        """Returns the plan for these layers. They are sharded over the target's ranks, if their heads divide."""
+        group = self.setup.group
+        if not spec.shards_over(group.size):
+            attention = next(layer.attention for layer in spec.layers if not layer.attention.shards_over(group.size))
             logger.warning(
                 "The drafter's %d heads (%d for KV) do not divide among %d ranks, so each runs all of its layers.",
-                *(spec.num_heads, spec.num_kv_heads, self.setup.group.size),
+                attention.num_attention_heads,
+                attention.num_key_value_heads,
+                group.size,
             )
-        return self.group
-
-    def open_weights(self, spec: DecoderSpec) -> WeightLoader:
-        weights = Weights(self.route.checkpoint)
-        return WeightLoader(weights, self.setup.kernels, spec.norm_eps, self.int8, self.group, float(spec.is_gated))
-
-    def weight_bytes(self, spec: DecoderSpec, *, matrices: int, table_rows: int) -> int:
-        """At most: a table that turns out to be the target's is shared. Tables are never quantised."""
-        itemsize = self.setup.kernels.weight_dtype(spec.dtype).itemsize
-        return (matrices * (1 if self.int8 else itemsize) + table_rows * spec.hidden_size * itemsize) // self.group.size
+            group = ALONE
+        return DrafterPlan(
+            checkpoint=self.route.checkpoint,
+            spec=spec,
+            kernels=self.setup.kernels,
+            group=group,
+            weight_format=self.weight_format,
+        )
 
     def neighbouring_layer_ids(self) -> Iterator[list[int]]:
         """The taps one layer earlier, and one later, as `target_layer_ids`."""
@@ -75,22 +105,27 @@ def load_tap_projection(
     size: int,
     name: str = "fc",
     rotation: Tensor | None = None,
-) -> LinearWeight:
+) -> Linear:
     """A `rotation` goes into what has just been read, before that is quantised, and so never twice."""
-    name = f"{name}.weight"
-    if name in load.weights and (width := load.weights.shape(name)[-1]) != len(taps) * target_size:
+    key = f"{name}.weight"
+    if key in load.weights and (width := load.weights.shape(key)[-1]) != len(taps) * target_size:
         raise CheckpointError(
-            f"The {name} of {load.weights.name} takes {width} features, but {len(taps)} target_layer_ids at the "
+            f"The {key} of {load.weights.name} takes {width} features, but {len(taps)} target_layer_ids at the "
             f"target's hidden_size ({target_size}) make {len(taps) * target_size}. Check the layer ids and the target."
         )
-    weight = load.weights.read(name, size, len(taps) * target_size)
-    return load.kernels.pack(weight if rotation is None else quarot.fold(weight, rotation), int8=load.int8)
+    weight = load.weights.read(key, size, len(taps) * target_size)
+    if rotation is not None:
+        weight = quarot.fold(weight, rotation)
+    return Linear(load.kernels, [name], weight, load.weight_format)
 
 
-def _wants_int8(config: NeuralDecodingConfig, kernels: Kernels) -> bool:
-    """Drafts are verified, so quantising a drafter costs no exactness."""
+def _draft_weight_format(config: NeuralDecodingConfig, kernels: Kernels) -> WeightFormat:
+    """Returns the format of the drafter's matrices. Drafts are verified, so quantising them costs no exactness."""
     if config.draft_quantization == "auto":
-        return kernels.supports_int8 and kernels.dtype is not torch.float32
-    if config.draft_quantization == "int8" and not kernels.supports_int8:
-        raise ConfigError(f"speculative_config.draft_quantization: the {kernels.name} kernels have no int8; use auto")
-    return config.draft_quantization == "int8"
+        return INT8 if kernels.supports(INT8) and kernels.dtype is not torch.float32 else UNQUANTISED
+    weight_format = weight_format_named(config.draft_quantization)
+    if not kernels.supports(weight_format):
+        raise ConfigError(
+            f"speculative_config.draft_quantization: the {kernels.name} kernels have no {weight_format.name}; use auto"
+        )
+    return weight_format

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import Norm
+from spec_exec.kernels import UNQUANTISED, Norm, WeightFormat
+from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import VocabParallelEmbedding
 from spec_exec.models.target import Target
 
 
@@ -27,27 +27,27 @@ class DraftVocabulary:
         head: str = "lm_head",
     ) -> None:
         hidden_size = spec.hidden_size
-        self._cap = spec.gemma and spec.gemma.logit_cap
-        self._scale = hidden_size**0.5 if spec.gemma else None
+        self._cap = spec.logit_cap
+        self._scale = spec.embedding_scale
         # Tables are spread as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
         load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
         self._target_size = target.vocab_size
         is_whole = size == target.vocab_size
 
         def borrow(
-            name: str, lend: Callable[[bool], VocabParallelEmbedding], int8: bool
+            name: str, lend: Callable[[WeightFormat], VocabParallelEmbedding], weight_format: WeightFormat
         ) -> VocabParallelEmbedding | None:
             """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
             if not may_borrow or f"{name}.weight" not in weights:
-                return lend(int8) if may_borrow else None
-            exact = lend(False)  # held, so that a target which lends copies need not make this one again
-            return lend(int8) if exact.equals(load, name) else None
+                return lend(weight_format) if may_borrow else None
+            exact = lend(UNQUANTISED)  # held, so that a target which lends copies need not make this one again
+            return lend(weight_format) if exact.equals(load, name) else None
 
-        lent = borrow(embedding, lambda _: target.lend_embedding(), int8=False)
+        lent = borrow(embedding, lambda _: target.lend_embedding(), UNQUANTISED)
         self._embedding = lent or VocabParallelEmbedding.read(
             load.unquantised, embedding, target.vocab_size, hidden_size
         )
-        lent = borrow(head, target.lend_head, load.int8) if is_whole else None
+        lent = borrow(head, target.lend_head_as, load.weight_format) if is_whole else None
         self.head = lent or VocabParallelEmbedding.read(load, head, size, hidden_size)
         self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
         weights.skip("d2t", "t2d")

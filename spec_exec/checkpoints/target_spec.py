@@ -9,12 +9,16 @@ MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSpec:
+    """The sizes of a target, read from its config.json."""
+
     vocab_size: int
     hidden_size: int
-    windows: tuple[int | None, ...]  # one per layer; None for full attention
+    windows: tuple[int | None, ...]  # each layer's sliding window; None for full attention
     max_positions: int
     dtype: torch.dtype
-    streams: int = 1  # of the residual, each `hidden_size` wide. A tap holds them all, end to end
+    # The number of residual streams, each `hidden_size` wide. It is above 1 only with hyper-connections, where configs
+    # call it `hc_mult`. A tap holds all the streams, end to end.
+    streams: int = 1
 
     @property
     def num_layers(self) -> int:

@@ -1,4 +1,4 @@
-"""Every native family as one model, told apart by its `DecoderSpec`."""
+"""The native language model. It runs any family that a `DecoderSpec` describes, as a target or as a drafter."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,52 +8,62 @@ from tqdm.auto import tqdm
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.checkpoints.weights import Weights
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape
+from spec_exec.kernels import UNQUANTISED, AttentionLayout, Kernels, KvCache, WeightFormat
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import RotaryEmbedding, kv_shape
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import VocabParallelEmbedding
+from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.target import Forward, Target
 
 
-def kv_layers(spec: DecoderSpec, group: Group) -> tuple[KvShape, ...]:
-    return (kv_shape(spec, group),) * spec.num_layers
-
-
-def weight_bytes(spec: DecoderSpec, kernels: Kernels, group: Group, *, int8: bool = False) -> int:
-    """On each rank, less the few matrices that several hold."""
-    itemsize = kernels.weight_dtype(spec.dtype).itemsize
-    embedding = spec.vocab_size * spec.hidden_size * itemsize  # never quantised
-    return (spec.num_parameters + embedding if int8 else spec.num_parameters * itemsize) // group.size
+def weight_bytes(spec: DecoderSpec, kernels: Kernels, group: Group, weight_format: WeightFormat) -> int:
+    """Returns the size of a `CausalLM` on each rank. The few matrices that several ranks hold are counted once."""
+    dtype = kernels.weight_dtype(spec.dtype)
+    total = weight_format.weight_bytes(spec.num_parameters, dtype)
+    if weight_format.is_quantised:  # the embedding never is
+        total += UNQUANTISED.weight_bytes(spec.vocab_size * spec.hidden_size, dtype)
+    return total // group.size
 
 
 class CausalLM(Target):
+    """An embedding, a stack of decoder layers, a final norm and a head, sharded over the ranks of `group`."""
+
     def __init__(
-        self, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, group: Group = ALONE, *, int8: bool = False
+        self,
+        checkpoint: Checkpoint,
+        spec: DecoderSpec,
+        kernels: Kernels,
+        group: Group = ALONE,
+        *,
+        weight_format: WeightFormat = UNQUANTISED,
     ) -> None:
         self.spec = spec
         self.kernels = kernels
         self.group = group
-        self._checkpoint = checkpoint
         self.vocab_size = spec.vocab_size
         self.hidden_size = spec.hidden_size
-        self.kv_layers = kv_layers(spec, group)
-        load = WeightLoader(Weights(checkpoint), kernels, spec.norm_eps, int8, group)
-        # The tables go first, while there is most room for the copy that is being read.
+        self.kv_layers = spec.kv_layers(group.size)
+        self._checkpoint = checkpoint
+        load = WeightLoader.open(checkpoint, spec, kernels, group, weight_format)
+
+        # The two tables go first, while there is most room for the copy that is being read.
         self.embedding = VocabParallelEmbedding.read(
             load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size
         )
         self.head = self._load_head(load)
-        self._heads = {int8: self.head}  # by whether it is quantised
+        self._heads = {weight_format: self.head}  # drafters may borrow it in other formats
         self.norm = load.norm("norm", spec.hidden_size)
-        with tqdm(range(spec.num_layers), f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as bar:
-            layers = [DecoderLayer(load, spec, index) for index in bar]
-        load.weights.skip(*(f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)))
+
+        with tqdm(spec.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as progress:
+            layers = [
+                DecoderLayer(load, f"layers.{index}", layer, spec.hidden_size) for index, layer in enumerate(progress)
+            ]
+        for module in range(spec.num_mtp_layers):
+            load.weights.skip(f"layers.{spec.num_layers + module}.")
         load.weights.check_all_read()
-        self._run_layers = kernels.fuse(partial(_run_layers, RotaryEmbedding(kernels, spec), layers))
+        self._run_layers = kernels.fuse(partial(_run_layers, RotaryEmbedding(kernels, spec.layers), layers))
 
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
         embedded = self.embedding.look_up(batch.tokens)
@@ -69,25 +79,27 @@ class CausalLM(Target):
     def lend_embedding(self) -> VocabParallelEmbedding:
         return self.embedding
 
-    def lend_head(self, int8: bool) -> VocabParallelEmbedding:
-        if int8 not in self._heads:
-            load = WeightLoader(Weights(self._checkpoint), self.kernels, self.spec.norm_eps, int8, self.group)
-            self._heads[int8] = self._load_head(load)
-        return self._heads[int8]
+    def lend_head_as(self, weight_format: WeightFormat) -> VocabParallelEmbedding:
+        if weight_format not in self._heads:
+            load = WeightLoader.open(self._checkpoint, self.spec, self.kernels, self.group, weight_format)
+            self._heads[weight_format] = self._load_head(load)
+        return self._heads[weight_format]
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         self.kernels.copy_kv(caches, sources, destinations)
 
     def _load_head(self, load: WeightLoader) -> VocabParallelEmbedding:
-        # As in transformers, a stored head that differs from the embedding outranks the config.
-        tied = self.spec.tied_embeddings and (
-            "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")
-        )
-        if tied and not load.int8:
-            return self.embedding
-        return VocabParallelEmbedding.read(
-            load, "embed_tokens" if tied else "lm_head", self.vocab_size, self.hidden_size
-        )
+        if not self._head_is_tied(load):
+            return VocabParallelEmbedding.read(load, "lm_head", self.vocab_size, self.hidden_size)
+        if load.weight_format.is_quantised:
+            return VocabParallelEmbedding.read(load, "embed_tokens", self.vocab_size, self.hidden_size)
+        return self.embedding
+
+    def _head_is_tied(self, load: WeightLoader) -> bool:
+        """Says whether the head is the embedding. As in transformers, a stored head outranks the config."""
+        if not self.spec.tied_embeddings:
+            return False
+        return "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")
 
 
 def _run_layers(
@@ -98,10 +110,12 @@ def _run_layers(
     caches: Sequence[KvCache],
     taps: Sequence[int],
 ) -> tuple[Tensor, ...]:
-    """The last layer's output, then the taps."""
-    rotary = rope(layout)
+    """Returns the last layer's output, and then the taps.
+
+    This is a fused pass: the back end may only queue its kernels, so no torch operation may touch their results.
+    """
     tapped = {0: x}
-    for depth, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
+    for depth, (layer, rotary, cache) in enumerate(zip(layers, rope(layout), caches, strict=True), start=1):
         x = layer(x, rotary, cache, layout)
         if depth in taps:
             tapped[depth] = x

@@ -1,43 +1,53 @@
 """The plan of a target whose family has native code."""
 
-from spec_exec.checkpoints.decoder_spec import DecoderSpec, read_decoder_spec
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.group import Group
 from spec_exec.errors import ConfigError
-from spec_exec.kernels import Kernels
-from spec_exec.models.causal_lm import CausalLM, kv_layers, weight_bytes
+from spec_exec.kernels import Kernels, weight_format_named
+from spec_exec.models.causal_lm import CausalLM, weight_bytes
 from spec_exec.models.target import TargetPlan
 
 
 class NativePlan(TargetPlan):
+    """The plan to load a checkpoint as a `CausalLM`."""
+
     runs_on = "native code"
     spec: DecoderSpec
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
-        self.spec = spec = read_decoder_spec(checkpoint)
+        self.spec = read_decoder_spec(checkpoint)
         self._checkpoint = checkpoint
-        self._int8 = bool(args.quantization)
+        self._weight_format = weight_format_named(args.quantization)
         if args.device_map is not None:
             raise ConfigError(
                 f"device_map: is for models that run on transformers, and {checkpoint.name} runs on native code. "
                 "Spread it with tensor_parallel_size."
             )
-        if not spec.shards_over(args.tensor_parallel_size):
-            sizes = [str(size) for size in range(1, spec.num_heads + 1) if spec.shards_over(size)]
-            raise ConfigError(
-                f"tensor_parallel_size: the model's {spec.num_heads} heads ({spec.num_kv_heads} for KV) do not divide "
-                f"among {args.tensor_parallel_size} ranks. Choose from {', '.join(sizes)}."
-            )
+        _check_shards_over(self.spec, args.tensor_parallel_size)
 
     def weight_bytes(self, kernels: Kernels, group: Group) -> int:
-        return weight_bytes(self.spec, kernels, group, int8=self._int8)
+        return weight_bytes(self.spec, kernels, group, self._weight_format)
 
     def streamed_bytes(self, kernels: Kernels) -> int:
-        return self.spec.active_parameters * (1 if self._int8 else kernels.weight_dtype(self.spec.dtype).itemsize)
+        return self._weight_format.weight_bytes(self.spec.active_parameters, kernels.weight_dtype(self.spec.dtype))
 
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
-        return sum(map(kernels.kv_bytes_per_token, kv_layers(self.spec, group)))
+        return sum(kernels.kv_bytes_per_token(shape) for shape in self.spec.kv_layers(group.size))
 
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> CausalLM:
-        return CausalLM(self._checkpoint, self.spec, kernels, group, int8=self._int8)
+        return CausalLM(self._checkpoint, self.spec, kernels, group, weight_format=self._weight_format)
+
+
+def _check_shards_over(spec: DecoderSpec, ranks: int) -> None:
+    for layer in spec.layers:
+        attention = layer.attention
+        if not attention.shards_over(ranks):
+            heads = attention.num_attention_heads
+            choices = [str(size) for size in range(1, heads + 1) if spec.shards_over(size)]
+            raise ConfigError(
+                f"tensor_parallel_size: the model's {heads} heads ({attention.num_key_value_heads} for KV) do not "
+                f"divide among {ranks} ranks. Choose from {', '.join(choices)}."
+            )

@@ -1,4 +1,4 @@
-"""What the executor needs from the model whose tokens it must reproduce."""
+"""The target as the executor sees it: the model whose tokens it must reproduce, and the plan to load that model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,47 +8,59 @@ from torch import Tensor
 
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import Kernels, KvCache, KvShape
+from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvCache, KvShape, WeightFormat
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.parallel import VocabParallelEmbedding
+from spec_exec.models.layers.embedding import VocabParallelEmbedding
 
 
 @dataclass(frozen=True, slots=True)
 class Forward:
+    """The hidden states from one pass of a target."""
+
     hidden: Tensor  # [rows, features]: what `logits` takes
     taps: tuple[Tensor, ...]  # each [rows, hidden], in the order asked for
 
 
 class Target(ABC):
+    """A loaded language model, on native code or on transformers."""
+
     vocab_size: int
     hidden_size: int
-    kv_layers: tuple[KvShape, ...]
-    group: Group = ALONE  # over which its tables are spread
+    kv_layers: tuple[KvShape, ...]  # the paged caches that `forward` takes
+    group: Group = ALONE  # the ranks over which its embedding and head are sharded
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
-    why_no_rollback: str | None = None  # if it cannot forget rows, and so cannot be given drafts
+    why_no_rollback: str | None = None  # set if it cannot forget rows, and so cannot be given drafts
 
     @abstractmethod
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
-        """Tap t is the residual stream entering layer t; the last tap is the last layer's output."""
+        """Runs the layers over a batch's rows, and caches those rows.
+
+        Tap t is the residual stream that enters layer t. The tap after those is the last layer's output.
+        """
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[rows, vocab_size]`. Apart from `forward`, because most prompt rows need none."""
+        """Returns `[rows, vocab_size]` logits. It is apart from `forward`, because most prompt rows need none."""
 
     @abstractmethod
-    def final_norm(self, hidden: Tensor) -> Tensor: ...
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """Applies the norm that comes between the last layer and the head."""
 
     @abstractmethod
     def lend_embedding(self) -> VocabParallelEmbedding:
-        """As it is stored, without any scale that the target applies."""
+        """Returns the embedding for a drafter to use. It is as stored, without any scale that the target applies."""
 
     @abstractmethod
+    def lend_head_as(self, weight_format: WeightFormat) -> VocabParallelEmbedding:
+        """Returns the head for a drafter to use. It is a copy if the target's own is in another format."""
+
     def lend_head(self, int8: bool) -> VocabParallelEmbedding:
-        """The output matrix, for a drafter that borrows it; a copy if the target's own is not as `int8` asks."""
+        """The released spelling of `lend_head_as`, which plug-ins call."""
+        return self.lend_head_as(INT8 if int8 else UNQUANTISED)
 
     @abstractmethod
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
-        """Straightens the accepted path of a tree. The arguments are those of `Kernels.copy_kv`."""
+        """Compacts the KV of a tree's accepted path. The arguments are those of `Kernels.copy_kv`."""
 
     def commit(self, batch: Batch, kept: Tensor) -> None:  # noqa: B027
         """Forgets the rows that are not `kept`. Paged chains need nothing: later rows overwrite the rejected ones."""
@@ -60,28 +72,29 @@ class Target(ABC):
 class TargetPlan(ABC):
     """What is known of a target from its config alone. Making one refuses the options that it cannot serve."""
 
-    runs_on: str
+    runs_on: str  # for messages: what code runs it
     spec: TargetSpec
     supports_trees: bool = True
     supports_graphs: bool = True
-    why_no_rollback: str | None = None  # as far as the config shows
-    notice: str | None = None
+    why_no_rollback: str | None = None  # as in `Target`, but only as far as the config shows
+    notice: str | None = None  # a warning to log at start-up
 
     @abstractmethod
     def weight_bytes(self, kernels: Kernels, group: Group) -> int:
-        """On each rank, once loaded."""
+        """Returns the size of the loaded weights on each rank."""
 
     @abstractmethod
     def streamed_bytes(self, kernels: Kernels) -> int:
-        """Of the weights, for one token; 0 if that is not known."""
+        """Returns how many bytes of weights one token's pass reads, or 0 if that is not known."""
 
     @abstractmethod
-    def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int: ...
+    def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
+        """Returns the size of one token's KV in all layers, on each rank."""
 
     def reachable_bytes(self, on_device: int) -> int:
-        """The free memory that it may use, given that of the executor's own device."""
+        """Returns the free memory that the target may use, given what is free on the executor's own device."""
         return on_device
 
     @abstractmethod
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> Target:
-        """`drafter_bytes` must stay free on the kernels' device."""
+        """Loads the weights. `drafter_bytes` must stay free on the kernels' device."""

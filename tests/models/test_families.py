@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from spec_exec import CheckpointError, SamplingParams
-from spec_exec.checkpoints.decoder_spec import read_decoder_spec
+from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.distributed.group import ALONE
 from spec_exec.kernels import Ragged, create_kernels

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar, get_args
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block_keys import declared_anchor_first, spellings
 from spec_exec.checkpoints.drafters.config import DrafterConfig
-from spec_exec.checkpoints.drafters.layers import gemma_layers, k3_layers, stream_layers
+from spec_exec.checkpoints.drafters.layers import deepseek_v4_layers, gemma4_layers, k3_layers
 from spec_exec.checkpoints.drafters.routing import DrafterKind, DSparkVariant, Route
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig, MarkovHeadType
@@ -106,7 +106,7 @@ def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
     config = route.config
     if route.variant is DSparkVariant.DEEPSEEK_V4:
         stages = {name.split(".")[1] for name in route.checkpoint.listed_tensors() or () if name.startswith("mtp.")}
-        layers = stream_layers(config, len(stages) or config.get("n_mtp_layers", int, _V4_STAGES))
+        layers = deepseek_v4_layers(config, len(stages) or config.get("n_mtp_layers", int, _V4_STAGES))
         config.check_suits(target, "num_hidden_layers", layers.streams)
         last = f"mtp.{layers.num_layers - 1}."
         return layers, BlockNames("mtp.0.main_proj", "mtp.0.main_norm", f"{last}norm", "mtp.", last)
@@ -115,7 +115,7 @@ def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
         return k3_layers(config), BlockNames("context_proj", "context_norm", "final_norm")
     config.check_suits(target)
     if route.variant is DSparkVariant.GEMMA4:
-        return gemma_layers(config), BlockNames()
+        return gemma4_layers(config), BlockNames()
     all_slide = config.get("dflash_config.use_swa", bool, False)
     window = config.get("dflash_config.swa_window_size", int)
     return config.layers("qwen3", all_slide=all_slide, window=window), BlockNames()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.config import DrafterConfig
-from spec_exec.checkpoints.drafters.layers import gemma_layers
+from spec_exec.checkpoints.drafters.layers import gemma4_layers
 from spec_exec.checkpoints.drafters.routing import Route
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.config.drafters import Eagle3DecodingConfig
@@ -40,7 +40,7 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetS
     if not (is_gemma := family.startswith("gemma4")) and family not in ("llama", "qwen3"):
         raise config.refusal(f"its model_type is {family}. Use an Eagle3 drafter with llama, qwen3 or gemma4 layers.")
     config.check_suits(target)
-    layers = gemma_layers(config) if is_gemma else config.layers(family)
+    layers = gemma4_layers(config) if is_gemma else config.layers(family)
     has_fc = config.get("eagle_config.use_aux_hidden_state", bool, True)
     if is_gemma and layers.num_layers > 1:
         raise config.refusal(f"num_hidden_layers is {layers.num_layers}. Use a Gemma 4 Eagle3 drafter of one layer.")

@@ -1,17 +1,21 @@
 """The multi-token prediction modules of a target, in the layout of DeepSeek-V3, Qwen3-Next or DeepSeek-V4."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from spec_exec.checkpoints.decoder_spec import DecoderSpec, decoder_spec
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.config import DrafterConfig
-from spec_exec.checkpoints.drafters.layers import GATED_FAMILIES, gated_layers, stream_layers
-from spec_exec.checkpoints.drafters.routing import Route, is_deepseek_v4
+from spec_exec.checkpoints.drafters.layers import deepseek_v4_layers, qwen3_next_layer
+from spec_exec.checkpoints.drafters.routing import Route, count_mtp_layers, is_deepseek_v4
+from spec_exec.checkpoints.families import decoder_spec, qwen3_next
 from spec_exec.checkpoints.target_spec import TargetSpec
 
-_OWN_LAYER_FAMILIES = ("deepseek_v3", "glm4_moe")
+_NATIVE_MODEL_TYPES = ("deepseek_v3", "glm4_moe")
 
 
 class MtpNames(NamedTuple):
+    """What a checkpoint calls the parts of one module."""
+
     layer: str
     token_norm: str
     state_norm: str
@@ -21,34 +25,72 @@ class MtpNames(NamedTuple):
     head: str
 
 
-def read_mtp_layers(route: Route, target: TargetSpec) -> DecoderSpec:
-    """It has the target's depth, though a module is only one layer."""
+@dataclass(frozen=True)
+class MtpSpec:
+    """The modules of a target. They differ only in their tensors."""
+
+    decoder: DecoderSpec  # has the one layer of a module
+    modules: tuple[MtpNames, ...]
+
+
+def read_mtp_spec(route: Route, target: TargetSpec) -> MtpSpec:
     config = route.config
-    family = route.config.get("model_type", str)
+    model_type = config.get("model_type", str)
     route.checkpoint.check_readable()
+    indices = range(count_mtp_layers(config))
     if is_deepseek_v4(config):
-        layers = stream_layers(config, target.num_layers)
-    elif family in GATED_FAMILIES:
-        layers = gated_layers(config)
-    elif family in _OWN_LAYER_FAMILIES:
-        layers = decoder_spec(config.raw, config.name)
+        decoder = deepseek_v4_layers(config, num_layers=1)
+        modules = [_deepseek_v4_names(index) for index in indices]
+    elif model_type in qwen3_next.MODEL_TYPES:
+        decoder = qwen3_next_layer(config)
+        modules = [_qwen3_next_names(index) for index in indices]
+    elif model_type in _NATIVE_MODEL_TYPES:
+        whole = decoder_spec(config.raw, config.name)
+        assert whole.mtp_layer is not None
+        decoder = whole.with_layers([whole.mtp_layer])
+        modules = [_deepseek_v3_names(whole.num_layers + index) for index in indices]
     else:
         raise config.refusal(
-            f"the MTP layers of model_type {family} are not supported. Name a drafter, or set decoding_type: SA."
+            f"the MTP layers of model_type {model_type} are not supported. Name a drafter, or set decoding_type: SA."
         )
     text = DrafterConfig(config.get("text_config", dict) or config.raw, config.name)
-    text.check_suits(target, "num_hidden_layers", layers.streams)  # replacement layers may be named
-    return layers
+    text.check_suits(target, "num_hidden_layers", decoder.streams)  # replacement layers may be named
+    return MtpSpec(decoder, tuple(modules))
 
 
-def mtp_names(spec: DecoderSpec, index: int) -> MtpNames:
-    if spec.is_gated:
-        parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", "embed_tokens", "lm_head"
-        return MtpNames(f"mtp.layers.{index}", *(f"mtp.{part}" for part in parts))
-    if spec.mixing:
-        name = f"mtp.{index}"
-        parts = ("enorm", "hnorm", "h_proj", "norm", "emb.tok_emb", "head")
-    else:
-        name = f"layers.{spec.num_layers + index}"
-        parts = "enorm", "hnorm", "eh_proj", "shared_head.norm", "embed_tokens", "shared_head.head"
-    return MtpNames(name, *(f"{name}.{part}" for part in parts))
+def _deepseek_v3_names(layer_index: int) -> MtpNames:
+    layer = f"layers.{layer_index}"
+    return MtpNames(
+        layer=layer,
+        token_norm=f"{layer}.enorm",
+        state_norm=f"{layer}.hnorm",
+        projection=f"{layer}.eh_proj",
+        norm=f"{layer}.shared_head.norm",
+        embedding=f"{layer}.embed_tokens",
+        head=f"{layer}.shared_head.head",
+    )
+
+
+def _deepseek_v4_names(index: int) -> MtpNames:
+    layer = f"mtp.{index}"
+    return MtpNames(
+        layer=layer,
+        token_norm=f"{layer}.enorm",
+        state_norm=f"{layer}.hnorm",
+        projection=f"{layer}.h_proj",
+        norm=f"{layer}.norm",
+        embedding=f"{layer}.emb.tok_emb",
+        head=f"{layer}.head",
+    )
+
+
+def _qwen3_next_names(index: int) -> MtpNames:
+    return MtpNames(
+        layer=f"mtp.layers.{index}",
+        token_norm="mtp.pre_fc_norm_embedding",
+        state_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        norm="mtp.norm",
+        embedding="mtp.embed_tokens",
+        head="mtp.lm_head",
+    )

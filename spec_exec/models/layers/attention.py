@@ -1,184 +1,106 @@
-"""Attention over the paged cache: grouped-query, and DeepSeek's latent kind."""
-
-from dataclasses import replace
+"""Grouped-query attention over the paged KV cache. Ranks divide the heads."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.checkpoints.decoder_spec import DecoderSpec, LatentSpec
-from spec_exec.distributed.group import Group
-from spec_exec.kernels import AttentionLayout, Kernels, KvCache, KvShape, Norm
-from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.parallel import AllReduce, scaled
-
-
-def kv_shape(spec: DecoderSpec, group: Group) -> KvShape:
-    """On each rank. Where there are fewer KV heads than ranks, several ranks hold each."""
-    if spec.latent is None:
-        return KvShape(max(1, spec.num_kv_heads // group.size), spec.head_dim)
-    return KvShape(1, spec.latent.rank + spec.head_dim, spec.latent.rank)
-
-
-def _rope_order(spec: DecoderSpec) -> Tensor:
-    """The kernels turn halves, not adjacent pairs. Permuting queries and keys alike changes no score."""
-    features = torch.arange(spec.head_dim)
-    return features.view(-1, 2).T.flatten() if spec.rope_interleaved else features
-
-
-class RotaryEmbedding:
-    """Makes the cosines and sines that all layers of a pass share."""
-
-    def __init__(self, kernels: Kernels, spec: DecoderSpec) -> None:
-        self.kernels = kernels
-        self.inv_freq = spec.rope_inv_freq.to(kernels.device)
-        self.scale = spec.rope_scale
-
-    def __call__(self, layout: AttentionLayout) -> Tensor:
-        return self.kernels.rotary(layout.positions, self.inv_freq, self.scale)
+from spec_exec.checkpoints.layer_spec import GqaSpec
+from spec_exec.kernels import AttentionLayout, KvCache, Norm
+from spec_exec.models.layers.loader import Projection, WeightLoader, heads_projection
+from spec_exec.models.layers.parallel import head_features
+from spec_exec.models.layers.rotary import rope_feature_order
 
 
 class QkvProjection:
-    """Caches each row's key and value, and returns its queries. Without `queries`, it only fills the cache."""
+    """The first half of attention: it caches each row's key and value, and returns the row's queries.
 
-    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, inputs: int, *, queries: bool = True) -> None:
-        dim = spec.head_dim
-        first_kv = load.group.shard(spec.num_kv_heads).start
-        kv_size = kv_shape(spec, load.group).num_heads * dim
-        query_width = dim * (1 + spec.is_gated)
+    Without `queries`, it only fills the cache. A `value_norm` runs in torch, and so cannot be part of a fused pass.
+    """
+
+    def __init__(self, load: WeightLoader, name: str, spec: GqaSpec, in_features: int, *, queries: bool = True) -> None:
         self.kernels = load.kernels
-        self.gemma = spec.gemma
-        self.kv_size = kv_size
-        sizes = {f"{name}.q_proj": spec.num_heads * query_width} if queries else {}
-        shares = [scaled(load.group.shard(spec.num_heads), query_width)] * queries
-        for part in "k" if spec.gemma and spec.gemma.value_is_key else "kv":
-            sizes[f"{name}.{part}_proj"] = spec.num_kv_heads * dim
-            shares.append(slice(first_kv * dim, first_kv * dim + kv_size))
+        self.spec = spec
+        head_dim = spec.head_dim
+        rope_order = rope_feature_order(spec.rope, head_dim)
 
-        head_order = None
-        order = None
-        features = torch.arange(sum(share.stop - share.start for share in shares))
-        if spec.rope_interleaved:
-            head_order = _rope_order(spec)
-            order = torch.cat([features[:-kv_size].view(-1, dim)[:, head_order].flatten(), features[-kv_size:]])
-        elif spec.is_gated:  # each head's query is followed by its gate
-            order = torch.cat([features[: -2 * kv_size].view(-1, 2, dim)[:, 0].flatten(), features[-2 * kv_size :]])
-        self.weight = load.linear(sizes, inputs, bias=spec.qkv_bias, shares=shares, order=order)
+        # With fewer KV heads than ranks, a rank's shard of them is empty, and it holds the head where that starts.
+        first_kv_head = load.group.shard(spec.num_key_value_heads).start
+        num_kv_heads = spec.kv_shape(load.group.size).num_heads
+        kv_heads = slice(first_kv_head, first_kv_head + num_kv_heads)
+        self._kv_size = num_kv_heads * head_dim
+
+        projections = []
+        if queries:
+            projections.append(_from_q_proj(load, name, spec, rope_order))
+        projections.append(heads_projection(f"{name}.k_proj", spec.num_key_value_heads, head_dim, kv_heads, rope_order))
+        if not spec.value_is_key:
+            projections.append(heads_projection(f"{name}.v_proj", spec.num_key_value_heads, head_dim, kv_heads))
+        self.qkv_proj = load.column_parallel_linear(projections, in_features, bias=spec.qkv_bias)
+
         self.qk_norms = None
-        self.eps = load.norm_eps
         if spec.qk_norm:
-            self.qk_norms = load.norm(f"{name}.q_norm", dim, head_order), load.norm(f"{name}.k_norm", dim, head_order)
+            q_norm = load.norm(f"{name}.q_norm", head_dim, rope_order)
+            k_norm = load.norm(f"{name}.k_norm", head_dim, rope_order)
+            self.qk_norms = (q_norm, k_norm)
+        self._value_norm_eps = load.norm_eps
 
     def __call__(self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
-        qkv = self.kernels.linear(x, self.weight, norm)
-        if self.gemma:
-            heads = qkv[:, -self.kv_size :].unflatten(1, (-1, cache.shape.head_dim))
-            values = F.rms_norm(heads, heads.shape[-1:], eps=self.eps).flatten(1)
-            qkv = torch.cat([qkv if self.gemma.value_is_key else qkv[:, : -self.kv_size], values], dim=1)
+        qkv = self.qkv_proj(x, norm=norm)
+        if self.spec.value_norm:
+            qkv = self._normalise_values(qkv)
         return self.kernels.rope_and_cache(qkv, rotary, cache, layout, self.qk_norms)
+
+    def _normalise_values(self, projected: Tensor) -> Tensor:
+        """Returns queries, keys and normalised values. `projected` ends in the values, or in keys that are those."""
+        head_dim = self.spec.head_dim
+        by_head = projected[:, -self._kv_size :].unflatten(1, (-1, head_dim))
+        values = F.rms_norm(by_head, (head_dim,), eps=self._value_norm_eps).flatten(1)
+        queries_and_keys = projected if self.spec.value_is_key else projected[:, : -self._kv_size]
+        return torch.cat([queries_and_keys, values], dim=1)
 
 
 class Attention:
-    def __init__(
-        self, load: WeightLoader, name: str, spec: DecoderSpec, window: int | None, inputs: int | None = None
-    ) -> None:
-        query_size = spec.num_heads * spec.head_dim
-        share = scaled(load.group.shard(spec.num_heads), spec.head_dim)
+    """Grouped-query attention. An `output_gate` runs in torch, and so cannot be part of a fused pass."""
+
+    def __init__(self, load: WeightLoader, name: str, spec: GqaSpec, in_features: int, hidden_size: int) -> None:
         self.kernels = load.kernels
-        self.sum = AllReduce(load.kernels, load.group)
-        inputs = inputs or spec.hidden_size
-        self.qkv = QkvProjection(load, name, spec, inputs)
-        self.gate = None
-        if spec.is_gated:
-            gates = torch.arange(2 * query_size).view(-1, 2, spec.head_dim)[:, 1].flatten()[share]
-            self.gate = load.linear({f"{name}.q_proj": 2 * query_size}, inputs, bias=spec.qkv_bias, order=gates)
-        self.output = load.row_parallel_linear(
-            f"{name}.o_proj", spec.hidden_size, query_size, share, bias=spec.output_bias
+        self.spec = spec
+        self.qkv = QkvProjection(load, name, spec, in_features)
+
+        self.output_gate = None
+        if spec.output_gate:
+            gates = _from_q_proj(load, name, spec, torch.arange(spec.head_dim, 2 * spec.head_dim))
+            self.output_gate = load.column_parallel_linear([gates], in_features, bias=spec.qkv_bias)
+
+        heads = load.group.shard(spec.num_attention_heads)
+        self.o_proj = load.row_parallel_linear(
+            f"{name}.o_proj",
+            in_features=spec.num_attention_heads * spec.head_dim,
+            out_features=hidden_size,
+            shard=head_features(heads, spec.head_dim),
+            bias=spec.output_bias,
         )
-        self.scale = spec.attention_scale
-        self.window = window
 
     def __call__(
         self,
         x: Tensor,
-        norm: Norm | None,
-        residual: Tensor | None,
         rotary: Tensor,
         cache: KvCache,
         layout: AttentionLayout,
+        *,
+        norm: Norm | None,
+        residual: Tensor | None,
     ) -> Tensor:
+        """Returns `residual + attention(norm(x))`, and caches the rows' keys and values."""
         queries = self.qkv(x, norm, rotary, cache, layout)
-        mixed = self.kernels.attention(queries, cache, layout, self.scale, self.window)
-        if self.gate is not None:
-            mixed = mixed * self.kernels.linear(x, self.gate, norm).sigmoid()
-        return self.sum(self.kernels.linear(mixed, self.output, residual=self.sum.once(residual)))
+        attended = self.kernels.attention(queries, cache, layout, self.spec.scale, self.spec.window)
+        if self.output_gate is not None:
+            attended = attended * self.output_gate(x, norm=norm).sigmoid()
+        return self.o_proj(attended, residual=residual)
 
 
-class LatentAttention:
-    """MLA in its absorbed form, for prefill and decode alike: all heads attend over one cached latent.
-
-    The matrices that would expand the latent into keys and values are applied to queries and outputs instead. Ranks
-    divide the heads, and each caches the whole latent.
-    """
-
-    def __init__(self, load: WeightLoader, name: str, spec: DecoderSpec, latent: LatentSpec) -> None:
-        hidden = spec.hidden_size
-        heads = spec.num_heads
-        plain = latent.plain_dim
-        rank = latent.rank
-        load = replace(load, norm_eps=latent.norm_eps)
-        turned = _rope_order(spec)
-        self.kernels = load.kernels
-        self.scale = spec.attention_scale
-        self.sum = AllReduce(load.kernels, load.group)
-        own = load.group.shard(heads)
-        up_size = plain + latent.value_dim
-
-        self.query_down = self.query_norm = None
-        if latent.query_rank:
-            self.query_down = load.linear({f"{name}.q_a_proj": latent.query_rank}, hidden, bias=spec.qkv_bias)
-            self.query_norm = load.norm(f"{name}.q_a_layernorm", latent.query_rank)
-        width = plain + spec.head_dim
-        features = torch.arange((own.stop - own.start) * width).view(-1, width)
-        queries = {f"{name}.q_b_proj" if latent.query_rank else f"{name}.q_proj": heads * width}
-        self.query_plain, self.query_turned = (
-            load.linear(queries, latent.query_rank or hidden, shares=[scaled(own, width)], order=part.flatten())
-            for part in (features[:, :plain], features[:, plain + turned])
-        )
-
-        self.key_latent, self.key_turned = (
-            load.linear({f"{name}.kv_a_proj_with_mqa": rank + spec.head_dim}, hidden, bias=spec.qkv_bias, order=part)
-            for part in (torch.arange(rank), rank + turned)
-        )
-        self.key_norm = load.norm(f"{name}.kv_a_layernorm", rank)
-        up = load.weights.read(f"{name}.kv_b_proj.weight", heads * up_size, rank, rows=scaled(own, up_size)).split(
-            up_size
-        )
-        self.key_up = load.kernels.pack_grouped(len(up), lambda head: up[head][:plain].T, int8=load.int8)
-        self.value_up = load.kernels.pack_grouped(len(up), lambda head: up[head][plain:], int8=load.int8)
-        self.output = load.row_parallel_linear(
-            f"{name}.o_proj", hidden, heads * latent.value_dim, scaled(own, latent.value_dim), bias=spec.output_bias
-        )
-
-    def __call__(
-        self, x: Tensor, norm: Norm | None, residual: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout
-    ) -> Tensor:
-        kernels = self.kernels
-        linear = self.kernels.linear
-        query, query_norm = (linear(x, self.query_down, norm), self.query_norm) if self.query_down else (x, norm)
-        absorbed = kernels.grouped_linear(linear(query, self.query_plain, query_norm), self.key_up)
-        key = linear(x, self.key_latent, norm), linear(x, self.key_turned, norm)
-        queries = kernels.cache_latent(
-            (absorbed, linear(query, self.query_turned, query_norm)), key, self.key_norm, rotary, cache, layout
-        )
-        mixed = kernels.attention(queries, cache, layout, self.scale, None)
-        return self.sum(
-            linear(kernels.grouped_linear(mixed, self.value_up), self.output, residual=self.sum.once(residual))
-        )
-
-    def fill_cache(
-        self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout
-    ) -> Tensor:
-        """Like a `QkvProjection` without queries. The key stands in for the one query that the kernel needs."""
-        key = self.kernels.linear(x, self.key_latent, norm), self.kernels.linear(x, self.key_turned, norm)
-        return self.kernels.cache_latent(key, key, self.key_norm, rotary, cache, layout)
+def _from_q_proj(load: WeightLoader, name: str, spec: GqaSpec, features: Tensor) -> Projection:
+    """Returns these `features` of each of this rank's heads in `q_proj`, where a gate may follow each query."""
+    width = 2 * spec.head_dim if spec.output_gate else spec.head_dim
+    heads = load.group.shard(spec.num_attention_heads)
+    return heads_projection(f"{name}.q_proj", spec.num_attention_heads, width, heads, features)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import Kernels, KvCache
+from spec_exec.kernels import UNQUANTISED, Kernels, KvCache, WeightFormat
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.parallel import VocabParallelEmbedding
+from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.target import Forward, Target
 from spec_exec.models.transformers.decoder import Decoder, History
 from spec_exec.models.transformers.trials import Trials
@@ -20,6 +20,8 @@ _FINAL_NORMS = ("norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
 
 
 class TransformersTarget(Target):
+    """A target without native code. It runs the sequences of a batch one after another."""
+
     kv_layers = ()
     supports_prefix_reuse = False
 
@@ -29,10 +31,9 @@ class TransformersTarget(Target):
         self._spec = spec
         self._kernels = kernels
         self._histories: dict[int, History] = {}  # by slot
-        self._last_pass: list[tuple[History, slice]] = []
-        self._tables = WeakValueDictionary[
-            tuple[object, bool], VocabParallelEmbedding
-        ]()  # for as long as a drafter holds them
+        self._last_pass: list[tuple[History, slice]] = []  # each sequence of the last batch, and its rows
+        # The copies that were lent, for as long as a drafter holds them.
+        self._lent = WeakValueDictionary[tuple[object, WeightFormat], VocabParallelEmbedding]()
         try:
             with torch.inference_mode():
                 self._decoder = Decoder(model, spec.num_layers)
@@ -50,23 +51,25 @@ class TransformersTarget(Target):
     def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
         assert batch.slots is not None
         assert batch.anchors is not None
-        widths = self._output_size, *[self._spec.streams * self.hidden_size] * len(taps)
-        hidden, *tapped = outputs = [
-            batch.tokens.new_zeros(len(batch.tokens), width, dtype=torch.float32) for width in widths
-        ]
+        num_rows = len(batch.tokens)
+        tap_size = self._spec.streams * self.hidden_size
+        hidden = batch.tokens.new_zeros(num_rows, self._output_size, dtype=torch.float32)
+        tapped = [batch.tokens.new_zeros(num_rows, tap_size, dtype=torch.float32) for _ in taps]
+
         self._last_pass = []
-        layout = batch.layout
         for sequence, (slot, anchor) in enumerate(zip(batch.slots.tolist(), batch.anchors.tolist(), strict=True)):
-            if not (own := (batch.live & (layout.sequence == sequence)).nonzero()[:, 0].tolist()):
+            rows = _rows_of(batch, sequence)
+            if rows is None:
                 continue
-            rows = slice(own[0], own[-1] + 1)
-            start = int(layout.positions[own[0]])
+            start = int(batch.layout.positions[rows.start])
             history = self._histories.setdefault(slot, History())
             if start != history.length:
                 raise RuntimeError(f"slot {slot} has cached {history.length} positions, and cannot go on from {start}")
-            num_drafts = None if self.why_no_rollback else max(0, start + len(own) - 1 - anchor)
-            results = self._decoder.run(batch.tokens[rows], history, num_drafts, taps)
-            for output, states in zip(outputs, results, strict=True):
+            tokens = batch.tokens[rows]
+            last_position = start + len(tokens) - 1
+            num_drafts = None if self.why_no_rollback else max(0, last_position - anchor)
+            results = self._decoder.run(tokens, history, num_drafts, taps)
+            for output, states in zip([hidden, *tapped], results, strict=True):
                 output[rows] = states
             self._last_pass.append((history, rows))
         return Forward(hidden, tuple(tapped))
@@ -76,36 +79,46 @@ class TransformersTarget(Target):
 
     def commit(self, batch: Batch, kept: Tensor) -> None:
         is_kept = kept.tolist()
-        passed = self._last_pass
+        last_pass = self._last_pass
         self._last_pass = []
-        for history, rows in passed:
-            self._decoder.forget(history, is_kept[rows].count(False))
+        for history, rows in last_pass:
+            num_rejected = is_kept[rows].count(False)
+            self._decoder.forget(history, num_rejected)
 
     def release(self, slot: int) -> None:
         self._histories.pop(slot, None)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         body = self._decoder.body
-        norm = getattr(body, next(name for name in _FINAL_NORMS if hasattr(body, name)))
-        normed: Tensor = norm(hidden.to(self._decoder.device, self._kernels.dtype))
+        name = next(name for name in _FINAL_NORMS if hasattr(body, name))
+        normed: Tensor = getattr(body, name)(hidden.to(self._decoder.device, self._kernels.dtype))
         return normed.to(hidden)
 
     def lend_embedding(self) -> VocabParallelEmbedding:
-        return self._table(self._decoder.model.get_input_embeddings(), int8=False)
+        return self._lend("embed_tokens", self._decoder.model.get_input_embeddings(), UNQUANTISED)
 
-    def lend_head(self, int8: bool) -> VocabParallelEmbedding:
-        return self._table(self._decoder.model.get_output_embeddings(), int8)
+    def lend_head_as(self, weight_format: WeightFormat) -> VocabParallelEmbedding:
+        return self._lend("lm_head", self._decoder.model.get_output_embeddings(), weight_format)
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         raise NotImplementedError("its plan refuses trees")
 
-    def _table(self, module: Any, int8: bool) -> VocabParallelEmbedding:
-        """A copy in the kernels' layout, made once for tied tables."""
+    def _lend(self, name: str, module: Any, weight_format: WeightFormat) -> VocabParallelEmbedding:
+        """Returns a copy of a module's matrix in the kernels' layout. A tied embedding and head share one copy."""
         from accelerate.utils import align_module_device
 
-        key = module if module.weight.is_meta else module.weight.data_ptr(), int8
-        if (table := self._tables.get(key)) is None:
+        identity = module if module.weight.is_meta else module.weight.data_ptr()  # an offloaded weight has no address
+        table = self._lent.get((identity, weight_format))
+        if table is None:
             with align_module_device(module):
                 rows = module.weight.to(self._kernels.device)
-                table = self._tables[key] = VocabParallelEmbedding(rows, self.vocab_size, self._kernels, int8=int8)
+                table = VocabParallelEmbedding(self._kernels, name, rows, self.vocab_size, weight_format)
+            self._lent[identity, weight_format] = table
         return table
+
+
+def _rows_of(batch: Batch, sequence: int) -> slice | None:
+    """Returns a sequence's live rows, which are adjacent, or None if it has none."""
+    is_own = batch.live & (batch.layout.sequence == sequence)
+    indices = is_own.nonzero()[:, 0].tolist()
+    return slice(indices[0], indices[-1] + 1) if indices else None

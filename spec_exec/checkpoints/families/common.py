@@ -1,0 +1,113 @@
+"""Readers for the config keys that most families spell alike. Each raises a `ValueError` for what cannot run."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import torch
+
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
+from spec_exec.checkpoints.layer_spec import GqaSpec, LayerSpec, RopeSpec
+from spec_exec.checkpoints.target_spec import MODEL_DTYPES
+from spec_exec.kernels import Router
+
+Config: TypeAlias = Any
+"""A config.json as transformers has parsed it, with the family's defaults filled in."""
+
+# The other types change with the sequence's length, so a token's result would depend on how its prompt was chunked.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def read_decoder(config: Config, layers: Iterable[LayerSpec], mtp_layer: LayerSpec | None = None) -> DecoderSpec:
+    """Returns the decoder that has these layers."""
+    return DecoderSpec(
+        layers=tuple(layers),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_positions=_max_positions(config),
+        dtype=config.dtype if config.dtype in MODEL_DTYPES else torch.bfloat16,
+        norm_eps=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        num_mtp_layers=int(getattr(config, "num_nextn_predict_layers", None) or 0),
+        mtp_layer=mtp_layer,
+    )
+
+
+def read_gqa(
+    config: Config,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    qk_norm: bool = False,
+    partial_rope: bool = False,
+) -> GqaSpec:
+    """Returns grouped-query attention without a window. `partial_rope` allows a `partial_rotary_factor`."""
+    head_dim = read_head_dim(config)
+    return GqaSpec(
+        num_attention_heads=config.num_attention_heads,
+        num_key_value_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rope=read_rope(config, head_dim, may_be_partial=partial_rope),
+        qkv_bias=qkv_bias,
+        output_bias=output_bias,
+        qk_norm=qk_norm,
+    )
+
+
+def read_head_dim(config: Config) -> int:
+    head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if config.num_attention_heads % config.num_key_value_heads != 0 or head_dim % 2 != 0:
+        raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even.")
+    return head_dim
+
+
+def read_windows(config: Config) -> list[int | None]:
+    """Returns each layer's sliding window. Without `layer_types`, `sliding_window` holds for every layer."""
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [config.sliding_window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+
+
+def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) -> RopeSpec:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow to import
+
+    parameters = config.rope_parameters
+    rope_type = parameters.get("rope_type", "default")
+    if rope_type not in _ROPE_TYPES:
+        raise ValueError(f"its RoPE is of type {rope_type}, and only {', '.join(_ROPE_TYPES)} are supported.")
+
+    fraction = parameters.get("partial_rotary_factor", 1)
+    rotary_dim = int(head_dim * fraction)
+    is_valid_part = may_be_partial and rotary_dim % 2 == 0 and 0 < rotary_dim < head_dim
+    if rotary_dim != head_dim and not is_valid_part:
+        raise ValueError(f"partial_rotary_factor is {fraction}, which this family does not allow.")
+
+    if rope_type == "default":
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+        inv_freq = 1.0 / parameters["rope_theta"] ** exponents
+        scale = 1.0
+    else:
+        inv_freq, scale = ROPE_INIT_FUNCTIONS[rope_type](config)
+    return RopeSpec(tuple(inv_freq.float().tolist()), float(scale))
+
+
+def ungrouped_router(top_k: int, *, normalise: bool, scale: float = 1.0) -> Router:
+    """Returns a router without groups, a sigmoid or a bias."""
+    return Router(top_k, num_groups=1, top_groups=1, sigmoid=False, bias=None, normalise=normalise, scale=scale)
+
+
+def check_router(router: Router, num_experts: int) -> None:
+    """Refuses a router that asks for more experts than its best groups hold."""
+    eligible = min(num_experts, num_experts // router.num_groups * router.top_groups)
+    if num_experts % router.num_groups != 0 or not 0 < router.top_k <= eligible:
+        raise ValueError(
+            f"num_experts_per_tok is {router.top_k}, which {num_experts} experts in its groups cannot supply."
+        )
+
+
+def _max_positions(config: Config) -> int:
+    """Returns how many positions the model supports. Users add YaRN to a config without raising its stated length."""
+    stated: int = config.max_position_embeddings
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") == "yarn" and parameters.get("factor"):
+        return max(stated, int(parameters["factor"] * parameters["original_max_position_embeddings"]))
+    return stated

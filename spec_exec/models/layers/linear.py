@@ -1,0 +1,83 @@
+"""The layers that multiply by a weight matrix. Each knows its name in the checkpoint and its weight format."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from spec_exec.kernels import Kernels, Norm, WeightFormat
+from spec_exec.models.layers.parallel import AllReduce
+
+
+class Linear:
+    """A matrix, packed for one back end. `WeightLoader` reads one from a checkpoint.
+
+    `names` are the checkpoint's modules that its rows came from, in order. A `gated` layer has the gate's rows and
+    then the up projection's, and yields their SwiGLU.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        names: Sequence[str],
+        weight: Tensor,
+        weight_format: WeightFormat,
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+    ) -> None:
+        self.kernels = kernels
+        self.names = tuple(names)
+        self.weight_format = weight_format
+        self.weight = kernels.pack(weight, bias, gated=gated, weight_format=weight_format)
+
+    def __call__(self, x: Tensor, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        """Returns `residual + norm(x) @ weight.T + bias`, from one kernel."""
+        return self.kernels.linear(x, self.weight, norm, residual)
+
+    def look_up(self, indices: Tensor) -> Tensor:
+        """Returns rows of the matrix, which must not be quantised."""
+        return self.kernels.embed(indices, self.weight)
+
+    def __repr__(self) -> str:
+        return f"Linear({' + '.join(self.names)}, {self.weight_format.name})"
+
+
+class RowParallelLinear:
+    """A matrix whose inputs are sharded: each rank multiplies its own, and an all-reduce adds up the results."""
+
+    def __init__(self, shard: Linear, all_reduce: AllReduce) -> None:
+        self.shard = shard  # yields this rank's partial sum
+        self._all_reduce = all_reduce
+
+    def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return self._all_reduce(self.shard(x, residual=self._all_reduce.once(residual)))
+
+
+class GroupedLinear:
+    """Matrices of one shape for a grouped GEMM: one for each expert, or for each head.
+
+    `name` is the checkpoint's module that holds them. `read(index)` gives them one at a time, so that only one is
+    ever held unpacked.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        name: str,
+        count: int,
+        read: Callable[[int], Tensor],
+        weight_format: WeightFormat,
+        *,
+        gated: bool = False,
+    ) -> None:
+        self.kernels = kernels
+        self.name = name
+        self.weight_format = weight_format
+        self.weight = kernels.pack_grouped(count, read, gated=gated, weight_format=weight_format)
+
+    def __call__(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        """Multiplies each row by the matrices that it chooses, or by all, as `Kernels.grouped_linear` describes."""
+        return self.kernels.grouped_linear(x, self.weight, choices)
+
+    def __repr__(self) -> str:
+        return f"GroupedLinear({self.name}, {self.weight_format.name})"

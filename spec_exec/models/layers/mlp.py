@@ -1,0 +1,36 @@
+"""The dense MLP. Ranks divide its intermediate features."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_exec.checkpoints.layer_spec import MlpSpec
+from spec_exec.kernels import Norm
+from spec_exec.models.layers.loader import Projection, WeightLoader
+from spec_exec.models.layers.parallel import mlp_shard
+
+
+class Mlp:
+    """`down(activation(gate(x)) * up(x))`. SiLU is the kernels' own; GELU runs in torch, and so cannot be fused."""
+
+    def __init__(self, load: WeightLoader, name: str, spec: MlpSpec, hidden_size: int) -> None:
+        size = spec.intermediate_size
+        shard = mlp_shard(load.group, size)
+        halves = [Projection(f"{name}.gate_proj", size, shard), Projection(f"{name}.up_proj", size, shard)]
+        self._is_swiglu = spec.activation == "silu"
+        self.gate_up_proj = load.column_parallel_linear(halves, hidden_size, bias=spec.bias, gated=self._is_swiglu)
+        self.down_proj = load.row_parallel_linear(f"{name}.down_proj", size, hidden_size, shard, bias=spec.bias)
+
+    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
+        """Returns `residual + mlp(norm(x))`."""
+        return self.down_proj(self._activate(x, norm), residual=residual)
+
+    def partial_sum(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
+        """Returns `residual` plus this rank's part of the output, for a caller that does the all-reduce itself."""
+        return self.down_proj.shard(self._activate(x, norm), residual=residual)
+
+    def _activate(self, x: Tensor, norm: Norm) -> Tensor:
+        projected = self.gate_up_proj(x, norm=norm)
+        if self._is_swiglu:
+            return projected
+        gate, up = projected.chunk(2, dim=1)
+        return F.gelu(gate, approximate="tanh") * up
