@@ -55,7 +55,7 @@ class HostClock:
     def around_step(self, step: Callable[[Loop], None]) -> Callable[[Loop], None]:
         def timed(loop: Loop) -> None:
             counts = loop.status().num_waiting == self.waiting and not self.has_enough.is_set()
-            counts &= not any(request.running.is_prefilling for request in loop._scheduler.running)
+            counts &= not any(allocation.is_prefilling for allocation in loop._scheduler.running)
             self._in_kernels = 0.0
             started = time.perf_counter()
             step(loop)

@@ -165,7 +165,7 @@ def test_an_interrupted_script_leaves_nothing_behind(mark, start, number, is_loa
 def test_a_forked_child_does_not_keep_the_ranks(mark):
     with LLM(TARGET, tensor_parallel_size=2) as llm:
         (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
-        mpiexec = parts(llm).engine.runner._job._mpiexec
+        mpiexec = parts(llm).batch_io.runner._job._mpiexec
         assert llm.generate([1]).outputs[0].token_ids
     child.kill()
     assert mpiexec.returncode == 0

@@ -1,4 +1,7 @@
-"""The loop that batches requests, and the step that it runs."""
+"""The executor: the loop that batches requests, and the step that it runs on each batch.
+
+Start reading at `loop.py`. docs/journey.md follows one request through this package.
+"""
 
 from spec_exec.executor.messages import (
     ExecutorRequest,

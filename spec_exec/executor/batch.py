@@ -1,121 +1,163 @@
-"""What the scheduler hands to a step, and what it needs to know of the mode."""
+"""The three records that carry a step through the loop. Each has one maker, and nobody changes it afterwards.
+
+    Scheduler.schedule -> ScheduledBatch -> BatchIO -> StepResult -> Scheduler.update -> StepReport
+                          what to run                  what came back                    what happened
+
+Each holds one entry for each request of the step, in the same order.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from spec_exec.executor.messages import DraftlessReason, UncapturedReason
-from spec_exec.executor.requests.draft_record import DraftRecord
-from spec_exec.executor.requests.request import Allocation, Request, Unsettled
+from spec_exec.executor.messages import DraftlessReason
+from spec_exec.executor.requests.allocation import Allocation
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.output_processor import Delivery
+from spec_exec.executor.requests.request import Request
+from spec_exec.samplers.logprobs import TokenLogprobs
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ScheduledRequest:
-    """One request's part in a step."""
+    """One request's part in a step: a chunk of its prompt, or its anchor and the drafts to verify."""
 
-    request: Request
-    residence: Allocation
-    start: int  # the first row's position
-    num_rows: int  # a prompt chunk, or the anchor and its drafts
-    num_logits: int  # the last rows, which yield tokens; 0 in the middle of a prompt
-    is_context: bool
-    proposal: DraftRecord | None = None  # all drafts that were at hand
-    draftless: DraftlessReason | None = None  # why it decodes without any
-    num_ingest_rows: int = 0  # an upper bound on the rows for the drafter's cache
-    draft_len: int = 0  # drafts to make for the next step
-    max_draft_len: int = 0  # and the most that would be allowed
-    # Behind an unsettled step the device chooses from these. Until it has, `num_rows` is this request's part of the
-    # total, `start` a lower bound, and `proposal` that of the step before.
+    allocation: Allocation
+    is_context: bool  # the rows are a chunk of the prompt
+    num_rows: int  # what it adds to the step's rows
+    num_logits: int  # how many of the last rows yield tokens; 0 in the middle of a prompt
+    drafts: DraftRecord | None = None  # the newest that the host had seen, including any that get no row
+    why_no_drafts: DraftlessReason | None = None  # set if it decodes without a row for any draft
+
+    # Behind a step in flight, the host has not seen the drafts that will be verified. It fixes only the batch's total
+    # of rows, and the device gives this request a number from this range.
     row_range: range | None = None
-    tokens: Sequence[int] = ()  # once it has settled: those that it yielded, before any stop
+
+    # The drafter's work, which follows the verification in the same step.
+    num_ingest_rows: int = 0  # the most rows that it adds to its cache
+    draft_len: int = 0  # how deep it drafts for the next step
+    why_no_next_drafts: DraftlessReason = "no_match"  # what to report if the next step then has no drafts
+
+    @property
+    def request(self) -> Request:
+        return self.allocation.request
 
     @property
     def is_current(self) -> bool:
-        """The request has neither ended nor been preempted since."""
-        return self.request.residence is self.residence
+        """Whether the request has neither ended nor been preempted since it was scheduled."""
+        return not self.allocation.is_released
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
+        """The most rows that the device may give the request."""
         return self.row_range[-1] if self.row_range else self.num_rows
 
     @property
-    def backlog(self) -> int:
-        """Rows that the drafter ingests beyond the step's own."""
-        return max(0, self.num_ingest_rows - self.num_rows)
-
-    @property
     def num_drafts(self) -> int:
+        """The number of drafts that have a row."""
         return max(0, self.num_logits - 1)
 
     @property
-    def num_judged(self) -> int:
-        """Drafts that can be held against `tokens`. Under exact matching, one needs no row of its own for that."""
-        if self.proposal is None or self.request.drafts_shape_output:
-            return self.num_drafts
-        return len(self.proposal.tokens)
+    def num_predicted(self) -> int:
+        """The number of drafts that have a row and come from the request's `prediction`."""
+        is_predicted = self.drafts is not None and self.drafts.source is DraftSource.PREDICTION
+        return self.num_drafts if is_predicted else 0
 
-    def foresee(self) -> Unsettled:
-        """What is sure of its outcome while it is in flight."""
-        held = self.residence
-        yields = self.num_logits > 0
-        lag = max(0, held.num_cached + self.most_rows - held.num_draft_cached) - self.num_ingest_rows
-        return Unsettled(
-            least_cached=self.num_rows if self.is_context else 1,
-            most_tokens=int(yields) if self.is_context else self.most_rows,
-            draft_lag=-1 if self.draft_len else max(lag, -yields),
-            draft_len=self.draft_len,
-        )
+    @property
+    def backlog(self) -> int:
+        """The number of rows that the drafter ingests beyond the step's own."""
+        return max(0, self.num_ingest_rows - self.num_rows)
 
-    def take_rows(self, num_rows: int) -> None:
-        """Takes the number of rows that the device ran, just before the request gets its tokens."""
-        held = self.residence
-        request = self.request
-        if self.row_range:
-            self.num_ingest_rows = self.num_ingest_rows and num_rows + self.backlog
-            self.start = held.num_cached
-            self.proposal = held.proposal
-            self.num_rows = num_rows
-            self.num_logits = num_rows
-            if num_rows > 1:
-                self.draftless = None
-            elif self.most_rows > 1:
-                self.draftless = "unlikely_drafts" if request.useful_drafts(len(request.tokens)) else "last_token"
-        held.num_drafts = self.num_drafts
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScheduledBatch:
+    """The input of a step. Prompt chunks come first, and then the decoding requests."""
+
+    entries: tuple[ScheduledRequest, ...]
+    released_slots: tuple[int, ...] = ()  # given back since the last batch; an entry may have taken one again
+    num_admitted: int = 0
+    num_preempted: int = 0
+    # If set, the drafter passes it the confidences of each drafting pass, and stops once it returns false.
+    keep_drafting: Callable[[Sequence[float]], bool] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestResult:
+    """What a step computed for one request."""
+
+    num_rows: int  # that the device ran
+    tokens: Sequence[int] = ()  # the accepted drafts, then the target's own token; -1 stands for non-finite logits
+    num_draft_cached: int | None = None  # positions with valid drafter KV, if the drafter ran for this request
+    next_drafts: DraftRecord | None = None  # for the next step to verify
+    logprobs: Sequence[TokenLogprobs] = ()  # of `tokens`, if they were asked for
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # of the prompt tokens that this step scored
+    logits_error: Exception | None = None  # the cause of a token of -1, if that was an edit of the logits
 
 
 class DeviceTimes(NamedTuple):
-    """Seconds on the device's own clock."""
+    """A step's durations, in seconds on the device's own clock."""
 
     busy: float = 0.0
     drafting: float = 0.0  # a part of `busy`
     idle: float = 0.0  # since the step before
 
 
-@dataclass(slots=True)
-class ScheduledBatch:
-    work: list[ScheduledRequest] = field(default_factory=list)
-    num_admitted: int = 0
-    num_preempted: int = 0
-    go_on: Callable[[Sequence[float]], bool] | None = None  # asked after each drafting pass, with its confidences
-    uncaptured: UncapturedReason | None = None  # once it is launched: why it is not a graph
-    depth: int = 0  # once it has settled: how deep the drafter went
-    times: DeviceTimes = field(default_factory=DeviceTimes)  # likewise
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepResult:
+    """The output of a step, read back from the device into integers and lists."""
+
+    entries: tuple[RequestResult, ...]
+    draft_depth: int = 0  # how deep the drafter went
+    times: DeviceTimes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestReport:
+    """What a step did for one request. Where `ScheduledRequest` has bounds, this has the exact values."""
+
+    request: Request
+    is_context: bool
+    is_dropped: bool  # the request had left by the time the result came, so it got nothing from it
+    start: int  # the position of its first row
+    num_rows: int
+    num_logits: int
+    drafts: DraftRecord | None  # those that were at hand, of which the first `num_drafts` were verified
+    why_no_drafts: DraftlessReason | None
+    num_ingest_rows: int
+    draft_len: int
+    tokens: Sequence[int]  # all that the step yielded, including any after a stop
+    delivery: Delivery  # the part of that which the caller gets
+
+    @property
+    def num_drafts(self) -> int:
+        """The number of drafts that were verified."""
+        return max(0, self.num_logits - 1)
+
+    @property
+    def num_judged(self) -> int:
+        """The number of drafts that can be compared with `tokens`.
+
+        Under exact matching a draft needs no row of its own for that, so the unverified ones count too.
+        """
+        if self.drafts is None or self.request.drafts_shape_output:
+            return self.num_drafts
+        return len(self.drafts.tokens)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepReport:
+    """The account of a finished step, which the planner learns from and the statistics are made of."""
+
+    entries: tuple[RequestReport, ...]
+    draft_depth: int
+    times: DeviceTimes
+
+    @property
+    def applied(self) -> list[RequestReport]:
+        """The entries of the requests that were still there to take their result."""
+        return [entry for entry in self.entries if not entry.is_dropped]
 
     @property
     def is_steady(self) -> bool:
-        """It only decodes: there is no prompt, and no backlog for the drafter."""
-        return all(not work.is_context and work.num_ingest_rows <= work.num_rows + 1 for work in self.work)
-
-
-@dataclass(frozen=True)
-class DraftingSpec:
-    """The defaults are plain decoding."""
-
-    max_draft_len: int = 0
-    draft_len_at: Callable[[int], int] = lambda batch_size: 0
-    on_device: bool = False
-    may_lag: bool = True  # false for a drafter that reads target states, which are gone after their step
-    width: int = 0  # cache positions that drafting writes, counted from the anchor
-    overhang: int = 0  # positions that drafts may take up past a request's last token
-    tree_nodes: int = 0  # the most drafts of a tree; 0 for chains
-    stops_early: bool = False  # the drafter heeds `ScheduledBatch.go_on`
+        """Whether the step only decoded: it had no prompt, and no backlog for the drafter."""
+        return all(not entry.is_context and entry.num_ingest_rows <= entry.num_rows + 1 for entry in self.entries)

@@ -1,122 +1,228 @@
-"""The border between the host's requests and the device's step: `launch` goes one way, `settle` the other."""
+"""The border between the host's requests and the device's tensors.
 
-from collections.abc import Callable
+`launch` turns a `ScheduledBatch` into a command for the runner, and `collect` turns the runner's outputs into a
+`StepResult`. Neither changes a request: that is left to `Scheduler.update`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 
-from spec_exec.executor.batch import DeviceTimes, ScheduledBatch, ScheduledRequest
-from spec_exec.executor.graph_dispatch import GraphDispatcher, GraphKey
+from spec_exec.executor.batch import DeviceTimes, RequestResult, ScheduledBatch, ScheduledRequest, StepResult
+from spec_exec.executor.graph_dispatch import GraphDispatcher
 from spec_exec.executor.host_logits import HostLogits
-from spec_exec.executor.requests.draft_record import UNSTATED_CONFIDENCE, DraftRecord, DraftSource
-from spec_exec.executor.runner.inputs import StepSizes, inputs_of, padded_inputs
-from spec_exec.executor.runner.model_runner import Runner, SlotUpdates, StepCommand
-from spec_exec.executor.runner.step import Drafted, StepOutputs
-from spec_exec.samplers import SampleState, SpecSampler
+from spec_exec.executor.messages import UncapturedReason
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.runner.draft_budget import UNSTATED_CONFIDENCE
+from spec_exec.executor.runner.inputs import GraphKey, SlotUpdates, StepCommand, StepInputs, StepSizes, pad_inputs
+from spec_exec.executor.runner.model_runner import ModelRunner
+from spec_exec.executor.runner.step import StepOutputs
+from spec_exec.modes import Drafts
+from spec_exec.samplers import SpecSampler
+
+_NANOSECONDS_PER_SECOND = 1e9
 
 
 @dataclass(frozen=True, slots=True)
-class Launched:
-    plan: ScheduledBatch
-    outputs: Callable[[], StepOutputs]  # waits for them
-    host_rows: HostLogits
+class LaunchedStep:
+    """What `BatchIO.collect` needs in order to read the result of a step."""
+
+    batch: ScheduledBatch
+    wait_for_outputs: Callable[[], StepOutputs]
+    host_logits: HostLogits | None
+    uncaptured: UncapturedReason | None  # why the step is not one graph
 
 
 class BatchIO:
-    def __init__(self, runner: Runner, sampler: SpecSampler, shapes: GraphDispatcher | None, is_tree: bool) -> None:
+    """The translator between the scheduler's records and the runner's. It knows what the device has been told."""
+
+    def __init__(
+        self, runner: ModelRunner, sampler: SpecSampler, graphs: GraphDispatcher | None, *, drafts_trees: bool
+    ) -> None:
         self.runner = runner
         self._sampler = sampler
-        self._shapes = shapes
-        self._is_tree = is_tree
-        self._changes = SlotUpdates()
-        self._last_end: int | None = None  # on the device's clock
+        self._graphs = graphs
+        self._drafts_trees = drafts_trees
+        self._num_pages_uploaded: dict[int, int] = {}  # by slot, for the slots whose request the device knows
+        self._last_end: int | None = None  # of the latest step, on the device's clock
 
-    def release(self, slot: int) -> None:
-        self._changes.released.append(slot)
-
-    def rest(self) -> None:
-        """The time until the next step does not count as the device's waiting for the host."""
+    def reset_idle_clock(self) -> None:
+        """Keeps the time until the next step from counting as the device's waiting for the host."""
         self._last_end = None
 
-    def launch(self, plan: ScheduledBatch) -> Launched:
-        """Starts a step, and reads nothing back unless the host has to see its logits or its confidences."""
-        changes = self._changes
-        self._changes = SlotUpdates()
-        host_rows = HostLogits(plan.work)
-        for work in plan.work:
-            self._note_changes(changes, work)
-        shape = self._shapes.of(plan.work) if self._shapes else "no_graphs"
-        if isinstance(shape, GraphKey) and not host_rows:
-            order = StepCommand(
-                changes, shape, padded_inputs(plan.work, shape.num_requests, self._sampler.padding_slot)
-            )
+    def launch(self, batch: ScheduledBatch) -> LaunchedStep:
+        """Starts a step. It reads nothing back, unless the host has to see the logits or the drafts' confidences."""
+        updates = self._prepare_resources(batch)
+        inputs = _step_inputs(batch.entries)
+        host_logits = HostLogits.for_batch(batch)
+
+        graph = self._choose_graph(batch, host_logits)
+        if isinstance(graph, GraphKey):
+            command = StepCommand(updates, graph, pad_inputs(inputs, graph.num_requests, self._sampler.padding_slot))
+            uncaptured = None
         else:
-            plan.uncaptured = "host_logits" if isinstance(shape, GraphKey) else shape
-            order = StepCommand(changes, StepSizes.fitting(plan.work), inputs_of(plan.work))
-        return Launched(plan, self.runner.launch(order, host_rows or None, plan.go_on), host_rows)
+            command = StepCommand(updates, _step_sizes(batch.entries), inputs)
+            uncaptured = graph
+        wait_for_outputs = self.runner.launch(command, host_logits, batch.keep_drafting)
+        return LaunchedStep(batch, wait_for_outputs, host_logits, uncaptured)
 
-    def settle(self, launched: Launched) -> None:
-        """Reads a step's results into those of its requests that are still there to take them."""
-        outputs = launched.outputs()
-        plan = launched.plan
-        for work, num_rows in zip(plan.work, outputs.num_rows.tolist(), strict=False):
-            if work.is_current:
-                work.take_rows(num_rows)
-        self._sampler.update_requests(
-            SampleState(outputs.tokens, outputs.counts),
-            [work.request if work.is_current and work.num_logits else None for work in plan.work],
+    def collect(self, launched: LaunchedStep) -> StepResult:
+        """Waits for a step, checks how many tokens each request accepted, and returns the result."""
+        outputs = launched.wait_for_outputs()
+        entries = launched.batch.entries
+        # A graph's outputs are padded, so they may be longer than `entries`.
+        num_rows = outputs.num_rows.tolist()
+        sampled_tokens = outputs.tokens.tolist()
+        counts = outputs.counts.tolist()
+        drafter_results = _read_drafter_results(entries, outputs)
+
+        results = []
+        for index, entry in enumerate(entries):
+            if not entry.is_current:
+                results.append(RequestResult(num_rows=num_rows[index]))
+                continue
+            if entry.num_logits:
+                self._sampler.check_accepted(entry.request.id, counts[index], entry.num_predicted)
+            num_draft_cached, next_drafts = drafter_results.get(index, (None, None))
+            result = RequestResult(
+                num_rows=num_rows[index],
+                tokens=sampled_tokens[index][: counts[index]],
+                num_draft_cached=num_draft_cached,
+                next_drafts=next_drafts,
+            )
+            if launched.host_logits is not None:
+                result = launched.host_logits.complete(index, result, outputs.paths)
+            results.append(result)
+        return StepResult(
+            entries=tuple(results), draft_depth=_draft_depth(entries, outputs), times=self._read_times(outputs)
         )
-        launched.host_rows.settle(outputs.paths)
-        for work, tokens, count in zip(plan.work, outputs.tokens.tolist(), outputs.counts.tolist(), strict=False):
-            work.tokens = tokens[:count] if work.is_current else ()
-            if not work.num_logits:
-                work.residence.num_cached += work.num_rows
-            work.residence.num_draft_cached = min(work.residence.num_draft_cached, work.residence.num_cached)
-        if outputs.drafted is not None:
-            self._settle_drafts(plan, outputs.drafted)
-        start, committed, end = outputs.clock.tolist()
-        idle = max(0, start - (self._last_end or start))
+
+    def _choose_graph(self, batch: ScheduledBatch, host_logits: HostLogits | None) -> GraphKey | UncapturedReason:
+        """Returns the graph to replay, or the reason why there is none."""
+        if self._graphs is None:
+            return "no_graphs"
+        graph = self._graphs.choose(batch)
+        if isinstance(graph, GraphKey) and host_logits is not None:
+            return "host_logits"
+        return graph
+
+    def _prepare_resources(self, batch: ScheduledBatch) -> SlotUpdates:
+        """Returns what the device has yet to hear of: freed slots, new requests, new pages and the host's drafts."""
+        updates = SlotUpdates(released=list(batch.released_slots))
+        for slot in batch.released_slots:
+            self._num_pages_uploaded.pop(slot, None)
+        for entry in batch.entries:
+            if entry.allocation.slot not in self._num_pages_uploaded:
+                self._upload_request(updates, entry)
+            self._upload_new_pages(updates, entry)
+            if entry.drafts is not None and entry.drafts.source is not DraftSource.DEVICE:
+                self._upload_host_drafts(updates, entry, entry.drafts)
+        return updates
+
+    def _upload_request(self, updates: SlotUpdates, entry: ScheduledRequest) -> None:
+        request = entry.request
+        allocation = entry.allocation
+        slot = allocation.slot
+        updates.write("tokens", slot, request.tokens)
+        updates.write("num_tokens", slot, [len(request.tokens)])
+        updates.write("max_len", slot, [request.max_len])
+        updates.write("num_cached", slot, [allocation.num_cached])
+        updates.write("num_draft_cached", slot, [allocation.num_draft_cached])
+        updates.settings[slot] = self._sampler.settings_of(request)
+        self._num_pages_uploaded[slot] = 0
+
+    def _upload_new_pages(self, updates: SlotUpdates, entry: ScheduledRequest) -> None:
+        slot = entry.allocation.slot
+        pages = entry.allocation.pages
+        num_uploaded = self._num_pages_uploaded[slot]
+        if len(pages) > num_uploaded:
+            updates.write("page_table", slot, pages[num_uploaded:], column=num_uploaded)
+            self._num_pages_uploaded[slot] = len(pages)
+
+    def _upload_host_drafts(self, updates: SlotUpdates, entry: ScheduledRequest, drafts: DraftRecord) -> None:
+        """Puts the host's drafts where the drafter's would be: after the request's committed tokens."""
+        slot = entry.allocation.slot
+        if self.runner.info.has_drafter:  # what it keeps of its own drafts no longer holds
+            updates.write("num_draft_cached", slot, [entry.allocation.num_draft_cached])
+            updates.host_drafted.append(slot)
+        if entry.num_drafts:
+            updates.write("tokens", slot, drafts.tokens[: entry.num_drafts], column=len(entry.request.tokens))
+            if self._drafts_trees:  # they are a chain, in which each node's parent is the node before it
+                updates.write("parents", slot, range(entry.num_drafts), column=1)
+
+    def _read_times(self, outputs: StepOutputs) -> DeviceTimes:
+        start, drafting_start, end = outputs.clock.tolist()
+        idle = max(0, start - self._last_end) if self._last_end else 0
         self._last_end = end
-        plan.times = DeviceTimes(busy=(end - start) / 1e9, drafting=(end - committed) / 1e9, idle=idle / 1e9)
-
-    def _settle_drafts(self, plan: ScheduledBatch, drafted: Drafted) -> None:
-        batch = [work for work in plan.work if work.num_ingest_rows]
-        for work, num_cached in zip(batch, drafted.num_cached.tolist(), strict=False):
-            work.residence.num_draft_cached = num_cached
-        if (drafts := drafted.drafts) is None:
-            return
-        width = drafts.tokens.shape[1]
-        plan.depth = min(width, max((work.draft_len for work in batch), default=0))
-        confidences = (
-            repeat([UNSTATED_CONFIDENCE] * width) if drafts.confidences is None else drafts.confidences.tolist()
+        return DeviceTimes(
+            busy=(end - start) / _NANOSECONDS_PER_SECOND,
+            drafting=(end - drafting_start) / _NANOSECONDS_PER_SECOND,
+            idle=idle / _NANOSECONDS_PER_SECOND,
         )
-        parents = repeat(range(width)) if drafts.parents is None else drafts.parents.tolist()
-        columns = batch, drafts.lengths.tolist(), drafts.tokens.tolist(), confidences, parents
-        for work, count, tokens, claims, links in zip(*columns, strict=False):
-            if count:
-                work.residence.num_drafts = count
-                work.residence.proposal = DraftRecord(DraftSource.DEVICE, tokens[:count], claims[:count], links[:count])
 
-    def _note_changes(self, changes: SlotUpdates, work: ScheduledRequest) -> None:
-        """A new request, new pages, and drafts made on the host."""
-        request = work.request
-        held = work.residence
-        slot = held.slot
-        num_tokens = len(request.tokens)
-        if not held.is_uploaded:
-            changes.write("tokens", slot, request.tokens)
-            changes.write("num_tokens", slot, [num_tokens])
-            changes.write("max_len", slot, [request.max_len])
-            changes.write("num_cached", slot, [held.num_cached])
-            changes.write("num_draft_cached", slot, [held.num_draft_cached])
-            changes.settings[slot] = self._sampler.settings_of(request)
-            held.is_uploaded = True
-        if new_pages := held.pages[held.num_pages_uploaded :]:
-            changes.write("page_table", slot, new_pages, held.num_pages_uploaded)
-            held.num_pages_uploaded = len(held.pages)
-        if (drafts := held.host_drafts) and self.runner.traits.has_drafter:
-            changes.write("num_draft_cached", slot, [held.num_draft_cached])
-            changes.host_drafted.append(slot)
-        if drafts and (count := work.num_drafts):
-            changes.write("tokens", slot, drafts[:count], num_tokens)
-            if self._is_tree:
-                changes.write("parents", slot, range(count), 1)  # a chain
+
+def _step_inputs(entries: Sequence[ScheduledRequest]) -> StepInputs[list[int]]:
+    """Returns the few integers that the step needs to know of each request."""
+    drafting = [entry for entry in entries if entry.num_ingest_rows]
+    return StepInputs(
+        slots=[entry.allocation.slot for entry in entries],
+        num_rows=[entry.row_range[0] if entry.row_range else entry.num_rows for entry in entries],
+        max_rows=[entry.row_range[-1] if entry.row_range else 0 for entry in entries],
+        draft_slots=[entry.allocation.slot for entry in drafting],
+        num_ingest_rows=[entry.num_ingest_rows + entry.max_rows - entry.num_rows for entry in drafting],
+        draft_lens=[entry.draft_len for entry in drafting],
+    )
+
+
+def _step_sizes(entries: Sequence[ScheduledRequest]) -> StepSizes:
+    """Returns the smallest sizes that hold the batch."""
+    num_rows = sum(entry.num_rows for entry in entries)
+    num_ingest_rows = sum(entry.num_ingest_rows for entry in entries)
+    if num_ingest_rows and any(entry.row_range for entry in entries):
+        # The device may give any of the rows to a request that ingests.
+        num_ingest_rows = num_rows + sum(entry.backlog for entry in entries)
+    return StepSizes(
+        num_rows=num_rows,
+        num_logits=max(1, sum(entry.num_logits for entry in entries)),
+        num_pages=max(len(entry.allocation.pages) for entry in entries),
+        num_ingest_rows=num_ingest_rows,
+        draft_len=max(entry.draft_len for entry in entries),
+        max_predicted=max(entry.num_predicted for entry in entries),
+    )
+
+
+def _read_drafter_results(
+    entries: Sequence[ScheduledRequest], outputs: StepOutputs
+) -> dict[int, tuple[int, DraftRecord | None]]:
+    """Returns the drafter's cached length and its new drafts, for each request that it served, by batch index."""
+    if outputs.drafted is None:
+        return {}
+    indices = [index for index, entry in enumerate(entries) if entry.num_ingest_rows]
+    num_cached = outputs.drafted.num_cached.tolist()
+    drafts = outputs.drafted.drafts
+    records = [None] * len(indices) if drafts is None else _read_drafts(drafts)
+    return {index: (num_cached[row], records[row]) for row, index in enumerate(indices)}
+
+
+def _read_drafts(drafts: Drafts) -> Sequence[DraftRecord | None]:
+    """Returns a record for each row of `drafts`, or `None` for a row without any."""
+    tokens = drafts.tokens.tolist()
+    confidences = None if drafts.confidences is None else drafts.confidences.tolist()
+    parents = None if drafts.parents is None else drafts.parents.tolist()
+
+    def record(row: int, length: int) -> DraftRecord:
+        return DraftRecord(
+            source=DraftSource.DEVICE,
+            tokens=tokens[row][:length],
+            confidences=[UNSTATED_CONFIDENCE] * length if confidences is None else confidences[row][:length],
+            parents=range(length) if parents is None else parents[row][:length],
+        )
+
+    width = drafts.tokens.shape[1]
+    return [record(row, min(length, width)) if length else None for row, length in enumerate(drafts.lengths.tolist())]
+
+
+def _draft_depth(entries: Sequence[ScheduledRequest], outputs: StepOutputs) -> int:
+    """Returns how deep the drafter went, which is less than it was allowed to if it stopped early."""
+    if outputs.drafted is None or outputs.drafted.drafts is None:
+        return 0
+    return min(outputs.drafted.drafts.tokens.shape[1], max(entry.draft_len for entry in entries))

@@ -1,110 +1,133 @@
-"""The host's part in a step: it edits logits and takes logprobs, for the requests that ask for either.
+"""The host's part in the middle of a step: it edits logits and takes logprobs, for the requests that ask for either.
 
 A step that has no such request never comes here, and stays one graph.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from spec_exec.errors import SpecExecError, request_error
-from spec_exec.executor.batch import ScheduledRequest
+from spec_exec.executor.batch import RequestResult, ScheduledBatch, ScheduledRequest
 from spec_exec.executor.runner.step import StepLogits
 from spec_exec.samplers.logits_processing import LogitEditor
-from spec_exec.samplers.logprobs import score_tokens
+from spec_exec.samplers.logprobs import TokenLogprobs, score_tokens
 
-_PROMPT_ROWS = 64  # whose logits are held at once
+_PROMPT_ROWS_AT_ONCE = 64  # bounds the memory that the logits of a prompt take
 
 
 @dataclass
-class _Rows:
-    """One request's rows of a step. Node 0 is the anchor's, and node j that of draft j."""
+class _RequestLogits:
+    """Where one request's rows are in a step, and what the host found in them.
 
-    work: ScheduledRequest
-    first_row: int
-    logits: slice
-    num_output: int  # tokens before the step
-    drafts: list[int]
-    parents: Sequence[int]  # of each draft
-    raw_logits: Tensor | None = None
+    Its logits are numbered as nodes: node 0 is the anchor's row, and node j that of draft j.
+    """
+
+    entry: ScheduledRequest
+    first_row: int  # among all of the step's rows
+    logit_rows: slice  # among the rows that yield tokens
+    raw_logits: Tensor | None = None  # before any edit, if the request wants logprobs
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     errors: dict[int, Exception] = field(default_factory=dict)  # by node
 
 
 class HostLogits:
-    def __init__(self, batch: Sequence[ScheduledRequest]) -> None:
-        self._rows = dict[int, _Rows]()  # by place in the batch
-        first_row = first_logit = 0  # exact, as no request with a `row_range` comes before one that needs the host
-        for index, work in enumerate(batch):
-            request = work.request
-            proposal = work.proposal
-            count = work.num_drafts
-            if request.lacks_prompt_logprobs or (work.num_logits and request.needs_logits):
-                self._rows[index] = _Rows(
-                    work,
-                    first_row=first_row,
-                    logits=slice(first_logit, first_logit + work.num_logits),
-                    num_output=len(request.completion.token_ids),
-                    drafts=proposal.tokens[:count] if proposal else [],
-                    parents=proposal.parents[:count] if proposal else [],
-                )
-            first_row = first_row + work.num_rows
-            first_logit = first_logit + work.num_logits
+    """The callback that one step hands its logits to, between the target's head and the sampler."""
 
-    def __bool__(self) -> bool:
-        return bool(self._rows)
+    def __init__(self, requests: dict[int, _RequestLogits]) -> None:
+        self._requests = requests  # by index in the batch
+
+    @classmethod
+    def for_batch(cls, batch: ScheduledBatch) -> Self | None:
+        """Returns the callback, or `None` if no request of the batch needs one."""
+        requests = {}
+        # These offsets are exact, as no request with a `row_range` comes before one that needs the host.
+        first_row = 0
+        first_logit = 0
+        for index, entry in enumerate(batch.entries):
+            request = entry.request
+            if request.lacks_prompt_logprobs or (entry.num_logits > 0 and request.needs_logits):
+                requests[index] = _RequestLogits(entry, first_row, slice(first_logit, first_logit + entry.num_logits))
+            first_row += entry.num_rows
+            first_logit += entry.num_logits
+        return cls(requests) if requests else None
 
     def __call__(self, logits: StepLogits) -> None:
-        for rows in self._rows.values():
-            request = rows.work.request
+        """Scores prompts, keeps the logits that logprobs will need, and edits the rest in place."""
+        for own in self._requests.values():
+            request = own.entry.request
             if request.lacks_prompt_logprobs:
-                self._score_prompt(rows.work, rows.first_row, logits)
-            if request.completion.wants_logprobs:
-                rows.raw_logits = logits.read(rows.logits)
-            if request.editor is not None and rows.work.num_logits:
+                own.prompt_logprobs = _score_prompt(own, logits)
+            if request.output.wants_logprobs:
+                own.raw_logits = logits.read(own.logit_rows)
+            if request.editor is not None and own.entry.num_logits:
                 request.editor.catch_up(request.tokens)
-                self._edit(rows, request.editor, edited := logits.read(rows.logits).cpu())
-                logits.write(rows.logits, edited)
+                rows = logits.read(own.logit_rows).cpu()
+                own.errors = _edit_rows(rows, request.editor, own.entry)
+                logits.write(own.logit_rows, rows)
 
-    def settle(self, paths: Tensor | None) -> None:
-        """Runs once the requests have their tokens. `paths` gives the nodes that yielded them, if not a chain's."""
-        for index, rows in self._rows.items():
-            completion = rows.work.request.completion
-            tokens = completion.token_ids[rows.num_output :]
-            path = list(range(len(tokens) + 1)) if paths is None else paths[index].tolist()
-            if completion.error is not None:
-                completion.error = rows.errors.get(path[len(tokens)], completion.error)
-            elif tokens and rows.raw_logits is not None:
-                top_k = rows.work.request.params.logprobs or 0
-                completion.add_logprobs(score_tokens(rows.raw_logits[path[: len(tokens)]], tokens, top_k))
+    def complete(self, index: int, result: RequestResult, paths: Tensor | None) -> RequestResult:
+        """Returns a request's result with its logprobs, and with the error of an edit that its tokens ran into.
 
-    def _edit(self, rows: _Rows, editor: LogitEditor, logits: Tensor) -> None:
-        """A failure poisons its row, and so counts only if the drafts that lead there are accepted."""
-        paths: list[list[int] | None] = [[]]
-        for node, row in enumerate(logits):
-            if node:
-                parent = rows.parents[node - 1]
-                draft = rows.drafts[node - 1]
-                before = paths[parent]
-                paths.append([*before, draft] if before is not None and logits[parent, draft] > -torch.inf else None)
-            if (path := paths[node]) is None:  # it cannot be reached
+        `paths` gives the nodes that yielded each request's tokens, unless the drafts were chains.
+        """
+        own = self._requests.get(index)
+        if own is None:
+            return result
+        path = list(range(len(result.tokens))) if paths is None else paths[index].tolist()
+        valid_tokens = list(takewhile(lambda token: token >= 0, result.tokens))
+        num_valid = len(valid_tokens)
+
+        logprobs: Sequence[TokenLogprobs] = ()
+        if valid_tokens and own.raw_logits is not None:
+            top_k = own.entry.request.params.logprobs or 0
+            logprobs = score_tokens(own.raw_logits[path[:num_valid]], valid_tokens, top_k)
+        error = own.errors.get(path[num_valid]) if num_valid < len(result.tokens) else None
+        return replace(result, logprobs=logprobs, prompt_logprobs=own.prompt_logprobs, logits_error=error)
+
+
+def _edit_rows(rows: Tensor, editor: LogitEditor, entry: ScheduledRequest) -> dict[int, Exception]:
+    """Edits each node's logits for the drafts that lead to it, and returns the errors by node.
+
+    A failure fills its row with NaN, and so ends the request only if those drafts are accepted.
+    """
+    errors: dict[int, Exception] = {}
+    paths: dict[int, list[int]] = {0: []}  # the drafts that lead to each node that can be reached
+    for node, row in enumerate(rows):
+        if node > 0:
+            assert entry.drafts is not None
+            parent = entry.drafts.parents[node - 1]
+            draft = entry.drafts.tokens[node - 1]
+            if not (parent in paths and rows[parent, draft] > -torch.inf):
                 continue
-            try:
-                editor.edit(row, path)
-            except Exception as error:
-                rows.errors[node] = (
-                    error if isinstance(error, SpecExecError) else request_error("A logits processor failed", error)
-                )
-                row.fill_(torch.nan)
+            paths[node] = [*paths[parent], draft]
+        try:
+            editor.edit(row, paths[node])
+        except Exception as error:
+            is_ours = isinstance(error, SpecExecError)
+            errors[node] = error if is_ours else request_error("A logits processor failed", error)
+            row.fill_(torch.nan)
+    return errors
 
-    def _score_prompt(self, work: ScheduledRequest, first_row: int, logits: StepLogits) -> None:
-        """After preemption a chunk may repeat rows that are scored already."""
-        request = work.request
-        start = work.start
-        scored = request.completion.prompt_logprobs
-        top_k = request.params.prompt_logprobs or 0
-        assert scored is not None
-        while tokens := request.tokens[len(scored) : min(request.prompt_len, start + work.num_rows + 1)][:_PROMPT_ROWS]:
-            row = first_row + len(scored) - 1 - start
-            scored += score_tokens(logits.of_prompt(slice(row, row + len(tokens))), tokens, top_k)
+
+def _score_prompt(own: _RequestLogits, logits: StepLogits) -> list[TokenLogprobs]:
+    """Returns the logprobs of the prompt tokens that this chunk's rows predict, and that have none yet.
+
+    After preemption, a chunk may repeat rows that were scored already.
+    """
+    request = own.entry.request
+    assert request.output.prompt_logprobs is not None
+    top_k = request.params.prompt_logprobs or 0
+    chunk_start = own.entry.allocation.num_cached  # exact, as such a request never has a step in flight
+    end = min(request.prompt_len, chunk_start + own.entry.num_rows + 1)
+
+    scored = []
+    for position in range(len(request.output.prompt_logprobs), end, _PROMPT_ROWS_AT_ONCE):
+        tokens = request.tokens[position : min(end, position + _PROMPT_ROWS_AT_ONCE)]
+        row = own.first_row + position - 1 - chunk_start  # the row before a token is the one that predicts it
+        scored += score_tokens(logits.of_prompt(slice(row, row + len(tokens))), tokens, top_k)
+    return scored

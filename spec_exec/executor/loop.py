@@ -1,4 +1,9 @@
-"""One turn of the executor: schedule, launch, settle, respond. Only the executor's thread calls this."""
+"""The executor's loop, which takes every request one step further on each turn.
+
+    schedule -> forward step -> update requests -> respond
+
+The phases have TensorRT-LLM's names. Only the executor's thread calls anything here.
+"""
 
 import logging
 import sys
@@ -9,219 +14,190 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spec_exec.config.speculative import DecodingBaseConfig
+from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import RankError, request_error
 from spec_exec.executor import stats
-from spec_exec.executor.batch import ScheduledBatch, ScheduledRequest
-from spec_exec.executor.batch_io import Launched
+from spec_exec.executor.batch import ScheduledBatch, StepReport, StepResult
+from spec_exec.executor.batch_io import BatchIO, LaunchedStep
 from spec_exec.executor.messages import ExecutorStatus, UncapturedReason
-from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
-from spec_exec.executor.scheduler.acceptance_cutoff import Cutoff
-from spec_exec.executor.scheduler.acceptance_watch import AcceptanceWatch
-from spec_exec.executor.startup.build_executor import Components
+from spec_exec.executor.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
 
-class _Flight(NamedTuple):
-    """A step between its launch and its settling."""
+class _PendingStep(NamedTuple):
+    """A step that has been launched, and whose result has not been read."""
 
     number: int
-    plan: ScheduledBatch
-    started: float
-    launched: Launched | Exception
+    batch: ScheduledBatch
+    started_at: float
+    launched: LaunchedStep | Exception  # a launch that failed is reported in its turn, after the step before it
+
+    @property
+    def uncaptured(self) -> UncapturedReason | None:
+        """Why the step is not one graph."""
+        return None if isinstance(self.launched, Exception) else self.launched.uncaptured
 
 
 class Loop:
-    def __init__(self, parts: Components, on_stats: Callable[[dict[str, Any]], None]) -> None:
-        self.requests: dict[int, Request] = {}  # waiting or running
-        self._args = parts.args
+    """The sequence of a step's phases. The scheduler holds the policy, and `BatchIO` the way to the device."""
+
+    def __init__(
+        self, args: LlmArgs, scheduler: Scheduler, batch_io: BatchIO, on_stats: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self.requests: dict[int, Request] = {}  # by id: all that are still owed their final response
+        self._args = args
+        self._scheduler = scheduler
+        self._batch_io = batch_io
         self._on_stats = on_stats
-        self._scheduler = parts.scheduler
-        self._engine = parts.engine
-        self._host_drafter = parts.host_drafter
-        self._watch = AcceptanceWatch()
-        config = parts.args.speculative_config
-        self._cutoff = Cutoff(config) if isinstance(config, DecodingBaseConfig) else None
+
+        self._in_flight: _PendingStep | None = None  # only with the overlap scheduler
         self._num_steps = 0
+        self._last_finished_at = 0.0
         self._draft_overhead = 0.0
-        self._landed_at = 0.0
-        self._in_flight: _Flight | None = None
-        self._launches = Counter[UncapturedReason | None]()
+        self._num_launches = Counter[UncapturedReason | None]()  # `None` counts the graphs
 
     def add(self, request: Request) -> None:
+        """Queues a new request."""
         if not self.requests:
-            self._engine.rest()
+            self._batch_io.reset_idle_clock()
         self.requests[request.id] = request
         self._scheduler.add(request)
 
     def cancel(self, request_id: int) -> None:
-        if (request := self.requests.get(request_id)) is not None:
-            request.completion.finish("cancelled")
-            self._retire(request)
-            self._respond(request)
+        """Ends a request at once, unless it has ended already."""
+        request = self.requests.get(request_id)
+        if request is not None:
+            request.output.finish("cancelled")
+            self._scheduler.remove(request)
+            self._send_response(request)
 
     def step(self) -> None:
-        """With overlap, the device gets its next step before the host reads the last one."""
-        started = time.perf_counter()
-        earlier = self._in_flight
+        """Runs one turn of the loop.
+
+        With the overlap scheduler, a step stays in flight until the next one has been launched, so that the device
+        never waits for the host. Without it, `previous` is always `None`.
+        """
+        started_at = time.perf_counter()
+        previous = self._in_flight
         self._in_flight = None
-        plan = self._scheduler.schedule(earlier.plan if earlier else None)
-        if not plan.work and earlier is None:
-            raise RuntimeError("requests are waiting, but none could be scheduled")
-        flight = self._launch(plan, started) if plan.work else None
-        if earlier is not None:
-            self._land(earlier)
-        if flight is not None and self._may_stay_in_flight(flight):
-            self._in_flight = flight
-        elif flight is not None:
-            self._land(flight)
+
+        batch = self._schedule(previous)
+        current = self._forward_step(batch, started_at) if batch.entries else None
+
+        if previous is not None:
+            self._finish_step(previous)
+        if current is not None and self._may_stay_in_flight(current):
+            self._in_flight = current
+        elif current is not None:
+            self._finish_step(current)
 
     def status(self) -> ExecutorStatus:
-        scheduler = self._scheduler
+        """Returns the load and the use of the KV cache after the latest step."""
         pool = self._scheduler.pool
         return ExecutorStatus(
-            num_running=len(scheduler.running),
-            num_waiting=scheduler.num_waiting,
+            num_running=len(self._scheduler.running),
+            num_waiting=self._scheduler.num_waiting,
             kv_cache_utilization=1 - pool.num_free / pool.num_pages,
             kv_cache_hit_rate=pool.hit_rate,
             draft_overhead=self._draft_overhead,
-            captured_steps=self._launches[None],
-            uncaptured_steps={reason: count for reason, count in self._launches.items() if reason},
+            captured_steps=self._num_launches[None],
+            uncaptured_steps={reason: count for reason, count in self._num_launches.items() if reason},
         )
 
-    def _launch(self, plan: ScheduledBatch, started: float) -> _Flight:
+    def _schedule(self, previous: _PendingStep | None) -> ScheduledBatch:
+        """Returns the next batch. It is empty only if every request has to wait for the `previous` step."""
+        batch = self._scheduler.schedule(previous.batch if previous else None)
+        if not batch.entries and previous is None:
+            raise RuntimeError("requests are waiting, but none could be scheduled")
+        return batch
+
+    def _forward_step(self, batch: ScheduledBatch, started_at: float) -> _PendingStep:
+        """Launches the target, the sampler and the drafter on the batch. On a GPU, it does not wait for them."""
         self._num_steps += 1
-        for work in plan.work:
-            self._note_scheduled(work)
+        stats.note_scheduled(batch, self._num_steps, self._scheduler.pool)
         try:
-            launched = self._engine.launch(plan)
-        except Exception as error:  # it is raised again in its turn, once the step before has landed
-            return _Flight(self._num_steps, plan, started, error)
-        self._launches[plan.uncaptured] += 1
-        return _Flight(self._num_steps, plan, started, launched)
+            launched = self._batch_io.launch(batch)
+        except Exception as error:
+            return _PendingStep(self._num_steps, batch, started_at, error)
+        self._num_launches[launched.uncaptured] += 1
+        return _PendingStep(self._num_steps, batch, started_at, launched)
 
-    def _may_stay_in_flight(self, flight: _Flight) -> bool:
-        """Not if the host has a part in some request's next step, for which it must know the tokens."""
-        if self._args.disable_overlap_scheduler or isinstance(flight.launched, Exception):
+    def _may_stay_in_flight(self, step: _PendingStep) -> bool:
+        """Returns whether the next step can be launched before the host has seen this one's tokens."""
+        if self._args.disable_overlap_scheduler or isinstance(step.launched, Exception):
             return False
-        return not any(
-            request.needs_logits
-            or request.lacks_prompt_logprobs
-            or request.prediction is not None
-            or (self._host_drafter is not None and request.max_draft_len)
-            for request in (work.request for work in flight.plan.work)
-        )
+        return not any(self._scheduler.needs_tokens_on_host(entry.request) for entry in step.batch.entries)
 
-    def _land(self, flight: _Flight) -> None:
-        plan = flight.plan
-        started = max(flight.started, self._landed_at)
-        if not any(work.is_current for work in plan.work):
-            self._engine.rest()
+    def _finish_step(self, step: _PendingStep) -> None:
+        """Runs the phases that need the step's result."""
+        if not any(entry.is_current for entry in step.batch.entries):
+            self._batch_io.reset_idle_clock()
             return
-        before = stats.Totals.of(plan)
+        report = self._update_requests(step)
+        # Statistics go out first, so that whoever sees a request finish finds its last step among them.
+        self._process_iter_stats(step, report)
+        self._handle_responses(report)
+
+    def _update_requests(self, step: _PendingStep) -> StepReport:
+        """Waits for the step's result, and has the scheduler apply it. A fault fails this step's requests alone."""
         try:
-            self._settle(flight, started)
+            if isinstance(step.launched, Exception):
+                raise step.launched
+            result = self._batch_io.collect(step.launched)
+            return self._scheduler.update(step.batch, result, self._cost_of(step, result))
         except (RankError, torch.AcceleratorError):
             raise  # no later step could succeed
         except Exception as error:
             # Slots and pages are rewritten when they are next used, so the other requests can go on.
-            failed = [work.request for work in plan.work if work.is_current]
+            report = self._scheduler.abandon(step.batch)
             logger.debug("A step failed", exc_info=True)
-            logger.error("A step failed, and with it %d request(s): %r", len(failed), error)
-            for request in failed:
-                request.completion.error = request_error(f"Request {request.id} failed in a step", error)
+            logger.error("A step failed, and with it %d request(s): %r", len(report.applied), error)
+            for entry in report.applied:
+                entry.request.output.fail(request_error(f"Request {entry.request.id} failed in a step", error))
+            return report
 
-        delivered = stats.Totals.of(plan) - before
-        plan.work = [work for work in plan.work if work.is_current]
-        for work in plan.work:
-            work.request.completion.metrics.last_iter = flight.number
-            if work.request.completion.is_finished:
-                self._retire(work.request)
-        self._landed_at = time.perf_counter()
-        seconds = max(self._landed_at - started, plan.times.busy)
-        self._draft_overhead = plan.times.drafting / seconds
-        # Statistics go out first, so that whoever sees a request finish finds its last step among them.
-        if self._args.enable_iter_perf_stats or self._args.print_iter_log:
-            record = stats.step_record(flight.number, seconds, plan, delivered, self._scheduler)
-            self._report(record | (stats.request_records(plan) if self._args.enable_iter_req_stats else {}))
-        for work in plan.work:
-            completion = work.request.completion
-            is_due = work.num_logits and (completion.num_steps - 1) % self._args.stream_interval == 0
-            if completion.is_finished or (work.request.streaming and is_due):
-                self._respond(work.request)
+    def _cost_of(self, step: _PendingStep, result: StepResult) -> float:
+        """Returns the seconds that the planner should charge for the step.
 
-    def _settle(self, flight: _Flight, started: float) -> None:
-        if isinstance(flight.launched, Exception):
-            raise flight.launched
-        self._engine.settle(flight.launched)
-        for work in flight.plan.work:
-            if work.is_current and work.request.completion.error is None:
-                if work.draftless:
-                    work.request.completion.draftless_steps[work.draftless] += 1
-                self._scheduler.pool.publish(work.request)
-                self._draft_on_host(work.request)
-                self._watch.observe(work)
-        # With overlap, the host's time is hidden behind the device's. For a graph, it may include a capture.
-        host_counts = self._args.disable_overlap_scheduler and flight.plan.uncaptured
-        self._learn_from(flight.plan, time.perf_counter() - started if host_counts else flight.plan.times.busy)
+        The host's time is left out with the overlap scheduler, which hides it, and for a graph, where it may include
+        a capture.
+        """
+        if self._args.disable_overlap_scheduler and step.uncaptured:
+            return time.perf_counter() - step.started_at
+        return result.times.busy
 
-    def _draft_on_host(self, request: Request) -> None:
-        """The request's prediction comes first, then the mode's host drafter. Either replaces the device's drafts."""
-        held = request.running
-        completion = request.completion
-        if held.is_prefilling:
+    def _process_iter_stats(self, step: _PendingStep, report: StepReport) -> None:
+        """Times the step, and prints or queues its record if the options ask for that."""
+        started_at = max(step.started_at, self._last_finished_at)  # overlapping steps do not share any time
+        self._last_finished_at = time.perf_counter()
+        seconds = max(self._last_finished_at - started_at, report.times.busy)
+        self._draft_overhead = report.times.drafting / seconds
+        stats.note_finished(report, step.number)
+
+        args = self._args
+        if not (args.enable_iter_perf_stats or args.print_iter_log):
             return
-        allowed = self._scheduler.allowed_draft_len
-        if self._host_drafter is not None and request.max_draft_len:
-            self._host_drafter.observe(request.id, request.tokens, request.cache_salt)
-            if not completion.is_finished and (draft_len := min(allowed, request.useful_drafts(len(request.tokens)))):
-                drafts = self._host_drafter.propose(request.id, draft_len)[:draft_len]
-                _offer(request, DraftSource.HOST, drafts, self._host_drafter.match_length(request.id))
-        if request.prediction is not None and not completion.is_finished:
-            room = request.max_len - len(request.tokens) - 1
-            drafts = request.prediction.propose(completion.token_ids, room, has_rival=bool(held.num_drafts))
-            _offer(request, DraftSource.PREDICTION, drafts, request.prediction.match_length)
-
-    def _learn_from(self, plan: ScheduledBatch, seconds: float) -> None:
-        scheduler = self._scheduler
-        if self._cutoff is not None and not scheduler.is_cut_off:
-            scheduler.is_cut_off = self._cutoff.is_reached(plan)
-        if scheduler.planner is not None:
-            scheduler.planner.observe(plan, seconds, plan.times.drafting)
-
-    def _note_scheduled(self, work: ScheduledRequest) -> None:
-        request = work.request
-        metrics = work.request.completion.metrics
-        pool = self._scheduler.pool
-        if metrics.first_iter is None:
-            metrics.first_iter = self._num_steps
-            metrics.first_scheduled_time = time.monotonic()
-            metrics.num_reused_blocks = work.residence.num_cached // pool.page_size
-            metrics.num_missed_blocks = pool.pages_for(request.prompt_len) - metrics.num_reused_blocks
-        metrics.num_new_allocated_blocks = max(0, len(work.residence.pages) - metrics.num_reused_blocks)
-
-    def _retire(self, request: Request) -> None:
-        self._scheduler.remove(request)
-        if self._host_drafter is not None:
-            self._host_drafter.finish(request.id)
-
-    def _respond(self, request: Request) -> None:
-        if request.completion.is_finished:
-            del self.requests[request.id]
-        request.respond()
-
-    def _report(self, record: dict[str, Any]) -> None:
-        if self._args.print_iter_log:
+        record = stats.step_record(
+            step.batch, report, self._scheduler, number=step.number, seconds=seconds, uncaptured=step.uncaptured
+        )
+        if args.enable_iter_req_stats:
+            record["requestStats"] = [stats.request_record(entry) for entry in report.applied]
+        if args.print_iter_log:
             print(stats.log_line(record), file=sys.stderr)
-        if self._args.enable_iter_perf_stats:
+        if args.enable_iter_perf_stats:
             self._on_stats(record)
 
+    def _handle_responses(self, report: StepReport) -> None:
+        """Responds to the requests that have finished, and to streaming ones every `stream_interval` steps."""
+        for entry in report.applied:
+            request = entry.request
+            is_due = entry.num_logits > 0 and (request.output.num_steps - 1) % self._args.stream_interval == 0
+            if request.output.is_finished or (request.streaming and is_due):
+                self._send_response(request)
 
-def _offer(request: Request, source: DraftSource, drafts: list[int], match_length: int) -> None:
-    if drafts:
-        held = request.running
-        held.proposal = DraftRecord.after_match(source, drafts, match_length)
-        held.num_drafts = len(drafts)
-        held.num_draft_cached = min(held.num_draft_cached, len(request.tokens))  # its own drafts are replaced
+    def _send_response(self, request: Request) -> None:
+        if request.output.is_finished:
+            del self.requests[request.id]
+        request.respond()

@@ -1,4 +1,4 @@
-"""What goes into `PyExecutor`, and what comes out."""
+"""The public types that go into `PyExecutor` and come out of it: requests, responses and statistics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,25 +8,30 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 FinishReason = Literal["stop", "length", "cancelled"]
+
+# Why a decoding step verified no draft for a request.
 DraftlessReason = Literal[
     "does_not_pay",  # the planner did not run the drafter
     "unlikely_drafts",  # it found none of the drafts worth a row
-    "no_match",
-    "catching_up",
-    "token_budget",
-    "schedule",
-    "cut_off",
-    "turned_off",
-    "last_token",
+    "no_match",  # the host drafter had no guess
+    "catching_up",  # the drafter was still reading text that it had skipped
+    "token_budget",  # `max_num_tokens` left no row
+    "schedule",  # `draft_len_schedule` or `max_concurrency` allowed none
+    "cut_off",  # the acceptance cut-off has ended drafting
+    "turned_off",  # the request's `max_draft_len` is 0
+    "last_token",  # the request had one token to go
 ]
+
+# Why a step was not replayed as one CUDA graph.
 UncapturedReason = Literal[
     "no_graphs",  # on a CPU, or with `cuda_graph_config: null`
-    "prefill",
+    "prefill",  # it has a chunk of a prompt
     "host_logits",  # a request has logit edits, a grammar or logprobs
-    "prediction",
+    "prediction",  # it verifies a request's `prediction`
     "catching_up",  # the drafter reads text that it had skipped
-    "batch_size",  # that `cuda_graph_config` leaves out
+    "batch_size",  # `cuda_graph_config` leaves out its number of requests
 ]
+
 DEFAULT_PRIORITY = 0.5
 
 
@@ -44,7 +49,10 @@ class ExecutorRequest:
 
 @dataclass(frozen=True)
 class SpeculativeDecodingStats:
-    """Counts delivered tokens only: where a stop cuts a step short, the step ends with the stopping token."""
+    """What speculation did for one request.
+
+    Only delivered tokens count: where a stop cuts a step short, the step ends with the stopping token.
+    """
 
     total_draft_tokens: int = 0
     acceptance_histogram: tuple[int, ...] = ()  # entry j counts the steps that accepted exactly j drafts
@@ -55,12 +63,13 @@ class SpeculativeDecodingStats:
 
     @property
     def mean_draft_length(self) -> float:
-        """Verified drafts per decoding step, the draftless included."""
-        return self.total_draft_tokens / (self.num_spec_steps + sum(self.draftless_steps.values()) or 1)
+        """The verified drafts per decoding step, counting the steps without any."""
+        num_steps = self.num_spec_steps + sum(self.draftless_steps.values())
+        return self.total_draft_tokens / (num_steps or 1)
 
     @property
     def num_spec_steps(self) -> int:
-        """Steps that verified at least one draft."""
+        """The number of steps that verified at least one draft."""
         return sum(self.acceptance_histogram)
 
     @property
@@ -69,17 +78,21 @@ class SpeculativeDecodingStats:
 
     @property
     def acceptance_rate(self) -> float:
+        """The share of the verified drafts that were accepted."""
         return self.total_accepted_draft_tokens / (self.total_draft_tokens or 1)
 
     @property
     def acceptance_length(self) -> float:
-        """Tokens per step that verified drafts, the target's own token included."""
+        """The tokens per step that verified drafts, the target's own token included."""
         return 1 + self.total_accepted_draft_tokens / (self.num_spec_steps or 1)
 
 
 @dataclass
 class RequestPerfMetrics:
-    """Times are seconds on the `time.monotonic` clock. What has not happened is `None`."""
+    """When a request was served, and where its KV pages came from.
+
+    Times are seconds on the `time.monotonic` clock. What has not happened is `None`.
+    """
 
     arrival_time: float
     first_scheduled_time: float | None = None
@@ -94,7 +107,7 @@ class RequestPerfMetrics:
 
 @dataclass(frozen=True)
 class ExecutorStatus:
-    """After the latest step."""
+    """The executor's load, and its use of the KV cache and of graphs, after the latest step."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -108,7 +121,10 @@ class ExecutorStatus:
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutorResponse:
-    """Tokens, text, logprobs and spans are what is new since the last response; the other fields are totals."""
+    """One piece of a request's output.
+
+    Its tokens, text, logprobs and spans are what is new since the last response. The other fields are totals.
+    """
 
     request_id: int
     token_ids: list[int]
@@ -129,4 +145,5 @@ class ExecutorResponse:
 
     @property
     def is_final(self) -> bool:
+        """Whether this is the request's last response."""
         return self.finish_reason is not None or self.error is not None

@@ -1,4 +1,4 @@
-"""`PyExecutor`: continuous batching on a thread of its own, behind calls that any thread may make."""
+"""`PyExecutor`: the loop on a thread of its own, behind calls that any thread may make."""
 
 import atexit
 import itertools
@@ -16,45 +16,51 @@ from spec_exec.errors import RequestError, SpecExecError, naming_item, request_e
 from spec_exec.executor.loop import Loop
 from spec_exec.executor.messages import ExecutorRequest, ExecutorResponse, ExecutorStatus
 from spec_exec.executor.requests.request import Listener, Request
-from spec_exec.executor.startup import build_executor as loader
 from spec_exec.executor.startup.args import parse_args
+from spec_exec.executor.startup.build_executor import Components, build_components
 
 logger = logging.getLogger(__name__)
 
-_IDLE_CHECK_SECONDS = 1  # that the ranks are alive
+_IDLE_CHECK_SECONDS = 1  # how often an idle executor checks that its ranks are alive
 
 
 class PyExecutor:
-    """Loads the models, then serves requests until `shutdown`. Every request gets exactly one final response."""
+    """The executor, which takes token ids and gives responses.
+
+    It loads the models, and then serves requests until `shutdown`. Every request gets exactly one final response.
+    """
 
     def __init__(self, args: LlmArgs | Mapping[str, Any]) -> None:
-        parts = loader.load(parse_args(args))
-        self.args = parts.args
-        self.tokenizer = parts.intake.tokenizer
-        self.kernels_name = parts.kernels.name
-        self.vocab_size = parts.intake.vocab_size
-        self.streamed_bytes = parts.streamed_bytes
-        self.drafter_always_runs = not parts.scheduler.drafting.may_lag  # even for a request that wants no drafts
-        self.sampling_defaults = parts.intake.defaults
+        components = build_components(parse_args(args))
+        self.args = components.args
+        self.tokenizer = components.input_processor.tokenizer
+        self.vocab_size = components.input_processor.vocab_size
+        self.kernels_name = components.kernels.name
 
-        self._parts: loader.Components | None = parts  # dropped when the loop ends, which frees weights and caches
-        self._ids = itertools.count(1)
-        self._changed = threading.Condition()  # guards everything below
+        # These three are for the server and the benchmark.
+        self.sampling_defaults = components.input_processor.defaults
+        self.streamed_bytes = components.streamed_bytes
+        self.drafter_always_runs = not components.scheduler.drafting.may_lag  # even for a request that wants no drafts
+
+        self._components: Components | None = components  # dropped when the loop ends, which frees weights and caches
+        self._request_ids = itertools.count(1)
+
+        # What the callers' threads share with the executor's. `_changed` guards all of it.
+        self._changed = threading.Condition()
         self._arrivals: list[Request] = []
         self._cancellations: list[int] = []
         self._responses: dict[int, list[ExecutorResponse]] = {}  # by request, until its final one is collected
-        self._stats: deque[dict[str, Any]] = deque(
-            maxlen=None if self.args.max_stats_len < 0 else self.args.max_stats_len
-        )
-        self._is_busy = False
+        self._stats = deque[dict[str, Any]](maxlen=None if self.args.max_stats_len < 0 else self.args.max_stats_len)
         self._status = ExecutorStatus()
+        self._is_busy = False
         self._closed_because: str | None = None
-        self._thread = threading.Thread(target=self._serve, name="spec-exec-executor", daemon=True)
+
+        self._thread = threading.Thread(target=self._executor_loop, name="spec-exec-executor", daemon=True)
         self._thread.start()
         atexit.register(self.shutdown)
 
     def enqueue_request(self, request: ExecutorRequest, listener: Listener | None = None) -> int:
-        """Returns the request's id, or raises `ConfigError`.
+        """Queues a request and returns its id, or raises `ConfigError`.
 
         Its responses go to `await_responses`, or else to `listener`, which runs on the executor's thread.
         """
@@ -63,39 +69,38 @@ class PyExecutor:
     def enqueue_requests(
         self, requests: Sequence[ExecutorRequest], listeners: Sequence[Listener | None] | None = None
     ) -> list[int]:
-        """All or nothing: if one is invalid, none is queued."""
-        parts = self._open_parts()
-        accepted = []
-        prepared = {}
-        num_prompts = sum(given.sample_index == 0 for given in requests)
-        index = -1
-        for given, listener in zip(requests, listeners or [None] * len(requests), strict=True):
-            index += given.sample_index == 0
-            with naming_item("Prompt", index, num_prompts):
-                if (key := id(given.sampling_params)) not in prepared:
-                    prepared[key] = parts.intake.prepare(given.sampling_params)
-                request = parts.intake.accept(next(self._ids), given, prepared[key])
+        """Queues several requests and returns their ids. If one is invalid, none is queued."""
+        checked = self._check_requests(requests)
+        for request, listener in zip(checked, listeners or [None] * len(requests), strict=True):
             request.listener = listener
-            accepted.append(request)
         with self._changed:
-            self._open_parts()
-            for request in accepted:
+            self._open_components()  # it may have closed while the requests were checked
+            for request in checked:
                 if request.listener is None:
                     request.listener = self._keep_response
                     self._responses[request.id] = []
-            self._arrivals += accepted
+            self._arrivals += checked
             self._changed.notify_all()
-        return [request.id for request in accepted]
+        return [request.id for request in checked]
 
     def await_responses(self, request_id: int | None = None, timeout: float | None = None) -> list[ExecutorResponse]:
-        """Waits for responses to one request, or to any. Empty after `timeout` seconds, or if none can come."""
+        """Waits for responses to one request, or to any.
 
-        def pending() -> list[int]:
-            return [key for key in (self._responses if request_id is None else [request_id]) if key in self._responses]
+        The list is empty after `timeout` seconds, or if no response can come.
+        """
+
+        def awaited_ids() -> list[int]:
+            if request_id is None:
+                return list(self._responses)
+            return [request_id] if request_id in self._responses else []
+
+        def is_ready() -> bool:
+            awaited = awaited_ids()
+            return not awaited or any(self._responses[each] for each in awaited)
 
         with self._changed:
-            self._changed.wait_for(lambda: not pending() or any(map(self._responses.get, pending())), timeout)
-            responses = [response for key in pending() for response in self._responses[key]]
+            self._changed.wait_for(is_ready, timeout)
+            responses = [response for each in awaited_ids() for response in self._responses[each]]
             for response in responses:
                 self._responses[response.request_id] = []
                 if response.is_final:
@@ -104,13 +109,16 @@ class PyExecutor:
             return responses
 
     def cancel_request(self, request_id: int) -> None:
-        """The request ends as `cancelled` after the current step, unless it has ended already."""
+        """Ends a request as `cancelled` after the current step, unless it has ended already."""
         with self._changed:
             self._cancellations.append(request_id)
             self._changed.notify_all()
 
     def get_latest_iteration_stats(self, timeout: float | None = 0) -> list[dict[str, Any]]:
-        """Empties the queue of step records. While requests run, waits up to `timeout` seconds for one."""
+        """Returns and empties the queue of step records.
+
+        While requests run, it waits up to `timeout` seconds for one.
+        """
         if not self.args.enable_iter_perf_stats:
             logger.warning("There are no statistics, because enable_iter_perf_stats is not set.")
             return []
@@ -121,10 +129,10 @@ class PyExecutor:
             return records
 
     def status(self) -> ExecutorStatus:
-        """Never waits for a step."""
+        """Returns the load after the latest step. It never waits for a step."""
         with self._changed:
-            waiting = self._status.num_waiting + len(self._arrivals)
-            return replace(self._status, num_waiting=waiting, stopped_because=self._closed_because)
+            num_waiting = self._status.num_waiting + len(self._arrivals)
+            return replace(self._status, num_waiting=num_waiting, stopped_because=self._closed_because)
 
     def shutdown(self) -> None:
         """Cancels what is unfinished, and frees the models."""
@@ -139,66 +147,94 @@ class PyExecutor:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _serve(self) -> None:
-        assert self._parts is not None
-        loop = Loop(self._parts, self._keep_stats)
-        runner = self._parts.engine.runner
+    def _check_requests(self, requests: Sequence[ExecutorRequest]) -> list[Request]:
+        """Turns the caller's requests into the loop's, on the caller's thread. An error names the prompt at fault."""
+        processor = self._open_components().input_processor
+        num_prompts = len([given for given in requests if given.sample_index == 0])
+        prompt_index = -1
+        prepared = {}  # by the identity of the `SamplingParams`, which the samples of a prompt share
+        checked = []
+        for given in requests:
+            if given.sample_index == 0:
+                prompt_index += 1
+            with naming_item("Prompt", prompt_index, num_prompts):
+                key = id(given.sampling_params)
+                if key not in prepared:
+                    prepared[key] = processor.prepare_params(given.sampling_params)
+                checked.append(processor.make_request(next(self._request_ids), given, prepared[key]))
+        return checked
+
+    def _executor_loop(self) -> None:
+        """Runs the executor's thread: it takes in new requests and runs a step, in turn, until it is closed."""
+        components = self._components
+        assert components is not None
+        runner = components.batch_io.runner
+        loop = Loop(components.args, components.scheduler, components.batch_io, on_stats=self._keep_stats)
         try:
-            _set_torch_threads(self._parts.kernels.torch_threads)
+            _set_torch_threads(components.kernels.torch_threads)
             with torch.inference_mode():
-                while self._take_mail(loop):
+                while self._fetch_new_requests(loop):
                     if loop.requests:
                         loop.step()
                     else:
                         runner.check()
         except BaseException as error:
-            logger.error(
-                "The executor stopped: %s",
-                error,
-                exc_info=hasattr(error, "__notes__") or not isinstance(error, SpecExecError),
-            )
-            self._close(f"it stopped on {type(error).__name__}: {error}")
-            for request in [*loop.requests.values(), *self._arrivals]:
-                request.completion.error = request_error("The executor stopped", error)
-                request.respond()
+            self._fail_all_requests(loop, error)
         runner.close()
         with self._changed:
-            self._parts = None
+            self._components = None
             self._arrivals = []
             self._is_busy = False
             self._changed.notify_all()
 
-    def _take_mail(self, loop: Loop) -> bool:
-        """Hands the loop what other threads sent, and sleeps while there is nothing to do. False once closed."""
+    def _fetch_new_requests(self, loop: Loop) -> bool:
+        """Hands the loop the arrivals and cancellations, and returns whether the executor is still open.
+
+        While there is nothing to do, it sleeps.
+        """
         with self._changed:
-            self._status = loop.status()
             if not loop.requests:
+                self._status = loop.status()
                 self._is_busy = False
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._arrivals or self._closed_because, _IDLE_CHECK_SECONDS)
             for request in self._arrivals:
                 loop.add(request)
-            self._status, is_open = loop.status(), self._closed_because is None
+            is_open = self._closed_because is None
             cancelled = self._cancellations if is_open else list(loop.requests)
             self._arrivals = []
             self._cancellations = []
+            self._status = loop.status()
             self._is_busy = bool(loop.requests)
-        for request_id in cancelled:
+        for request_id in cancelled:  # outside the lock, since this calls the listeners
             loop.cancel(request_id)
         return is_open
 
-    def _open_parts(self) -> loader.Components:
-        parts = self._parts
-        if parts is None or self._closed_because:
+    def _fail_all_requests(self, loop: Loop, error: BaseException) -> None:
+        """Closes the executor after a fault that no later step could get past, and tells every caller."""
+        # Our own errors explain themselves, unless they carry a rank's traceback as a note.
+        shows_traceback = hasattr(error, "__notes__") or not isinstance(error, SpecExecError)
+        logger.error("The executor stopped: %s", error, exc_info=shows_traceback)
+        self._close(f"it stopped on {type(error).__name__}: {error}")
+        for request in [*loop.requests.values(), *self._arrivals]:
+            request.output.fail(request_error("The executor stopped", error))
+            request.respond()
+
+    def _open_components(self) -> Components:
+        """Returns the components, or raises `RequestError` if the executor has closed."""
+        components = self._components
+        if components is None or self._closed_because:
             raise RequestError(f"The executor takes no more requests: {self._closed_because}. Create a new one.")
-        return parts
+        return components
 
     def _close(self, reason: str) -> None:
         with self._changed:
-            self._closed_because = self._closed_because or reason
+            if self._closed_because is None:
+                self._closed_because = reason
             self._changed.notify_all()
 
     def _keep_response(self, response: ExecutorResponse) -> None:
+        """Keeps a response for `await_responses`. It is the listener of every request that has none."""
         with self._changed:
             self._responses[response.request_id].append(response)
             self._changed.notify_all()
@@ -213,7 +249,10 @@ _torch_threads_lock = threading.Lock()
 
 
 def _set_torch_threads(count: int) -> None:
-    """For this thread alone. torch also makes the count the default of new threads, so another puts that back."""
+    """Sets torch's thread count for the calling thread alone.
+
+    torch also makes the count the default of every new thread, so a short-lived thread puts the old default back.
+    """
     with _torch_threads_lock:
         default = torch.get_num_threads()
         torch.set_num_threads(count)

@@ -145,7 +145,7 @@ def test_cache_salt_separates_the_prefix_cache(make_llm):
 def test_priority_and_a_later_change_to_the_params(make_llm):
     llm, params, order = make_llm(max_batch_size=1), SamplingParams(max_tokens=2), []
     gate = Gate(llm)
-    before_each_step(llm, lambda _, plan: order.append(plan.work[0].request.id))
+    before_each_step(llm, lambda _, batch: order.append(batch.entries[0].request.id))
     outputs = [llm.generate_async([1], params)]
     assert gate.reached.wait(10)
     outputs += [llm.generate_async([1], params, priority=priority) for priority in (0.2, 0.8)]

@@ -109,8 +109,8 @@ def test_drafts_count_against_the_token_budget(make_llm, plain):
     llm, params = make_llm(max_num_tokens=32, speculative_config=self_drafting()), SamplingParams(ignore_eos=True)
     prompts, rows, late = [prompt[:5] for prompt in PROMPTS[:5]] + [list(range(100))], [], []
 
-    def watch(index, plan):
-        rows.append(sum(work.num_rows for work in plan.work))
+    def watch(index, batch):
+        rows.append(sum(entry.num_rows for entry in batch.entries))
         if index == 1:
             late.append(llm.generate_async(prompts[5], params))
 
@@ -126,9 +126,9 @@ def test_preemption(make_llm, plain, aborted):
     cache, params = {"max_tokens": 256, "tokens_per_block": 8}, SamplingParams(max_tokens=64, ignore_eos=True)
     llm, preemptions = make_llm(kv_cache_config=cache, speculative_config=self_drafting()), []
 
-    def watch(index, plan):
-        preemptions.append(plan.num_preempted)
-        if plan.num_preempted:
+    def watch(index, batch):
+        preemptions.append(batch.num_preempted)
+        if batch.num_preempted:
             for number in aborted:
                 llm._executor.cancel_request(number + 1)
 
@@ -146,18 +146,18 @@ def test_preemption(make_llm, plain, aborted):
 def test_a_result_that_lands_after_its_request_left_is_dropped(make_llm, plain):
     llm = make_llm(speculative_config=self_drafting())
     scheduler = parts(llm).scheduler
-    engine = parts(llm).engine
-    settle, preempted = engine.settle, []
+    batch_io = parts(llm).batch_io
+    collect, preempted = batch_io.collect, []
 
     def preempt_in_flight(launched):
-        victim = launched.plan.work[-1]
+        victim = launched.batch.entries[-1]
         if victim.num_drafts and not preempted:
             preempted.append(victim.request.id)
             scheduler.remove(victim.request)
             scheduler.add(victim.request)
-        return settle(launched)
+        return collect(launched)
 
-    engine.settle = preempt_in_flight
+    batch_io.collect = preempt_in_flight
     assert ids(llm.generate(PROMPTS[:2])) == ids(plain.generate(PROMPTS[:2]))
     assert preempted == [2]
 
@@ -194,8 +194,8 @@ def test_bfloat16_is_exact_at_every_width(make_llm, llms, random_model, length):
 def test_drafting_resumes_at_full_acceptance_after_a_busy_spell(make_llm):
     llm, steps = make_llm(speculative_config=self_drafting(max_concurrency=2)), []
 
-    def watch(index, plan):
-        steps.append((len(plan.work), sum(work.num_drafts for work in plan.work)))
+    def watch(index, batch):
+        steps.append((len(batch.entries), sum(entry.num_drafts for entry in batch.entries)))
         if index == 2:
             for prompt in PROMPTS[1:3]:
                 llm.generate_async(prompt, SamplingParams(max_tokens=10))

@@ -5,7 +5,7 @@ import pytest
 from spec_exec import RequestError, SamplingParams
 
 from conformance import EVERY_MODE
-from probes import assert_all_pages_free, before_each_step, ids, parts, price_steps, record_proposals
+from probes import after_each_step, assert_all_pages_free, before_each_step, ids, parts, price_steps, record_proposals
 from tiny_models import PROMPTS, TARGET, self_drafting
 
 OVERLAP = {"disable_overlap_scheduler": False}
@@ -13,11 +13,11 @@ LONG = SamplingParams(max_tokens=40, ignore_eos=True)
 
 
 def record_order(llm):
-    """Returns a list that fills with L for each launch and S for each settling."""
-    engine, order = parts(llm).engine, []
+    """Returns a list that fills with L for each launch, and S for each step whose result is read."""
+    batch_io, order = parts(llm).batch_io, []
     before_each_step(llm, lambda *_: order.append("L"))
-    settle = engine.settle
-    engine.settle = lambda launched: order.append("S") or settle(launched)
+    collect = batch_io.collect
+    batch_io.collect = lambda launched: order.append("S") or collect(launched)
     return order
 
 
@@ -54,7 +54,7 @@ def test_every_draft_is_as_without_overlap(make_llm, mode):
     assert len(runs[0][1]) > 10
 
 
-def test_a_drafter_that_rested_catches_up_behind_an_unsettled_step(make_llm, plain):
+def test_a_drafter_that_rested_catches_up_behind_a_step_in_flight(make_llm, plain):
     llm = make_llm(speculative_config=self_drafting(max_concurrency=1), max_num_tokens=8, **OVERLAP)
     params = [SamplingParams(max_tokens=12), SamplingParams(max_tokens=60, ignore_eos=True)]
     outputs = llm.generate(PROMPTS[:2], params)
@@ -73,17 +73,17 @@ def test_requests_that_need_the_host_join_others_in_flight(make_llm, plain):
             assert getattr(ours.outputs[0], name) == getattr(expected.outputs[0], name)
 
 
-@pytest.mark.parametrize("phase", ["launch", "settle"])
+@pytest.mark.parametrize("phase", ["launch", "collect"])
 def test_a_failed_step_fails_its_requests_and_no_others(make_llm, plain, phase):
     llm = make_llm(speculative_config=self_drafting(), max_batch_size=1, **OVERLAP)
-    engine, calls = parts(llm).engine, []
-    original = getattr(engine, phase)
+    batch_io, calls = parts(llm).batch_io, []
+    original = getattr(batch_io, phase)
 
     def fail_once(argument):
         calls.append(argument)
         return 1 / 0 if len(calls) == 3 else original(argument)
 
-    setattr(engine, phase, fail_once)
+    setattr(batch_io, phase, fail_once)
     first, second = (llm.generate_async(prompt, LONG) for prompt in PROMPTS[:2])
     with pytest.raises(RequestError, match="ZeroDivisionError"):
         first.result()
@@ -93,7 +93,7 @@ def test_a_failed_step_fails_its_requests_and_no_others(make_llm, plain, phase):
 
 def test_the_slot_of_a_request_that_was_cancelled_in_flight_serves_the_next(make_llm, plain):
     llm = make_llm(speculative_config=self_drafting(), max_batch_size=1, **OVERLAP)
-    before_each_step(llm, lambda index, plan: index == 2 and llm._executor.cancel_request(plan.work[0].request.id))
+    before_each_step(llm, lambda index, batch: index == 2 and llm._executor.cancel_request(batch.entries[0].request.id))
     first, second = llm.generate(PROMPTS[:2], LONG)
     assert (first.outputs[0].finish_reason, first.outputs[0].length) == ("cancelled", 6)
     assert ids([second]) == ids([plain.generate(PROMPTS[1], LONG)])
@@ -103,11 +103,15 @@ def test_the_slot_of_a_request_that_was_cancelled_in_flight_serves_the_next(make
 def test_the_host_fixes_the_total_of_rows_and_the_device_shares_them(make_llm, plain, mode):
     target, speculation = EVERY_MODE[mode]
     llm = make_llm(target, speculative_config=speculation | {"adaptive": True}, **OVERLAP)
-    price_steps(llm, lambda plan: (1 + 0.25 * sum(work.num_rows for work in plan.work), 0.01))
-    planned, (drafts, _) = [], record_proposals(llm)
-    before_each_step(llm, lambda _, plan: planned.append((list(plan.work), [work.num_rows for work in plan.work])))
+    price_steps(llm, lambda report: (1 + 0.25 * sum(entry.num_rows for entry in report.entries), 0.01))
+    finished, (drafts, _) = [], record_proposals(llm)
+    after_each_step(llm, lambda batch, report: finished.append((report.entries, batch.entries)))
     assert ids(llm.generate(PROMPTS, LONG)) == ids(plain.generate(PROMPTS, LONG))
-    steps = [([work.num_rows for work in batch], rows) for batch, rows in planned if all(work.tokens for work in batch)]
+    steps = [
+        ([entry.num_rows for entry in ran], [entry.num_rows for entry in scheduled])
+        for ran, scheduled in finished
+        if all(entry.tokens for entry in ran)
+    ]
     assert all(sum(ran) <= sum(rows) for ran, rows in steps)
     assert any(ran != rows for ran, rows in steps)
 

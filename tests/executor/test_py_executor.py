@@ -37,7 +37,7 @@ def test_a_listener_that_raises_harms_nobody(make_llm, caplog):
 
 def test_a_fault_in_a_step_fails_its_requests_and_no_others(make_llm, plain, caplog):
     llm = make_llm(max_batch_size=2, speculative_config=self_drafting())
-    drafter, calls = parts(llm).engine.runner.step.drafter, []
+    drafter, calls = parts(llm).batch_io.runner.step.drafter, []
     propose = drafter.propose
     drafter.propose = lambda *args: 1 / 0 if calls.append(1) or len(calls) == 2 else propose(*args)
     outputs = llm._submit(PROMPTS[:3], None, None, 0.5, streaming=True)
@@ -53,7 +53,7 @@ def test_a_fault_in_a_step_fails_its_requests_and_no_others(make_llm, plain, cap
 def test_when_the_loop_dies_nobody_waits_for_ever(make_llm):
     llm, late = make_llm(max_batch_size=1), []
 
-    def break_the_scheduler(index, plan):
+    def break_the_scheduler(index, batch):
         late.append(llm.generate_async([2]))
         parts(llm).scheduler.schedule = lambda _: 1 / 0
 

@@ -1,4 +1,4 @@
-"""The graph runner: its buckets, its static buffers and its padding."""
+"""The graph runner: its keys, its static buffers and its padding."""
 
 from unittest.mock import Mock
 
@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from spec_exec import ConfigError, CudaGraphConfig, SamplingParams
-from spec_exec.executor.graph_dispatch import GraphKey
 from spec_exec.executor.runner import cuda_graphs as graphs_module
-from spec_exec.executor.runner.inputs import padded_inputs
+from spec_exec.executor.runner.inputs import GraphKey, padding_inputs
 from spec_exec.modes.draft_target import LanguageModelDrafter
 
 from conformance import EVERY_MODE
@@ -91,8 +90,8 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
     target, speculation = MODES[mode]
     options = {"speculative_config": speculation, "cuda_graph_config": {"batch_sizes": [4]}}
     llm, checked = make_llm(target, **with_graphs | SMALL | options), []
-    step, graphs = parts(llm).engine.runner.step, parts(llm).engine.runner.graphs
-    owners = vars(step.state), vars(step.sampler), vars(step.ledger)
+    step, graphs = parts(llm).batch_io.runner.step, parts(llm).batch_io.runner.graphs
+    owners = vars(step.state), vars(step.sampler), vars(step.draft_budget)
     tables = [value for owner in owners for value in owner.values() if torch.is_tensor(value)]
     tables += [
         step.page_state,
@@ -103,7 +102,7 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
         if index == 2:
             before = [table[:-1].clone() for table in tables]  # the last slot, page or place is padding's
             for shape in list(graphs._graphs):
-                graphs.replay(shape, padded_inputs([], 4, step.state.padding_slot))
+                graphs.replay(shape, padding_inputs(4, step.state.padding_slot))
             checked.extend(torch.equal(table[:-1], old) for table, old in zip(tables, before, strict=True))
 
     before_each_step(llm, replay_padding)
@@ -124,8 +123,8 @@ def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode
 @pytest.mark.sampled(2)
 def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model, config, sizes):
     llm = make_llm(random_model, **with_graphs | SMALL | {"max_batch_size": 12, "cuda_graph_config": config})
-    shapes, seen = parts(llm).engine._shapes, {}
-    before_each_step(llm, lambda _, plan: seen.update({len(plan.work): shapes.of(plan.work)}))
+    dispatcher, seen = parts(llm).batch_io._graphs, {}
+    before_each_step(llm, lambda _, batch: seen.update({len(batch.entries): dispatcher.choose(batch)}))
     for count, size in sizes.items():
         llm.generate([[1]] * count, SamplingParams(max_tokens=2, ignore_eos=True))
         assert seen[count] == (GraphKey(size, size, 0, 0) if size else "batch_size")
@@ -135,7 +134,7 @@ def test_the_config_chooses_the_batch_sizes(make_llm, with_graphs, random_model,
 def test_a_narrower_shape_earns_its_graph_if_there_is_memory(make_llm, with_graphs, random_model, has_memory, caplog):
     options = with_graphs | SMALL | {"speculative_config": self_drafting(2, random_model)}
     llm = make_llm(random_model, **options, cuda_graph_config={"batch_sizes": [1]})
-    graphs, counts = parts(llm).engine.runner.graphs, []
+    graphs, counts = parts(llm).batch_io.runner.graphs, []
     if not has_memory:
         graphs._capture = Mock(side_effect=torch.OutOfMemoryError)
     before_each_step(llm, lambda *_: counts.append(len(graphs._graphs)))

@@ -56,7 +56,7 @@ def test_int8_is_the_default_and_keeps_the_accept_length(make_llm, drafter):
 def test_a_prefix_hit_restores_the_drafters_cache(make_llm, plain):
     llm, prompt = make_llm(speculative_config=self_drafting()), (PROMPTS[0] * 12)[:200]
     ingested = []
-    before_each_step(llm, lambda _, plan: ingested.append(plan.work[0].num_ingest_rows))
+    before_each_step(llm, lambda _, batch: ingested.append(batch.entries[0].num_ingest_rows))
     first = llm.generate(prompt, LONG)
     ingested.clear()
     second = llm.generate(prompt, LONG)

@@ -5,7 +5,7 @@ import pytest
 from spec_exec import SamplingParams
 
 from conformance import EVERY_MODE
-from probes import before_each_step, ids, parts, record_drafts, record_state
+from probes import before_each_step, ids, parts, record_drafts, record_state, step_of
 from tiny_models import PROMPTS
 
 pytestmark = pytest.mark.parametrize("mode", EVERY_MODE)
@@ -30,16 +30,17 @@ def test_drafts_depend_on_the_text_alone(make_llm, mode):
 
     # With every draft cut off before it is verified, there is one for every anchor.
     baseline, expected = make(kv_cache_config={"enable_block_reuse": False}), {}
-    state, scheduler = parts(baseline).engine.runner.step.state, parts(baseline).scheduler
+    state, scheduler = step_of(baseline).state, parts(baseline).scheduler
     schedule = scheduler.schedule
 
     def schedule_without_drafts(in_flight):
-        for request in scheduler.running:
-            held, anchor = request.running, len(request.tokens) - 1
-            tokens = state.tokens[held.slot, anchor + 1 :][: held.num_drafts].tolist()
-            parents = state.parents[held.slot, 1:].tolist() if scheduler.drafting.tree_nodes else range(len(tokens))
+        for allocation in scheduler.running:
+            request, count = allocation.request, len(allocation.drafts.tokens) if allocation.drafts else 0
+            anchor, is_tree = len(request.tokens) - 1, scheduler.drafting.max_tree_nodes > 0
+            tokens = state.tokens[allocation.slot, anchor + 1 :][:count].tolist()
+            parents = state.parents[allocation.slot, 1:].tolist() if is_tree else range(len(tokens))
             expected[request.id - 1, anchor] = list(zip(tokens, parents, strict=False))
-            held.num_drafts = 0
+            allocation.drafts = None
         return schedule(in_flight)
 
     scheduler.schedule = schedule_without_drafts

@@ -11,7 +11,7 @@ from spec_exec import CheckpointError, ConfigError, SamplingParams
 
 import foreign_models as tiny
 from foreign_maths import Statement, generated
-from probes import ids, parts, record_draft_logits, script_drafts
+from probes import after_each_step, ids, record_draft_logits, script_drafts
 from tiny_models import copy_model
 
 PROMPT = random.Random(0).choices(range(5, 290), k=13)
@@ -71,22 +71,15 @@ def test_every_drafts_logits_after_rounds_that_accept_none_some_and_all(make_llm
         "backend_kernels": backend,
     }
     llm = make_llm(tmp_path, speculative_config=speculation | {"max_draft_len": 3}, skip_tokenizer_init=True, **options)
-    answer, rounds, logits, engine = (
-        generated(statement.target, PROMPT, 18),
-        [],
-        record_draft_logits(llm),
-        parts(llm).engine,
-    )
-    settle = engine.settle
+    answer, rounds, logits = generated(statement.target, PROMPT, 18), [], record_draft_logits(llm)
 
-    def record(launched):
-        settle(launched)
-        if (work := launched.plan.work[0]).draft_len and len(
-            (made := work.residence.proposal or ()) and made.tokens
-        ) == 3:
-            rounds.append((list(work.request.tokens), made, torch.cat(logits[-3:])))
+    def record(batch, _):
+        entry = batch.entries[0]
+        made = entry.allocation.drafts
+        if entry.draft_len and made and len(made.tokens) == 3:
+            rounds.append((list(entry.request.tokens), made, torch.cat(logits[-3:])))
 
-    engine.settle = record
+    after_each_step(llm, record)
     script_drafts(llm, [PROMPT + answer])
     assert ids([llm.generate(PROMPT, SamplingParams(max_tokens=18, ignore_eos=True))]) == [answer]
     assert len(rounds) >= 5

@@ -69,9 +69,9 @@ def test_the_planner_keeps_the_distribution_of_unseeded_requests(make_llm, pair,
     monkeypatch.setattr(noise.secrets, "randbits", random.Random(0).getrandbits)
     kept = Counter()
 
-    def price(plan):
-        kept.update(work.num_drafts == len(work.proposal.tokens) for work in plan.work if work.proposal)
-        return 1 + sum(work.num_rows for work in plan.work) / 3000, 0.001
+    def price(report):
+        kept.update(entry.num_drafts == len(entry.drafts.tokens) for entry in report.entries if entry.drafts)
+        return 1 + sum(entry.num_rows for entry in report.entries) / 3000, 0.001
 
     assert p_value(make_llm, pair[0], with_drafter(pair[1]) | {"adaptive": True}, price=price) > 1e-3
     assert min(kept[True], kept[False]) > SAMPLES / 20, kept  # it did choose

@@ -143,7 +143,7 @@ def test_ten_times_the_capacity(make_server):
 def test_chats_without_max_tokens_share_a_small_pool(make_server):
     server, sizes = make_server(kv_cache_config={"max_tokens": 480}), []  # the model's context is 512
     gate = Gate(server)
-    before_each_step(server, lambda _, plan: sizes.append(len(plan.work)))
+    before_each_step(server, lambda _, batch: sizes.append(len(batch.entries)))
     with ThreadPoolExecutor(8) as pool:
         replies = [pool.submit(server.chat, "", stop=list("abcdefghij"), min_tokens=8) for _ in range(8)]
         wait_until(lambda: server._executor.status().num_waiting == 8)

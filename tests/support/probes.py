@@ -2,24 +2,28 @@
 
 import threading
 from dataclasses import replace
-from itertools import cycle
+from itertools import count, cycle
 
 import torch
 
 from spec_exec import DecodingBaseConfig
-from spec_exec.executor.loop import _offer
 from spec_exec.executor.requests.draft_record import DraftSource
+from spec_exec.executor.scheduler.update import replace_drafts
 from spec_exec.modes import Drafter, Drafts, Mode, ModeNeeds
 from spec_exec.modes.draft_target import DraftTargetMode
 
 
 def parts(llm):
-    return llm._executor._parts
+    return llm._executor._components
+
+
+def runner_of(llm):
+    return parts(llm).batch_io.runner
 
 
 def step_of(llm):
     """The step function, which holds the target, the drafter and the sampler."""
-    return parts(llm).engine.runner.step
+    return runner_of(llm).step
 
 
 def assert_all_pages_free(llm):
@@ -27,7 +31,7 @@ def assert_all_pages_free(llm):
     pool = scheduler.pool
     assert sorted([*pool._empty, *pool._idle]) == list(range(pool.num_pages))
     assert not any(pool._holders)
-    assert len(set(scheduler._free_slots)) == scheduler.num_slots
+    assert len(set(scheduler._capacity._free_slots)) == scheduler.num_slots
 
 
 def ids(outputs):
@@ -35,40 +39,53 @@ def ids(outputs):
 
 
 def before_each_step(llm, hook):
-    """Calls `hook(index, plan)` on the executor's thread. What it sends takes effect from the next step."""
-    engine, plans = parts(llm).engine, []
-    launch = engine.launch
+    """Calls `hook(index, batch)` on the executor's thread. What it sends takes effect from the next step."""
+    batch_io, indices = parts(llm).batch_io, count()
+    launch = batch_io.launch
 
-    def hooked(plan):
-        hook(len(plans), plan)
-        plans.append(plan)
-        return launch(plan)
+    def hooked(batch):
+        hook(next(indices), batch)
+        return launch(batch)
 
-    engine.launch = hooked
+    batch_io.launch = hooked
+
+
+def after_each_step(llm, hook):
+    """Calls `hook(batch, report)` on the executor's thread, once the scheduler has applied the step's result."""
+    scheduler = parts(llm).scheduler
+    update = scheduler.update
+
+    def hooked(batch, *args):
+        report = update(batch, *args)
+        hook(batch, report)
+        return report
+
+    scheduler.update = hooked
 
 
 def price_steps(llm, price):
-    """The planner is told that each step took `price(plan)`: the seconds of its verifying, and of its drafting."""
+    """The planner is told that each step took `price(report)`: the seconds of its verifying, and of its drafting."""
     planner = parts(llm).scheduler.planner
     observe = planner.observe
 
-    def priced(plan, *_):
-        verifying, drafting = price(plan)
-        observe(plan, verifying + drafting, drafting)
+    def priced(report, *_):
+        verifying, drafting = price(report)
+        observe(report, verifying + drafting, drafting)
 
     planner.observe = priced
 
 
 def record_drafts(llm):
     """Returns a dict that fills with {(request id, anchor position): the drafts verified there}."""
-    drafts, state = {}, parts(llm).engine.runner.step.state
+    drafts, state = {}, step_of(llm).state
 
-    def record(_, plan):
-        for work in plan.work:
-            if work.num_drafts:
-                start, held = len(work.request.tokens), work.residence
-                made = held.host_drafts or state.tokens[held.slot, start:].tolist()
-                drafts[work.request.id, start - 1] = made[: work.num_drafts]
+    def record(_, batch):
+        for entry in batch.entries:
+            if entry.num_drafts:
+                start = len(entry.request.tokens)
+                on_device = state.tokens[entry.allocation.slot, start:].tolist()
+                made = entry.drafts.tokens if entry.drafts and entry.drafts.source != DraftSource.DEVICE else on_device
+                drafts[entry.request.id, start - 1] = made[: entry.num_drafts]
 
     before_each_step(llm, record)
     return drafts
@@ -78,10 +95,10 @@ def record_state(llm, name):
     """Like `record_drafts`, for the drafts' `confidences` or `parents`."""
     seen = {}
 
-    def record(_, plan):
-        for work in plan.work:
-            if work.num_drafts:
-                seen[work.request.id, len(work.request.tokens) - 1] = list(getattr(work.proposal, name))
+    def record(_, batch):
+        for entry in batch.entries:
+            if entry.num_drafts:
+                seen[entry.request.id, len(entry.request.tokens) - 1] = list(getattr(entry.drafts, name))
 
     before_each_step(llm, record)
     return seen
@@ -89,23 +106,21 @@ def record_state(llm, name):
 
 def record_proposals(llm):
     """The drafts and their confidences, each by (request id, anchor), as they are read back. It suits overlap too."""
-    drafts, confidences, engine = {}, {}, parts(llm).engine
-    settle = engine.settle
+    drafts, confidences = {}, {}
 
-    def record(launched):
-        settle(launched)
-        for work in launched.plan.work:
-            if work.tokens and work.num_drafts:
-                key = work.request.id, work.start
-                drafts[key], confidences[key] = work.proposal.tokens[: work.num_drafts], list(work.proposal.confidences)
+    def record(_, report):
+        for entry in report.entries:
+            if entry.tokens and entry.num_drafts:
+                key = entry.request.id, entry.start
+                drafts[key], confidences[key] = entry.drafts.tokens[: entry.num_drafts], list(entry.drafts.confidences)
 
-    engine.settle = record
+    after_each_step(llm, record)
     return drafts, confidences
 
 
 def record_draft_logits(llm):
     """Returns a list that fills with the `[requests, vocab]` logits of every draft that is drawn."""
-    sampler, seen = parts(llm).engine.runner.step.sampler, []
+    sampler, seen = step_of(llm).sampler, []
     draw = sampler.draw_drafts
     sampler.draw_drafts = lambda logits, *args: seen.append(logits.clone()) or draw(logits, *args)
     return seen
@@ -177,22 +192,15 @@ class OverAccepting(DraftTargetMode):
 def script_drafts(llm, texts, accepted=(0, 3, 1, 2, 3)):
     """Replaces the drafts of each step with three of which so many are right, in turn. `texts` have their answers."""
     turns = cycle(accepted)
-    if parts(llm).host_drafter:
-        parts(llm).host_drafter.propose = lambda *_: []
+    if host_drafter := parts(llm).scheduler.host_drafter:
+        host_drafter.propose = lambda *_: []
 
-    def replace_drafts(plan):
-        for work in plan.work:
-            tokens = work.request.tokens
-            if work.is_current and work.num_logits and (room := work.request.useful_drafts(len(tokens))):
-                text, count = next(text for text in texts if text[: len(tokens)] == tokens), next(turns)
-                drafts = [token ^ (index >= count) for index, token in enumerate(text[len(tokens) :][: min(3, room)])]
-                _offer(work.request, DraftSource.HOST, drafts, 9)
+    def script(batch, _):
+        for entry in batch.entries:
+            tokens = entry.request.tokens
+            if entry.is_current and entry.num_logits and (room := entry.request.max_useful_drafts(len(tokens))):
+                text, right = next(text for text in texts if text[: len(tokens)] == tokens), next(turns)
+                drafts = [token ^ (index >= right) for index, token in enumerate(text[len(tokens) :][: min(3, room)])]
+                replace_drafts(entry.allocation, DraftSource.HOST, drafts, 9)
 
-    engine = parts(llm).engine
-    settle = engine.settle
-
-    def scripted(launched):
-        settle(launched)
-        replace_drafts(launched.plan)
-
-    engine.settle = scripted
+    after_each_step(llm, script)

@@ -3,16 +3,15 @@
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spec_exec import LlmArgs, SamplingParams
-from spec_exec.executor.batch import DraftingSpec
-from spec_exec.executor.planner import Planner
+from spec_exec.executor.batch import DeviceTimes, RequestResult, StepResult
+from spec_exec.executor.planner import DraftingSpec, Planner
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.request import Request
-from spec_exec.executor.scheduler.page_pool import PagePool
-from spec_exec.executor.scheduler.scheduler import Scheduler
+from spec_exec.executor.scheduler import PagePool, Scheduler
 
 RIGHT, WRONG = 0, 1  # the target always yields RIGHT
 
@@ -50,17 +49,23 @@ class Simulation:
         self, machine, drafter=honest, *, fixed=None, stops_early=True, num_pages=4000, policy="MAX_UTILIZATION", seed=0
     ):
         depth = 11 if fixed is None else fixed
-        drafting = DraftingSpec(depth, lambda _: depth, on_device=depth > 0, width=depth, stops_early=stops_early)
+        drafting = DraftingSpec(
+            max_draft_len=depth,
+            draft_len_at=lambda _: depth,
+            has_drafter=depth > 0,
+            draft_width=depth,
+            stops_early=stops_early,
+        )
         self.planner = Planner(drafting) if fixed is None else None
         pool = PagePool(num_pages, page_size=32, reuse=False)
         args = LlmArgs(model="m", scheduler_config={"capacity_scheduler_policy": policy})
-        self.scheduler = Scheduler(args, pool, drafting, id, self.planner)
-        self.machine, self.drafter, self.plans = machine, drafter, []
+        self.scheduler = Scheduler(args, pool, drafting, planner=self.planner)
+        self.machine, self.drafter, self.reports = machine, drafter, []
         self._ids, self._rng, self._seed = itertools.count(), random.Random(seed), seed
 
     def run(self, clients, requests, max_tokens=96):
-        """Returns tokens per plain step's time. `draftless` and `verified` then describe this run."""
-        seconds, self.plans, left = 0.0, [], requests
+        """Returns tokens per plain step's time. `draftless` and `decodes` then describe this run."""
+        seconds, self.reports, left = 0.0, [], requests
         while left or self.scheduler.running or self.scheduler.num_waiting:
             while left and len(self.scheduler.running) + self.scheduler.num_waiting < clients:
                 left -= 1
@@ -70,11 +75,11 @@ class Simulation:
 
     @property
     def decodes(self):
-        return [work for plan in self.plans for work in plan.work if not work.is_context]
+        return [entry for report in self.reports for entry in report.entries if not entry.is_context]
 
     @property
     def draftless(self):
-        return Counter(work.draftless for work in self.decodes if work.draftless)
+        return Counter(entry.why_no_drafts for entry in self.decodes if entry.why_no_drafts)
 
     def _add(self, max_tokens, prompt_len=10):
         params = SamplingParams()
@@ -87,51 +92,53 @@ class Simulation:
                 max_draft_len=self.scheduler.drafting.max_draft_len,
                 params=params,
                 seed=0,
-                completion=OutputProcessor(params, max_tokens, frozenset(), None),
+                output=OutputProcessor(params, max_tokens, frozenset(), None),
             )
         )
 
     def _step(self):
-        self.plans.append(plan := self.scheduler.schedule())
-        for work in plan.work:
-            held = work.residence
-            held.num_cached += work.num_rows
-            if work.num_logits:
-                drafts = work.proposal.tokens[: work.num_drafts] if work.proposal else []
-                work.tokens = [RIGHT] * ([*drafts, WRONG].index(WRONG) + 1)
-                work.request.commit(work.tokens)
-            held.num_draft_cached = min(held.num_draft_cached, held.num_cached)
+        """Plays the device's part in one step, and returns its seconds."""
+        batch = self.scheduler.schedule()
+        verified = [RequestResult(num_rows=entry.num_rows, tokens=self._verify(entry)) for entry in batch.entries]
+        results, depth, drafting = self._draft(batch, verified)
         slowness = self._rng.lognormvariate(0, self.machine.noise)
-        drafting = slowness * self._draft(plan)
-        seconds = slowness * self.machine.verify(sum(work.num_rows for work in plan.work)) + drafting
-        if self.planner is not None:
-            self.planner.observe(plan, seconds, drafting)
-        for work in plan.work:
-            if work.request.completion.is_finished:
-                self.scheduler.remove(work.request)
+        drafting *= slowness
+        seconds = slowness * self.machine.verify(sum(entry.num_rows for entry in batch.entries)) + drafting
+        result = StepResult(entries=tuple(results), draft_depth=depth, times=DeviceTimes(seconds, drafting))
+        self.reports.append(self.scheduler.update(batch, result, seconds))
         return seconds
 
-    def _draft(self, plan):
-        if not (batch := [work for work in plan.work if work.num_ingest_rows]):
-            return 0.0
-        by_depth, deepest = [], max(work.draft_len for work in batch)
-        while len(by_depth) < deepest:
-            by_depth.append([self._guess(work.request, len(by_depth)) for work in batch])
-            if len(by_depth) < deepest and plan.go_on and not plan.go_on([claim for claim, _ in by_depth[-1]]):
-                break
-        plan.depth = len(by_depth)
-        for index, work in enumerate(batch):
-            request, held = work.request, work.residence
-            count = min(work.draft_len, plan.depth, request.useful_drafts(len(request.tokens)))
-            ingested = min(held.num_draft_cached + work.num_ingest_rows, len(request.tokens))
-            held.num_draft_cached = ingested + max(0, count - 1)
-            if count:
-                claims, hits = zip(*(guesses[index] for guesses in by_depth[:count]), strict=True)
-                tokens = [RIGHT if hit else WRONG for hit in hits]
-                held.num_drafts, held.proposal = count, DraftRecord(DraftSource.DEVICE, tokens, claims, range(count))
-        rows = sum(work.num_ingest_rows for work in batch) + max(0, plan.depth - 1) * len(batch)
-        return self.machine.draft(max(1, plan.depth), rows)
+    def _verify(self, entry):
+        drafts = entry.drafts.tokens[: entry.num_drafts] if entry.drafts else []
+        return [RIGHT] * ([*drafts, WRONG].index(WRONG) + 1) if entry.num_logits else []
 
-    def _guess(self, request, depth):
+    def _draft(self, batch, verified):
+        """Returns the results with the drafter's part, the depth that it reached, and its seconds."""
+        served = {index: entry for index, entry in enumerate(batch.entries) if entry.num_ingest_rows}
+        if not served:
+            return verified, 0, 0.0
+        lengths = {index: len(entry.request.tokens) + len(verified[index].tokens) for index, entry in served.items()}
+        by_depth, deepest = [], max(entry.draft_len for entry in served.values())
+        while len(by_depth) < deepest:
+            by_depth.append({index: self._guess(served[index], lengths[index] + len(by_depth)) for index in served})
+            confidences = [confidence for confidence, _ in by_depth[-1].values()]
+            if len(by_depth) < deepest and batch.keep_drafting and not batch.keep_drafting(confidences):
+                break
+
+        results, depth = list(verified), len(by_depth)
+        for index, entry in served.items():
+            length, drafts = lengths[index], None
+            count = min(entry.draft_len, depth, entry.request.max_useful_drafts(length))
+            if count:
+                confidences, hits = zip(*(guesses[index] for guesses in by_depth[:count]), strict=True)
+                tokens = [RIGHT if hit else WRONG for hit in hits]
+                drafts = DraftRecord(DraftSource.DEVICE, tokens, confidences, range(count))
+            still_valid = min(entry.allocation.num_draft_cached, length - 1)
+            num_cached = min(still_valid + entry.num_ingest_rows, length) + max(0, count - 1)
+            results[index] = replace(results[index], num_draft_cached=num_cached, next_drafts=drafts)
+        rows = sum(entry.num_ingest_rows for entry in served.values()) + max(0, depth - 1) * len(served)
+        return results, depth, self.machine.draft(max(1, depth), rows)
+
+    def _guess(self, entry, position):
         """A function of the position, so that every policy meets the same text."""
-        return self.drafter(random.Random(hash((self._seed, request.id, len(request.tokens) + depth))))
+        return self.drafter(random.Random(hash((self._seed, entry.request.id, position))))

@@ -1,72 +1,107 @@
-"""Turns what a source of drafts claims into how often it is right."""
+"""How often drafts are right: the evidence that turns a drafter's confidences into acceptance probabilities."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-_BINS = 12
-_MEMORY = 256  # steps, for outcomes
-_RECENT = 64  # steps, for which claims are being made
-_PRIOR_TRIALS = 6
-_PRIOR_DRAFTS = 8  # until there are as many, later drafts are taken to fare like first ones
+from spec_exec.executor.requests.draft_record import DraftOutcome
+
+MAX_PROBABILITY = 0.99  # no draft is taken to be certain
+
+_NUM_BINS = 12
+_OUTCOME_MEMORY = 256  # steps over which outcomes fade
+_RECENT_MEMORY = 64  # steps over which the record of recent confidences fades
+_PRIOR_TRIALS = 6  # the weight of a bin's prior, in drafts
+_PRIOR_LATER_DRAFTS = 8  # until there are as many, later drafts are taken to fare like first ones
+
+
+class WeightedProbability(NamedTuple):
+    """One class of drafts: how likely they are to be right, and how common they are."""
+
+    probability: float
+    weight: float
 
 
 class Calibration:
-    """A bin starts from its claims, scaled by how all claims have fared, and moves to its own outcomes.
+    """A histogram of one source's confidences, with how often the drafts in each bin were right.
 
-    Evidence fades with every step, drafted or not, so a source that was given up on is tried again.
+    A bin starts from its confidences, scaled by how all bins have fared, and moves to its own outcomes. Evidence fades
+    with every step, drafted or not, so a source that was given up on is tried again.
     """
 
     def __init__(self) -> None:
-        self._hits, self._claims, self._recent, self._recent_claims = ([0.0] * _BINS for _ in range(4))
-        self._honesty = 1.0  # hits for each one that was claimed
+        # Fading sums for each bin, over the drafts whose outcome is known.
+        self._hits = [0.0] * _NUM_BINS
+        self._confidences = [0.0] * _NUM_BINS
+        self._overall_scale = 1.0  # hits for each unit of confidence, over all bins
+        # Fading sums for each bin, over the first drafts of recent steps.
+        self._recent_counts = [0.0] * _NUM_BINS
+        self._recent_confidences = [0.0] * _NUM_BINS
 
-    def chance(self, claim: float) -> float:
-        index = _bin(claim)
-        prior = _PRIOR_TRIALS * (index + 0.5) / _BINS  # in hits
-        return min(0.99, claim * (self._hits[index] + prior * self._honesty) / (self._claims[index] + prior))
+    def probability(self, confidence: float) -> float:
+        """Returns the probability that a draft with this confidence is right."""
+        index = _bin(confidence)
+        prior = _PRIOR_TRIALS * (index + 0.5) / _NUM_BINS  # the summed confidence of so many drafts mid-bin
+        scale = (self._hits[index] + prior * self._overall_scale) / (self._confidences[index] + prior)
+        return min(MAX_PROBABILITY, confidence * scale)
 
-    def recent_chances(self) -> list[tuple[float, float]]:
-        """(chance, weight) of the first drafts of recent steps."""
-        pairs = zip(self._recent, self._recent_claims, strict=True)
-        return [(self.chance(claims / count), count) for count, claims in pairs if count > 1e-3]
+    def recent_first_drafts(self) -> list[WeightedProbability]:
+        """Returns the first drafts of recent steps, as one class for each bin that has any."""
+        return [
+            WeightedProbability(self.probability(total / count), weight=count)
+            for count, total in zip(self._recent_counts, self._recent_confidences, strict=True)
+            if count > 1e-3
+        ]
 
-    def note_first(self, claim: float) -> None:
-        self._recent[_bin(claim)] += 1
-        self._recent_claims[_bin(claim)] += claim
+    def note_first_draft(self, confidence: float) -> None:
+        """Records the confidence of a step's first draft, whether or not it was verified."""
+        index = _bin(confidence)
+        self._recent_counts[index] += 1
+        self._recent_confidences[index] += confidence
 
-    def observe(self, claim: float, was_right: bool) -> None:
-        self._hits[_bin(claim)] += was_right
-        self._claims[_bin(claim)] += claim
+    def observe(self, confidence: float, was_right: bool) -> None:
+        """Records the outcome of one draft."""
+        index = _bin(confidence)
+        self._confidences[index] += confidence
+        if was_right:
+            self._hits[index] += 1
 
     def age(self, steps: int) -> None:
-        for sums, memory in (
-            (self._hits, _MEMORY),
-            (self._claims, _MEMORY),
-            (self._recent, _RECENT),
-            (self._recent_claims, _RECENT),
-        ):
-            kept = (1 - 1 / memory) ** steps
-            sums[:] = [value * kept for value in sums]
-        self._honesty = (sum(self._hits) + 1) / (sum(self._claims) + 1)
+        """Lets the evidence fade by so many steps."""
+        self._hits = _faded(self._hits, steps, _OUTCOME_MEMORY)
+        self._confidences = _faded(self._confidences, steps, _OUTCOME_MEMORY)
+        self._recent_counts = _faded(self._recent_counts, steps, _RECENT_MEMORY)
+        self._recent_confidences = _faded(self._recent_confidences, steps, _RECENT_MEMORY)
+        self._overall_scale = (sum(self._hits) + 1) / (sum(self._confidences) + 1)
 
 
 class LaterDrafts:
-    """How often a draft whose parent was right is right too, whatever it claims."""
+    """A fading count of how often a draft after the first is right if its parent was, whatever its confidence."""
 
     def __init__(self) -> None:
-        self._hits = self._drafts = 0.0
+        self._hits = 0.0
+        self._num_drafts = 0.0
 
-    def chance(self, first_chance: float) -> float:
-        return (self._hits + _PRIOR_DRAFTS * first_chance) / (self._drafts + _PRIOR_DRAFTS)
+    def probability(self, first_probability: float) -> float:
+        """Returns that probability. Without evidence it is `first_probability`, which is that of a first draft."""
+        return (self._hits + _PRIOR_LATER_DRAFTS * first_probability) / (self._num_drafts + _PRIOR_LATER_DRAFTS)
 
-    def observe(self, outcomes: Sequence[tuple[int, float, bool]]) -> None:
-        """Takes `DraftRecord.outcomes`. Siblings count as one draft."""
-        self._hits += sum(was_right for depth, _, was_right in outcomes if depth)
-        self._drafts += len({depth for depth, _, _ in outcomes if depth})
+    def observe(self, outcomes: Sequence[DraftOutcome]) -> None:
+        """Records one request's step. Siblings in a tree count as one draft."""
+        later = [outcome for outcome in outcomes if outcome.depth > 0]
+        self._hits += len([outcome for outcome in later if outcome.was_right])
+        self._num_drafts += len({outcome.depth for outcome in later})
 
     def age(self, steps: int) -> None:
-        kept = (1 - 2 / _MEMORY) ** steps
-        self._hits, self._drafts = kept * self._hits, kept * self._drafts
+        """Lets the evidence fade by so many steps."""
+        kept = (1 - 2 / _OUTCOME_MEMORY) ** steps
+        self._hits *= kept
+        self._num_drafts *= kept
 
 
-def _bin(claim: float) -> int:
-    return min(int(claim * _BINS), _BINS - 1)
+def _bin(confidence: float) -> int:
+    return min(int(confidence * _NUM_BINS), _NUM_BINS - 1)
+
+
+def _faded(sums: list[float], steps: int, memory: int) -> list[float]:
+    kept = (1 - 1 / memory) ** steps
+    return [value * kept for value in sums]

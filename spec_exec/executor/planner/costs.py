@@ -1,23 +1,23 @@
-"""What a step costs on this machine, by its shape: learnt from the steps that really ran."""
+"""What a step costs on this machine, by its shape. It is learnt from the steps that really ran."""
 
 import bisect
 from typing import NamedTuple
 
 import numpy as np
 
-from spec_exec.executor.batch import ScheduledBatch
+from spec_exec.executor.batch import StepReport
 from spec_exec.executor.planner.online_fit import OnlineFit, Vector
 
-# Cost is linear between these numbers of rows. It is flat while memory is the limit, and jumps where a tile is full.
+# The cost of rows is linear between these counts. It is flat while memory is the limit, and jumps where a tile is full.
 _KNOTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 1 << 30)
-_STARTS = np.array(_KNOTS[:-1], dtype=float)
-_WIDTHS = np.diff(_KNOTS).astype(float)
+_SEGMENT_STARTS = np.array(_KNOTS[:-1], dtype=float)
+_SEGMENT_WIDTHS = np.diff(_KNOTS).astype(float)
 
 
 class VerifyTerms(NamedTuple):
-    """What a step's time depends on beside its rows; as coefficients, seconds for one of each."""
+    """The terms of the target's time, beside its rows. They hold a step's counts, or the seconds for one of each."""
 
-    step: float
+    step: float  # the constant
     requests: float
     logits: float
     keys: float  # of context, over all requests
@@ -25,114 +25,146 @@ class VerifyTerms(NamedTuple):
 
 
 class DraftTerms(NamedTuple):
-    """Likewise for the drafter. A block drafter's cost is mostly in `proposes`, an autoregressive one's in `depth`."""
+    """The terms of the drafter's time. They hold a step's counts, or the seconds for one of each.
 
-    ingests: float
+    A block drafter's cost is mostly in `proposes`, and an autoregressive one's in `depth`.
+    """
+
+    ingests: float  # the constant
     rows: float  # that it ingests
-    scores: float
-    proposes: float
-    requests: float
+    scores: float  # keys times those rows
+    proposes: float  # 1 if it drafts at all
+    requests: float  # in its batch, if it drafts
     depth: float
     drafts: float  # depth times requests
-    draft_scores: float
+    draft_scores: float  # depth times keys
 
 
+# The priors give only proportions. The first step that is timed sets the scale.
 _VERIFY_PRIOR = VerifyTerms(step=1, requests=0.01, logits=0.01, keys=5e-5, scores=1e-5)
 _ROW_PRIOR = 0.06
-_DOUBT = 1 / 512  # relative variance, per step
-_DRAFT_PRIOR = DraftTerms(0.5, 0.1, 2e-5, proposes=0.5, requests=0.1, depth=0.5, drafts=0.1, draft_scores=3e-5)
+_DRAFT_PRIOR = DraftTerms(
+    ingests=0.5, rows=0.1, scores=2e-5, proposes=0.5, requests=0.1, depth=0.5, drafts=0.1, draft_scores=3e-5
+)
+_SEGMENT_CORRELATION_LENGTH = 4  # segments: what is learnt of one says something of its neighbours
+_DOUBT_PER_STEP = 1 / 512  # relative variance
 
 
-class Prices:
+class CostEstimate:
     """One estimate of all costs, in seconds."""
 
     def __init__(self, verify: Vector, draft: Vector) -> None:
-        self.verify = VerifyTerms(*verify[: len(_VERIFY_PRIOR)].tolist())
+        """`verify` holds the coefficients of `VerifyTerms` and then a slope for each segment of rows."""
+        num_terms = len(_VERIFY_PRIOR)
+        self.verify = VerifyTerms(*verify[:num_terms].tolist())
         self.draft = DraftTerms(*draft.tolist())
-        slopes = verify[len(_VERIFY_PRIOR) :] + self.verify.logits
+        slopes = verify[num_terms:] + self.verify.logits  # each verified row yields logits too
         self._slopes = slopes.tolist()
-        self._totals = [0.0, *(slopes * _WIDTHS).cumsum().tolist()]
+        self._cost_at_knots = [0.0, *(slopes * _SEGMENT_WIDTHS).cumsum().tolist()]
 
-    def row(self, num_before: int) -> float:
-        """One more verified row, apart from its attention."""
-        return float(self._slopes[max(0, bisect.bisect_right(_KNOTS, num_before) - 1)])
+    def next_row(self, num_rows: int) -> float:
+        """Returns the seconds that one more verified row adds to a step of `num_rows`, without its attention."""
+        segment = max(0, bisect.bisect_right(_KNOTS, num_rows) - 1)
+        return float(self._slopes[segment])
 
     def rows(self, counts: Vector) -> Vector:
-        """All rows after the first, likewise."""
-        return np.asarray(np.interp(counts, _KNOTS, self._totals))
+        """Returns, for steps of so many rows, the seconds of all rows after the first, without their attention."""
+        return np.asarray(np.interp(counts, _KNOTS, self._cost_at_knots))
 
-    def plain_step(self, requests: int, keys: int) -> float:
+    def plain_step(self, num_requests: int, num_keys: int) -> float:
+        """Returns the seconds of a decoding step without drafts."""
         terms = self.verify
-        knot = bisect.bisect_right(_KNOTS, requests) - 1
-        rows = self._totals[knot] + self._slopes[knot] * (requests - _KNOTS[knot]) + terms.logits
-        return float(terms.step + rows + terms.requests * requests + (terms.keys + terms.scores) * keys)
+        segment = bisect.bisect_right(_KNOTS, num_requests) - 1
+        rows = self._cost_at_knots[segment] + self._slopes[segment] * (num_requests - _KNOTS[segment]) + terms.logits
+        return float(terms.step + rows + terms.requests * num_requests + (terms.keys + terms.scores) * num_keys)
 
-    def ingest(self, rows: float, context: float) -> float:
-        """Apart from what any call costs."""
-        return rows * (self.draft.rows + self.draft.scores * context)
+    def ingest(self, num_rows: float, context_len: float) -> float:
+        """Returns the drafter's seconds to ingest `num_rows`, without the fixed cost of a call."""
+        return num_rows * (self.draft.rows + self.draft.scores * context_len)
 
-    def deeper(self, requests: int, keys: int) -> float:
-        """One more draft for each request."""
-        return self.draft.depth + self.draft.drafts * requests + self.draft.draft_scores * keys
+    def drafting_pass(self, num_requests: int, num_keys: int) -> float:
+        """Returns the drafter's seconds to make one more draft for each request."""
+        return self.draft.depth + self.draft.drafts * num_requests + self.draft.draft_scores * num_keys
 
 
-class Costs:
+class CostModel:
+    """Two running fits: one of the target's time in a step, and one of the drafter's."""
+
     def __init__(self) -> None:
-        prior = np.array([*_VERIFY_PRIOR, *[_ROW_PRIOR] * len(_STARTS)])
+        num_segments = len(_SEGMENT_STARTS)
+        prior = np.array([*_VERIFY_PRIOR, *[_ROW_PRIOR] * num_segments])
+        segments = np.arange(num_segments)
+        distances = abs(segments[:, None] - segments)
         correlation = np.eye(len(prior))
-        segments = np.arange(len(_STARTS))
-        correlation[-len(segments) :, -len(segments) :] = np.exp(-abs(segments[:, None] - segments) / 4)
+        correlation[-num_segments:, -num_segments:] = np.exp(-distances / _SEGMENT_CORRELATION_LENGTH)
         self._verify = OnlineFit(prior, correlation * np.outer(prior, prior))
         self._draft = OnlineFit(np.array(_DRAFT_PRIOR), np.diag(np.square(_DRAFT_PRIOR)))
 
     @property
     def knows_verifying(self) -> bool:
+        """Whether the target has been timed."""
         return self._verify.is_known
 
     @property
     def knows_drafting(self) -> bool:
+        """Whether the drafter has been timed."""
         return self._draft.is_known
 
-    def expected(self) -> Prices:
-        return Prices(self._verify.mean, self._draft.mean)
+    def expected(self) -> CostEstimate:
+        """Returns the likeliest costs."""
+        return CostEstimate(self._verify.mean, self._draft.mean)
 
-    def sample(self, rng: np.random.Generator) -> Prices:
-        return Prices(self._verify.sample(rng), self._draft.sample(rng) if self.knows_drafting else self._draft.mean)
+    def sample(self, rng: np.random.Generator) -> CostEstimate:
+        """Returns plausible costs, which vary most where least is known."""
+        verify = self._verify.sample(rng)
+        draft = self._draft.sample(rng) if self.knows_drafting else self._draft.mean
+        return CostEstimate(verify, draft)
 
     def doubt_drafting(self) -> None:
-        """For a step without any. A price that was measured at a bad moment would otherwise stand for good."""
-        self._draft.doubt_scale(_DOUBT)
+        """Makes the drafter's cost less certain, after a step without drafting.
 
-    def observe(self, plan: ScheduledBatch, verify_seconds: float, draft_seconds: float) -> None:
-        """A step with a prompt in it would set a scale that is far off, so it never comes first."""
-        is_decode = not any(work.is_context for work in plan.work)
-        if is_decode or self._verify.is_known:
-            self._verify.observe(_verify_features(plan), verify_seconds)
-        if any(work.num_ingest_rows for work in plan.work) and (self._draft.is_known or (is_decode and plan.depth)):
-            self._draft.observe(_draft_features(plan), draft_seconds)
+        A cost that was measured at a bad moment would otherwise stand for good.
+        """
+        self._draft.doubt_scale(_DOUBT_PER_STEP)
 
-
-def _verify_features(plan: ScheduledBatch) -> Vector:
-    rows = logits = keys = scores = 0.0
-    for work in plan.work:
-        rows = rows + work.num_rows
-        logits = logits + work.num_logits
-        keys = keys + work.start
-        scores += work.num_rows * (work.start + work.num_rows / 2)
-    return np.concatenate([VerifyTerms(1, len(plan.work), logits, keys, scores), (rows - _STARTS).clip(0, _WIDTHS)])
+    def observe(self, report: StepReport, verify_seconds: float, draft_seconds: float) -> None:
+        """Learns from a step's times. A step with a prompt never comes first, as it would set a scale far off."""
+        only_decodes = not any(entry.is_context for entry in report.entries)
+        if self._verify.is_known or only_decodes:
+            self._verify.observe(_verify_features(report), verify_seconds)
+        drafter_ran = any(entry.num_ingest_rows for entry in report.entries)
+        if drafter_ran and (self._draft.is_known or (only_decodes and report.draft_depth > 0)):
+            self._draft.observe(_draft_features(report), draft_seconds)
 
 
-def _draft_features(plan: ScheduledBatch) -> Vector:
-    batch = [work for work in plan.work if work.num_ingest_rows]
-    depth = plan.depth
+def _verify_features(report: StepReport) -> Vector:
+    """Returns a step's `VerifyTerms`, and then how many of its rows fall in each segment."""
+    entries = report.entries
+    terms = VerifyTerms(
+        step=1,
+        requests=len(entries),
+        logits=sum(entry.num_logits for entry in entries),
+        keys=sum(entry.start for entry in entries),
+        scores=sum(entry.num_rows * (entry.start + entry.num_rows / 2) for entry in entries),
+    )
+    num_rows = sum(entry.num_rows for entry in entries)
+    return np.concatenate([terms, (num_rows - _SEGMENT_STARTS).clip(0, _SEGMENT_WIDTHS)])
+
+
+def _draft_features(report: StepReport) -> Vector:
+    """Returns a step's `DraftTerms`."""
+    entries = [entry for entry in report.entries if entry.num_ingest_rows]
+    depth = report.draft_depth
     terms = DraftTerms(
         ingests=1,
-        rows=sum(work.num_ingest_rows for work in batch),
-        scores=sum(work.num_ingest_rows * (work.start + work.num_rows - work.num_ingest_rows / 2) for work in batch),
-        proposes=depth > 0,
-        requests=len(batch) * (depth > 0),
+        rows=sum(entry.num_ingest_rows for entry in entries),
+        scores=sum(
+            entry.num_ingest_rows * (entry.start + entry.num_rows - entry.num_ingest_rows / 2) for entry in entries
+        ),
+        proposes=1 if depth else 0,
+        requests=len(entries) if depth else 0,
         depth=depth,
-        drafts=depth * len(batch),
-        draft_scores=depth * sum(work.start for work in batch if work.draft_len),
+        drafts=depth * len(entries),
+        draft_scores=depth * sum(entry.start for entry in entries if entry.draft_len),
     )
     return np.array(terms, dtype=float)

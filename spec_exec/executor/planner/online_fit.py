@@ -7,18 +7,20 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
 
-_FORGETTING = 1 / 2000  # of the coefficients, per observation
+_FORGETTING = 1 / 2000  # how far the covariance moves back to the prior's at each observation
 _DRIFT = 0.15  # the share of the timings' variance that lasts, as a change in the machine's speed
-_OUTLIER = 2.5  # standard deviations, beyond which a surprise counts no more
-_LEAST_NOISE = 0.01**2
-_EXPLORATION = 0.5  # standard deviations of a sample
+_MAX_SURPRISE = 2.5  # standard deviations; an outlier counts no more than this
+_FIRST_NOISE = 0.1**2  # the relative variance of a timing
+_MIN_NOISE = 0.01**2
+_NOISE_MEMORY = 16  # observations
+_EXPLORATION = 0.5  # the spread of a sample, in standard deviations
 
 
 class OnlineFit:
-    """Seconds as `features @ coefficients`, none of which is negative. The first feature is the constant 1.
+    """A fit of seconds as `features @ coefficients`, with no negative coefficient. The first feature is the constant 1.
 
-    The prior gives only their proportions; the first observation sets the scale. A machine that slows down does so
-    for all shapes, so a lasting surprise scales all coefficients instead of being blamed on the shape at hand.
+    The prior gives only the coefficients' proportions, and the first observation sets their scale. A machine that slows
+    down does so for all shapes, so a lasting surprise scales all coefficients instead of being blamed on one shape.
     """
 
     def __init__(self, prior: Vector, covariance: Vector) -> None:
@@ -26,48 +28,62 @@ class OnlineFit:
         self._covariance = covariance
         self._prior = prior
         self._prior_covariance = covariance
-        self._reference: Vector | None = None  # the first observation's features
-        self._noise = 0.1**2  # relative variance
+        self._first_features: Vector | None = None
+        self._noise = _FIRST_NOISE
 
     @property
     def is_known(self) -> bool:
-        return self._reference is not None
+        """Whether anything has been observed."""
+        return self._first_features is not None
 
     def observe(self, features: Vector, seconds: float) -> None:
-        if self._reference is None:
-            self._reference, scale = features, seconds / (features @ self._prior)
-            self.mean = self._prior * scale
-            self._covariance = self._prior_covariance * scale**2 + np.outer(self.mean, self.mean)
-            self._covariance[0, 0] += (seconds / 2) ** 2  # however large that step was, its size may not matter
-            return  # it pays for warming up, so the scale stays in doubt
+        """Updates the fit with one timing."""
+        if self._first_features is None:
+            self._set_scale(features, seconds)
+            return
+
+        # Predict: the coefficients may have changed since the last timing, each alone or all together.
         mean = self.mean
-        scale = (self._reference @ self.mean) / (self._reference @ self._prior)
+        scale = (self._first_features @ mean) / (self._first_features @ self._prior)
         covariance = (1 - _FORGETTING) * self._covariance + (_FORGETTING * scale**2) * self._prior_covariance
         covariance += (_DRIFT * self._noise * mean)[:, None] * mean
 
+        # Compare: the surprise is the error of the prediction, in standard deviations.
         expected = float(features @ mean)
-        spread = covariance @ features
+        cross_covariance = covariance @ features
         noise = self._noise * min(expected, seconds) ** 2
-        variance = float(features @ spread) + noise
-        surprise = max(-_OUTLIER, min(_OUTLIER, (seconds - expected) / math.sqrt(variance)))
-        self._noise = min(1.0, max(_LEAST_NOISE, self._noise * (1 + (surprise**2 - 1) / 16)))
-        spread /= math.sqrt(variance)
-        self._covariance = covariance - spread[:, None] * spread
-        self.mean = self._without_negatives(mean + surprise * spread)
+        deviation = math.sqrt(float(features @ cross_covariance) + noise)
+        surprise = max(-_MAX_SURPRISE, min(_MAX_SURPRISE, (seconds - expected) / deviation))
+
+        # Correct: the noise is tuned so that surprises have a variance of 1.
+        self._noise = min(1.0, max(_MIN_NOISE, self._noise * (1 + (surprise**2 - 1) / _NOISE_MEMORY)))
+        gain = cross_covariance / deviation
+        self._covariance = covariance - gain[:, None] * gain
+        self.mean = self._without_negatives(mean + surprise * gain)
 
     def doubt_scale(self, relative_variance: float) -> None:
+        """Makes the common scale of the coefficients less certain."""
         self._covariance = self._covariance + relative_variance * np.outer(self.mean, self.mean)
 
     def sample(self, rng: np.random.Generator) -> Vector:
-        """Plausible coefficients. Acting on them tries the shapes that are in doubt (Thompson, 1933)."""
+        """Returns plausible coefficients. Acting on them tries the shapes that are in doubt (Thompson, 1933)."""
         variances, axes = np.linalg.eigh(self._covariance)
         steps = np.sqrt(variances.clip(min=0)) * rng.standard_normal(len(variances))
         return self._without_negatives(self.mean + _EXPLORATION * (axes @ steps))
 
+    def _set_scale(self, features: Vector, seconds: float) -> None:
+        """Scales the prior to the first timing. That one pays for warming up, so the scale stays in doubt."""
+        self._first_features = features
+        scale = seconds / (features @ self._prior)
+        self.mean = self._prior * scale
+        self._covariance = self._prior_covariance * scale**2 + np.outer(self.mean, self.mean)
+        self._covariance[0, 0] += (seconds / 2) ** 2  # however large that step was, its size may not matter
+
     def _without_negatives(self, coefficients: Vector) -> Vector:
-        """Raises each to 0 along the direction that is least known, which keeps what was observed."""
+        """Raises each negative coefficient to 0 along the direction that is least known, which keeps the fit."""
         for _ in range(len(coefficients)):
-            if coefficients[lowest := coefficients.argmin()] >= -1e-3 * coefficients.max():
+            lowest = coefficients.argmin()
+            if coefficients[lowest] >= -1e-3 * coefficients.max():
                 break
             column = self._covariance[lowest]
             coefficients = coefficients - column * (coefficients[lowest] / column[lowest])

@@ -1,187 +1,264 @@
-"""The planner: DSpark's confidence-scheduled verification, for every source of drafts.
+"""`Planner`: DSpark's confidence-scheduled verification, for every source of drafts.
 
 The paper maximises each step's own tokens per second. Here a choice is charged for its seconds at the batch's long-run
-rate instead. That maximises the long-run rate itself, and also prices drafting, and drafts that ride with a prompt.
+rate instead. That maximises the long-run rate itself, and it also prices drafting, and drafts that share a step with a
+prompt.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from spec_exec.executor.batch import DraftingSpec, ScheduledBatch, ScheduledRequest
-from spec_exec.executor.planner.calibration import Calibration, LaterDrafts
-from spec_exec.executor.planner.costs import Costs
-from spec_exec.executor.planner.forecast import Chain, CostContext, EarlyStop, Forecast, forecast
-from spec_exec.executor.planner.selection import Candidate, select
+from spec_exec.executor.batch import RequestReport, ScheduledRequest, StepReport
+from spec_exec.executor.planner.calibration import MAX_PROBABILITY, Calibration, LaterDrafts, WeightedProbability
+from spec_exec.executor.planner.costs import CostModel
+from spec_exec.executor.planner.drafting_spec import DraftingSpec
+from spec_exec.executor.planner.forecast import CostContext, EarlyStop, Forecast, GrowingChain, forecast
+from spec_exec.executor.planner.selection import Candidates, select_drafts
+from spec_exec.executor.requests.allocation import Allocation, Progress
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
 
-TRIAL_STEPS = 16  # that verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
+TRIAL_STEPS = 16  # verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
+
 _FIRST_DEPTH = 2  # until drafting has been timed
-_REFRESH_STEPS = 4
-_RATE_MEMORY = 32  # steps
-_HOPE = ((0.95, 0.25), (0.5, 0.25))  # (chance, weight): what is left to believe once evidence has faded
-_TRUST_PRIOR = 8.0  # hits
-_HORIZON = 256  # tokens that a request is expected to go on for, if it may and is not longer already
-_PAYBACK = 1.5  # times over that catching up must pay for itself
+_REFRESH_STEPS = 4  # between two samples of the costs
+_RATE_MEMORY = 32  # steps over which the long-run rate fades, and drafts over which a request's own hits do
+_PRIOR_FIRST_DRAFTS = (WeightedProbability(0.95, 0.25), WeightedProbability(0.5, 0.25))  # once evidence has faded
+_PRIOR_REQUEST_HITS = 8.0  # the weight of the belief that a request fares like any other
+_EXPECTED_TOKENS_LEFT = 256  # for a request that may go on that long, and whose answer is not longer already
+_CATCH_UP_MARGIN = 1.5  # catching up must save so many times what it costs
+
+
+class _SourceKey(NamedTuple):
+    """A kind of drafts whose confidences are calibrated together."""
+
+    source: DraftSource
+    is_greedy: bool
 
 
 class Planner:
+    """The judge of what speculation is worth.
+
+    For each batch the scheduler calls `survey`, `choose_drafts`, `choose_depth` and perhaps `early_stop`, in that
+    order. After each step it calls `observe`.
+    """
+
     def __init__(self, drafting: DraftingSpec) -> None:
         self._drafting = drafting
-        self._costs = Costs()
-        self._rng = np.random.default_rng(0)
-        self._calibrations = defaultdict[tuple[DraftSource, bool], Calibration](
-            Calibration
-        )  # by whether it is greedy, too
-        self._prices = self._expected = self._costs.expected()
-        self._market = CostContext(self._prices, 0.0, 0, 0, ())
-        self._is_market_stale = True
-        self._outlook: Forecast | None = None
-        self._trials_left = TRIAL_STEPS * drafting.on_device
         self._num_steps = 0
-        self._tokens = self._plain_steps = 2.0  # of recent steps: what they yielded, and what they cost
-        self._later_drafts = LaterDrafts()  # of the device
+        self._trials_left = TRIAL_STEPS if drafting.has_drafter else 0
+
+        # What steps cost. Choices are made on a sample of the costs, so that doubtful shapes get tried.
+        self._cost_model = CostModel()
+        self._rng = np.random.default_rng(0)
+        self._expected_costs = self._cost_model.expected()
+        self._sampled_costs = self._expected_costs
+
+        # How often drafts are right.
+        self._calibrations = defaultdict[_SourceKey, Calibration](Calibration)
+        self._later_drafts = LaterDrafts()  # of the device's drafter
+
+        # Fading sums over recent steps: the tokens that each request gained, and their cost in plain steps.
+        self._recent_tokens = 2.0
+        self._recent_plain_steps = 2.0
+
+        # Derived from all that, and kept until the costs are sampled again or the batch size changes.
+        self._context = CostContext(costs=self._sampled_costs)
+        self._is_context_stale = True
+        self._forecast: Forecast | None = None
 
     def survey(self, running: Sequence[Request], num_arriving: int) -> None:
-        """Comes first in a step. Requests that are about to start count, as they will share the steps to come."""
-        count = max(1, len(running) + num_arriving)
-        if count == self._market.num_requests and not self._is_market_stale:
+        """Takes stock of the load. Requests that are about to start count, as they will share the steps to come."""
+        num_requests = max(1, len(running) + num_arriving)
+        if num_requests == self._context.num_requests and not self._is_context_stale:
             return
-        keys = count * sum(len(request.tokens) for request in running) // max(1, len(running))
-        chances = [*_HOPE]
-        for (source, _), calibration in self._calibrations.items():
-            chances += calibration.recent_chances() if source is DraftSource.DEVICE else ()
-        total = sum(weight for _, weight in chances)
-        rate = self._speed_up * count / self._prices.plain_step(count, keys)
-        self._market = CostContext(
-            self._prices, rate, count, keys, [(chance, weight / total) for chance, weight in chances]
+        num_keys = num_requests * sum(len(request.tokens) for request in running) // max(1, len(running))
+        self._context = CostContext(
+            costs=self._sampled_costs,
+            tokens_per_second=self._speed_up * num_requests / self._sampled_costs.plain_step(num_requests, num_keys),
+            num_requests=num_requests,
+            num_keys=num_keys,
+            first_drafts=self._likely_first_drafts(),
         )
-        self._outlook = None
-        self._is_market_stale = False
+        self._is_context_stale = False
+        self._forecast = None
 
-    def choose_rows(self, decoding: Sequence[Request], prompt_rows: int) -> list[int]:
-        """How many of its drafts each request verifies. Drafts that are still in flight are judged by the last ones."""
+    def choose_drafts(self, decoding: Sequence[tuple[Allocation, int]], num_prompt_rows: int) -> list[int]:
+        """Returns how many drafts each decoding request verifies, given the most that each may.
+
+        Drafts that are still in flight are judged by the confidences of the request's last ones.
+        """
         counts = []
         candidates = []
-        for index, request in enumerate(decoding):
-            counts.append(least := self.least_drafts(request))
-            if (proposal := request.running.proposal) is not None and least < request.running.num_drafts:
-                survival = proposal.survival(partial(self._chance, request, proposal.source))
-                context = len(request.tokens)
-                candidates.append(Candidate(index, context, survival[least : request.running.num_drafts]))
-        is_blind = any(decoding[each.request].drafts_shape_output for each in candidates)
-        for index in select(self._market, candidates, prompt_rows + len(counts) + sum(counts), is_blind):
+        is_blind = False
+        for index, (allocation, max_drafts) in enumerate(decoding):
+            min_drafts = self.min_drafts(allocation, max_drafts)
+            counts.append(min_drafts)
+            if allocation.drafts is not None and min_drafts < max_drafts:
+                request = allocation.request
+                survival = self._survival(request, allocation.drafts)
+                candidates.append(Candidates(index, len(request.tokens), survival[min_drafts:max_drafts]))
+                is_blind = is_blind or request.drafts_shape_output
+
+        num_rows = num_prompt_rows + len(decoding) + sum(counts)
+        for index in select_drafts(self._context, candidates, num_rows, is_blind=is_blind):
             counts[index] += 1
         return counts
 
-    def least_drafts(self, request: Request) -> int:
-        """That it verifies whatever they cost."""
-        held = request.running
-        if request.needs_full_drafts or held.are_predicted or held.proposal is None:  # nothing to judge them by
-            return held.num_drafts
-        return min(held.num_drafts, bool(self._trials_left))
+    def min_drafts(self, allocation: Allocation, max_drafts: int) -> int:
+        """Returns how many of a request's `max_drafts` must be verified, whatever they cost."""
+        drafts = allocation.drafts
+        if drafts is None:  # its first drafts are in flight, and there is nothing to judge them by
+            return max_drafts
+        if allocation.request.needs_full_drafts or drafts.source is DraftSource.PREDICTION:
+            return max_drafts
+        return min(max_drafts, 1) if self._trials_left else 0
 
-    def choose_depth(self, request: Request, most: int) -> int:
-        """How far the drafter may go for a request; 0 also excuses it from ingesting, if it can lag."""
-        if not most or request.needs_full_drafts:
-            return most
-        if not self._costs.knows_drafting:
-            return min(most, _FIRST_DEPTH)
-        if self._outlook is None:
-            self._outlook = forecast(self._market, self._drafting, self._later_drafts)
+    def choose_depth(self, progress: Progress, max_depth: int) -> int:
+        """Returns how deep the drafter may go for a request. At 0, a drafter that may lag does not even ingest."""
+        if not max_depth or progress.request.needs_full_drafts:
+            return max_depth
+        if not self._cost_model.knows_drafting:
+            return min(max_depth, _FIRST_DEPTH)
+        if self._forecast is None:
+            self._forecast = forecast(self._context, self._drafting, self._later_drafts)
+        depth = min(max_depth, self._forecast.depth)
         if self._trials_left:
-            return max(1, min(most, self._outlook.depth))
-        pays = self._outlook.depth and self._catching_up_pays(request, self._outlook)
-        return min(most, self._outlook.depth) if pays else 0
+            return max(1, depth)
+        return depth if depth and self._catching_up_pays(progress, self._forecast) else 0
 
-    def watch_drafting(self, plan: ScheduledBatch) -> None:
-        """Lets a drafter that can stop early go as far as its confidences warrant, instead of a depth fixed now.
+    def may_stop_early(self, entries: Sequence[ScheduledRequest]) -> bool:
+        """Returns whether the drafter's confidences may set this step's depth, in place of `choose_depth`.
 
-        Not under rejection sampling: how far all go would depend on one request's drafts, and bias its output.
+        They may not under rejection sampling: how deep all go would depend on one request's drafts, which would bias
+        its output.
         """
-        batch = [work for work in plan.work if work.num_ingest_rows]
-        if not (self._drafting.stops_early and self._costs.knows_drafting and any(work.draft_len for work in batch)):
-            return
-        if any(work.draft_len and work.request.drafts_shape_output for work in batch):
-            return
-        chains = []
-        for work in batch:
-            work.draft_len = work.max_draft_len if work.draft_len else 0
-            chains.append(
-                Chain(work.draft_len, self._need(work), partial(self._chance, work.request, DraftSource.DEVICE))
-            )
-        plan.go_on = EarlyStop(self._market, chains)
+        if not (self._drafting.stops_early and self._cost_model.knows_drafting):
+            return False
+        drafting = [entry for entry in entries if entry.draft_len]
+        return bool(drafting) and not any(entry.request.drafts_shape_output for entry in drafting)
 
-    def observe(self, plan: ScheduledBatch, seconds: float, draft_seconds: float) -> None:
-        self._costs.observe(plan, seconds - draft_seconds, draft_seconds)
-        if not any(work.request.max_draft_len for work in plan.work):
+    def early_stop(self, entries: Sequence[ScheduledRequest]) -> EarlyStop:
+        """Returns the rule that the drafter asks between its passes."""
+        chains = [
+            GrowingChain(
+                max_depth=entry.draft_len,
+                survival=self._probability_of_use(entry),
+                calibrate=self._calibrator(entry.request, DraftSource.DEVICE),
+            )
+            for entry in entries
+            if entry.num_ingest_rows
+        ]
+        return EarlyStop(self._context, chains)
+
+    def observe(self, report: StepReport, seconds: float, draft_seconds: float) -> None:
+        """Learns from a step that took `seconds`, of which `draft_seconds` were the drafter's."""
+        self._cost_model.observe(report, seconds - draft_seconds, draft_seconds)
+        if not any(entry.request.max_draft_len for entry in report.entries):
             return  # it says nothing about speculation, and so must not wear down what is known of that
-        if not plan.depth:
-            self._costs.doubt_drafting()
-        for work in plan.work:
-            if work.proposal is not None and work.tokens:
-                self._learn(work, work.proposal)
+        if not report.draft_depth:
+            self._cost_model.doubt_drafting()
+        for entry in report.entries:
+            if entry.drafts is not None and entry.tokens:
+                self._learn_outcomes(entry, entry.drafts)
+
         self._num_steps += 1
         if self._num_steps % _REFRESH_STEPS == 0 or self._num_steps < TRIAL_STEPS:
-            self._prices, self._expected = self._costs.sample(self._rng), self._costs.expected()
-            self._is_market_stale = True
-            for calibration in self._calibrations.values():
-                calibration.age(_REFRESH_STEPS)
-            self._later_drafts.age(_REFRESH_STEPS)
-        if self._num_steps > _REFRESH_STEPS and self._costs.knows_verifying and plan.is_steady:
-            plain = self._expected.plain_step(len(plan.work), sum(work.start for work in plan.work))
-            kept = 1 - 1 / _RATE_MEMORY
-            self._tokens = kept * self._tokens + sum(len(work.tokens) for work in plan.work) / len(plan.work)
-            self._plain_steps = kept * self._plain_steps + min(seconds / plain, self._drafting.max_draft_len + 1)
+            self._refresh()
+        if self._num_steps > _REFRESH_STEPS and self._cost_model.knows_verifying and report.is_steady:
+            self._learn_rate(report, seconds)
 
     @property
     def _speed_up(self) -> float:
-        """Plain decoding is always on offer, so time is never worth less than that."""
-        return max(1.0, self._tokens / self._plain_steps)
+        """The recent speed over that of plain decoding. That is always on offer, so the result is at least 1."""
+        return max(1.0, self._recent_tokens / self._recent_plain_steps)
 
-    def _chance(self, request: Request, source: DraftSource, claim: float) -> float:
-        """Some requests are harder than their drafter thinks, such as those under a grammar."""
-        trust = (request.draft_hits + _TRUST_PRIOR) / (request.expected_draft_hits + _TRUST_PRIOR)
-        return min(0.99, trust * self._calibrations[source, request.params.is_greedy].chance(_as_chance(claim)))
+    def _likely_first_drafts(self) -> list[WeightedProbability]:
+        """Returns how the device's next first draft is likely to fare, as classes whose weights sum to 1."""
+        classes = list(_PRIOR_FIRST_DRAFTS)
+        for key, calibration in self._calibrations.items():
+            if key.source is DraftSource.DEVICE:
+                classes += calibration.recent_first_drafts()
+        total = sum(weight for _, weight in classes)
+        return [WeightedProbability(probability, weight / total) for probability, weight in classes]
 
-    def _need(self, work: ScheduledRequest) -> float:
-        """The chance that the device's next drafts are used, as a run of the host's may well go on."""
-        if work.proposal is None or work.proposal.source is DraftSource.DEVICE or not work.num_drafts:
+    def _probability(self, request: Request, source: DraftSource, confidence: float) -> float:
+        """Returns the probability that one of this request's drafts is right, if its parent is.
+
+        Some requests are harder than their drafter thinks, such as those under a grammar, so each has its own scale.
+        """
+        scale = (request.draft_hits + _PRIOR_REQUEST_HITS) / (request.expected_draft_hits + _PRIOR_REQUEST_HITS)
+        calibration = self._calibrations[_SourceKey(source, request.params.is_greedy)]
+        return min(MAX_PROBABILITY, scale * calibration.probability(_clamp_confidence(confidence)))
+
+    def _calibrator(self, request: Request, source: DraftSource) -> Callable[[float], float]:
+        return partial(self._probability, request, source)
+
+    def _survival(self, request: Request, drafts: DraftRecord) -> list[float]:
+        return drafts.survival(self._calibrator(request, drafts.source))
+
+    def _probability_of_use(self, entry: ScheduledRequest) -> float:
+        """Returns the probability that the device's next drafts get used. A run of the host's may go on instead."""
+        if entry.drafts is None or entry.drafts.source is DraftSource.DEVICE or not entry.num_drafts:
             return 1.0
-        return (
-            1 - work.proposal.survival(partial(self._chance, work.request, work.proposal.source))[work.num_drafts - 1]
-        )
+        return 1 - self._survival(entry.request, entry.drafts)[entry.num_drafts - 1]
 
-    def _catching_up_pays(self, request: Request, outlook: Forecast) -> bool:
-        length = request.least_tokens
-        held = request.running
-        backlog = length - 2 - held.next_start + held.draft_lag
+    def _catching_up_pays(self, progress: Progress, forecast: Forecast) -> bool:
+        """Returns whether the rest of the answer is likely to repay the drafter's reading of what it skipped."""
+        request = progress.request
+        length = progress.min_tokens
+        draft_cached = progress.min_start - progress.max_draft_lag
+        backlog = length - draft_cached - 2  # a drafter that keeps up still lacks the anchor and its own last draft
         if backlog <= 0 or not self._drafting.may_lag:
             return True
-        horizon = min(request.max_len - length, max(_HORIZON, length - request.prompt_len))
-        saved = outlook.seconds_saved * horizon / self._speed_up
-        return saved > _PAYBACK * self._expected.ingest(backlog, length - backlog / 2)
+        tokens_left = min(request.max_len - length, max(_EXPECTED_TOKENS_LEFT, length - request.prompt_len))
+        seconds_saved = forecast.seconds_saved * tokens_left / self._speed_up
+        return seconds_saved > _CATCH_UP_MARGIN * self._expected_costs.ingest(backlog, length - backlog / 2)
 
-    def _learn(self, work: ScheduledRequest, proposal: DraftRecord) -> None:
-        request = work.request
-        calibration = self._calibrations[proposal.source, request.params.is_greedy]
-        calibration.note_first(_as_chance(proposal.confidences[0]))
-        outcomes = list(proposal.outcomes(work.tokens, work.num_judged))
-        if proposal.source is DraftSource.DEVICE:
+    def _learn_outcomes(self, entry: RequestReport, drafts: DraftRecord) -> None:
+        """Holds one request's drafts against the tokens that the target yielded."""
+        request = entry.request
+        calibration = self._calibrations[_SourceKey(drafts.source, request.params.is_greedy)]
+        calibration.note_first_draft(_clamp_confidence(drafts.confidences[0]))
+
+        outcomes = list(drafts.outcomes(entry.tokens, entry.num_judged))
+        kept = 1 - 1 / _RATE_MEMORY
+        for outcome in outcomes:
+            confidence = _clamp_confidence(outcome.confidence)
+            request.draft_hits = kept * request.draft_hits + (1.0 if outcome.was_right else 0.0)
+            request.expected_draft_hits = kept * request.expected_draft_hits + calibration.probability(confidence)
+            calibration.observe(confidence, outcome.was_right)
+
+        if drafts.source is DraftSource.DEVICE:
             self._later_drafts.observe(outcomes)
-        for _, claim, was_right in outcomes:
-            request.draft_hits += was_right - request.draft_hits / _RATE_MEMORY
-            request.expected_draft_hits += (
-                calibration.chance(_as_chance(claim)) - request.expected_draft_hits / _RATE_MEMORY
-            )
-            calibration.observe(_as_chance(claim), was_right)
-        self._trials_left = max(0, self._trials_left - (proposal.source is DraftSource.DEVICE and work.num_judged > 0))
+            if self._trials_left and entry.num_judged:
+                self._trials_left -= 1
+
+    def _refresh(self) -> None:
+        """Samples the costs again, and lets the evidence about drafts fade."""
+        self._sampled_costs = self._cost_model.sample(self._rng)
+        self._expected_costs = self._cost_model.expected()
+        self._is_context_stale = True
+        for calibration in self._calibrations.values():
+            calibration.age(_REFRESH_STEPS)
+        self._later_drafts.age(_REFRESH_STEPS)
+
+    def _learn_rate(self, report: StepReport, seconds: float) -> None:
+        """Adds a step that only decoded to the sums behind `_speed_up`."""
+        entries = report.entries
+        tokens_per_request = sum(len(entry.tokens) for entry in entries) / len(entries)
+        plain_seconds = self._expected_costs.plain_step(len(entries), sum(entry.start for entry in entries))
+        plain_steps = min(seconds / plain_seconds, self._drafting.max_draft_len + 1)  # a stall counts no more than this
+        kept = 1 - 1 / _RATE_MEMORY
+        self._recent_tokens = kept * self._recent_tokens + tokens_per_request
+        self._recent_plain_steps = kept * self._recent_plain_steps + plain_steps
 
 
-def _as_chance(claim: float) -> float:
-    """A broken drafter may claim anything."""
-    return 0.0 if math.isnan(claim) else max(0.0, min(1.0, claim))
+def _clamp_confidence(confidence: float) -> float:
+    """Returns a confidence between 0 and 1, since a broken drafter may give any number."""
+    return 0.0 if math.isnan(confidence) else max(0.0, min(1.0, confidence))

@@ -1,4 +1,4 @@
-"""Which of the drafts at hand get a row."""
+"""The choice of which of the drafts at hand get a row in the next step."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,35 +7,45 @@ from typing import NamedTuple
 from spec_exec.executor.planner.forecast import CostContext
 
 
-class Candidate(NamedTuple):
-    """A request's drafts, of which only a prefix can be verified."""
+class Candidates(NamedTuple):
+    """One request's drafts, of which only a prefix can be verified."""
 
-    request: int
-    context: int
-    survival: Sequence[float]  # of each: the chance that it is accepted
+    request_index: int
+    context_len: int
+    survival: Sequence[float]  # each draft's probability of being accepted
 
 
-def select(market: CostContext, candidates: Sequence[Candidate], num_rows: int, is_blind: bool) -> list[int]:
-    """Rows go to the likeliest drafts first, up to where the total gain is highest. Returns each row's request.
+class _Draft(NamedTuple):
+    """One draft in the queue for rows."""
 
-    A blind choice stops at the first row that loses. Looking past it would let a draft's successors, which depend on
-    it, decide whether it is verified, and under rejection sampling that changes the output's distribution.
+    priority: float  # the lowest value up to it in its request, so that it never ranks above an earlier draft
+    value: float  # in tokens: its survival, less the cost of its attention
+    request_index: int
+
+
+def select_drafts(context: CostContext, requests: Sequence[Candidates], num_rows: int, *, is_blind: bool) -> list[int]:
+    """Returns the request of each draft that gets a row, in a step that has `num_rows` already.
+
+    Rows go to the likeliest drafts first, up to where the total gain is highest. A blind choice stops at the first row
+    that loses. Looking past it would let a draft's successors, which depend on it, decide whether it is verified, and
+    under rejection sampling that changes the output's distribution.
     """
-    per_key = market.rate * market.prices.verify.scores
+    cost_per_key = context.tokens_per_second * context.costs.verify.scores
     queue = []
-    for request, context, survival in candidates:
-        values = [chance - per_key * context for chance in survival]
-        queue += [(rank, value, request) for rank, value in zip(accumulate(values, min), values, strict=True)]
-    queue.sort(key=lambda entry: -entry[0])  # stable, so a draft never comes before its parent
+    for request in requests:
+        values = [survival - cost_per_key * request.context_len for survival in request.survival]
+        for priority, value in zip(accumulate(values, min), values, strict=True):
+            queue.append(_Draft(priority, value, request.request_index))
+    queue.sort(key=lambda draft: -draft.priority)  # stable, so a draft never comes before its parent
 
     gain = 0.0
     best_gain = 0.0
     best_count = 0
-    for count, (rank, value, _) in enumerate(queue, 1):
-        gain += value - market.row_price(num_rows + count - 1, 0)
+    for index, draft in enumerate(queue):
+        gain += draft.value - context.row_cost(num_rows + index, context_len=0)
         if gain > best_gain:
             best_gain = gain
-            best_count = count
-        elif is_blind or rank <= 0:
+            best_count = index + 1
+        elif is_blind or draft.priority <= 0:
             break
-    return [request for _, _, request in queue[:best_count]]
+    return [draft.request_index for draft in queue[:best_count]]

@@ -1,4 +1,4 @@
-"""Checks a request on its sender's thread, so that a bad one never reaches the loop."""
+"""A request's way in: it is checked and prepared on its sender's thread, so that a bad one never reaches the loop."""
 
 import copy
 import logging
@@ -28,47 +28,86 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_BAD_WORD_TOKENS = 64
-_MAX_PREDICTION_CONTEXTS = 4
-_DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_MAX_PREDICTION_CONTEXTS = 4  # a prediction may be so many times `max_seq_len` long
+_DEFAULTABLE_PARAMS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_NO_END_ID = -1  # as `end_id`, it turns the end-of-sequence token off
 
 
 def sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the checkpoint's generation_config.json recommends."""
+    """Returns the sampling settings that the checkpoint's generation_config.json recommends."""
     stored = checkpoint.read_json("generation_config.json") or {}
+    recommended = {key: stored[key] for key in _DEFAULTABLE_PARAMS if key in stored}
     try:
-        return SamplingParams(**{key: stored[key] for key in _DEFAULTABLE if key in stored}).model_dump(
-            exclude_unset=True
-        )
+        return SamplingParams(**recommended).model_dump(exclude_unset=True)
     except ConfigError as error:
         raise CheckpointError(f"The generation_config.json of {checkpoint.name} cannot be used: {error}") from None
 
 
-class Prepared(NamedTuple):
-    """What all sequences with the same `SamplingParams` share."""
+class PreparedParams(NamedTuple):
+    """Checked `SamplingParams`, with what is built from them once for all the sequences that share them."""
 
     params: SamplingParams
-    tables: EditTables | None
+    edit_tables: EditTables | None
     prediction: Prediction | None
 
 
 class InputProcessor:
+    """The maker of `Request`s from what callers send. It raises `ConfigError` for whatever cannot be served."""
+
     def __init__(
         self,
         args: LlmArgs,
         sampler: SpecSampler,
-        vocab_size: int,
+        *,
         tokenizer: "Tokenizer | None",
+        vocab_size: int,
         eos_ids: frozenset[int],
         defaults: dict[str, Any],
         takes_drafts: bool,
     ) -> None:
-        self._takes_drafts = takes_drafts
-        self.args = args
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
-        self.defaults = defaults
+        self.defaults = defaults  # for the sampling settings that a request leaves unset
+        self._args = args
         self._sampler = sampler
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self._takes_drafts = takes_drafts
+
+    def prepare_params(self, given: SamplingParams) -> PreparedParams:
+        """Checks a copy of the parameters, with the defaults filled in, and builds what depends on them alone."""
+        params = SamplingParams.coerce(given).snapshot()
+        unset = {key: value for key, value in self.defaults.items() if getattr(params, key) is None}
+        params = params.model_copy(update=unset)
+        self._sampler.validate_params(params)
+        edit_tables = EditTables.of(params, self._bad_words(params)) if LogitEditor.is_needed(params) else None
+        return PreparedParams(params, edit_tables, self._prediction(params))
+
+    def make_request(self, request_id: int, given: ExecutorRequest, prepared: PreparedParams) -> Request:
+        """Checks one sequence, and returns the record that the loop will serve."""
+        params = prepared.params
+        prompt = self._prompt(given, params)
+        self._check_options(given, params)
+        max_tokens = self._max_tokens(params, len(prompt))
+        end_ids = self._eos_ids if params.end_id is None else frozenset({params.end_id} - {_NO_END_ID})
+        request = Request(
+            id=request_id,
+            tokens=prompt,
+            prompt_len=len(prompt),
+            max_len=len(prompt) + max_tokens,
+            max_draft_len=self._max_draft_len(params),
+            params=params,
+            seed=sample_seed(params.seed, given.sample_index),
+            output=OutputProcessor(params, max_tokens, end_ids, self.tokenizer),
+            prediction=copy.copy(prepared.prediction),  # a cursor of its own, over the shared index
+            priority=given.priority,
+            cache_salt=given.cache_salt,
+            streaming=given.streaming,
+            drafts_shape_output=self._sampler.drafts_shape_output(params),
+        )
+        self._sampler.validate_request(request)
+        if prepared.edit_tables is not None:
+            request.editor = self._editor(request, prepared.edit_tables, end_ids)
+        return request
 
     @cached_property
     def _grammars(self) -> "GrammarCompiler":
@@ -76,61 +115,25 @@ class InputProcessor:
 
         return GrammarCompiler(self.tokenizer, self.vocab_size, self._eos_ids)
 
-    def prepare(self, given: SamplingParams) -> Prepared:
-        params = SamplingParams.coerce(given).snapshot()
-        unset = {key: value for key, value in self.defaults.items() if getattr(params, key) is None}
-        params = params.model_copy(update=unset)
-        self._sampler.validate_params(params)
-        tables = EditTables.of(params, self._bad_words(params)) if LogitEditor.is_needed(params) else None
-        return Prepared(params, tables, self._prediction(params))
-
-    def accept(self, request_id: int, given: ExecutorRequest, prepared: Prepared) -> Request:
-        params = prepared.params
-        tokens = self._prompt(given, params)
-        self._check_options(given, params)
-        room = self._sampler.args.max_seq_len - len(tokens)
-        if params.max_tokens is not None and 0 < room < params.max_tokens:
-            logger.warning("max_tokens (%d) was cut to %d, the room left under max_seq_len.", params.max_tokens, room)
-        max_tokens = min(params.max_tokens or room, room)
-        end_ids = self._eos_ids if params.end_id is None else frozenset({params.end_id} - {-1})
-        request = Request(
-            id=request_id,
-            tokens=tokens,
-            prompt_len=len(tokens),
-            max_len=len(tokens) + max_tokens,
-            max_draft_len=self._max_draft_len(params),
-            params=params,
-            seed=sample_seed(params.seed, given.sample_index),
-            completion=OutputProcessor(params, max_tokens, end_ids, self.tokenizer),
-            priority=given.priority,
-            cache_salt=given.cache_salt,
-            streaming=given.streaming,
-            drafts_shape_output=self._sampler.drafts_shape_output(params),
-        )
-        self._sampler.validate_request(request)
-        request.prediction = copy.copy(prepared.prediction)  # its own place, in a shared index
-        if prepared.tables is not None:
-            stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_ids)}
-            guided = params.guided_decoding
-            grammar = self._grammars.compile(guided, end_ids, self._preamble(guided.after, tokens)) if guided else None
-            request.editor = LogitEditor(request_id, tokens, params, prepared.tables, stop_ids, grammar)
-        return request
-
     def _prompt(self, given: ExecutorRequest, params: SamplingParams) -> list[int]:
+        """Returns the prompt's tokens, truncated if the request asks for that."""
         try:
-            tokens = list(map(operator.index, given.prompt_token_ids))[-(params.truncate_prompt_tokens or 0) :]
+            tokens = [operator.index(token) for token in given.prompt_token_ids]
         except TypeError:
             raise ConfigError(f"Token ids should be a list of integers, not {given.prompt_token_ids!r:.80}.") from None
+        if params.truncate_prompt_tokens:
+            tokens = tokens[-params.truncate_prompt_tokens :]
         if not tokens:
             raise ConfigError("The prompt is empty. Give at least one token.")
-        if wrong := [token for token in tokens if not 0 <= token < self.vocab_size]:
+        unknown = [token for token in tokens if not 0 <= token < self.vocab_size]
+        if unknown:
             raise ConfigError(
-                f"The prompt holds the token id {wrong[0]}, but this model's ids run from 0 to {self.vocab_size - 1}. "
-                "Encode it with the model's own tokenizer."
+                f"The prompt holds the token id {unknown[0]}, but this model's ids run from 0 to "
+                f"{self.vocab_size - 1}. Encode it with the model's own tokenizer."
             )
-        if not self.args.enable_chunked_prefill and len(tokens) > self.args.token_budget:
+        if not self._args.enable_chunked_prefill and len(tokens) > self._args.token_budget:
             raise ConfigError(
-                f"The prompt has {len(tokens)} tokens, more than max_num_tokens ({self.args.token_budget}). "
+                f"The prompt has {len(tokens)} tokens, more than max_num_tokens ({self._args.token_budget}). "
                 "Set enable_chunked_prefill, or raise max_num_tokens."
             )
         return tokens
@@ -142,50 +145,76 @@ class InputProcessor:
             raise ConfigError(f"cache_salt: should be a non-empty string, but is {given.cache_salt!r:.80}.")
         if not (isinstance(given.priority, numbers.Real) and 0 <= float(given.priority) <= 1):
             raise ConfigError(f"priority: should be a number from 0 to 1, but is {given.priority!r:.80}.")
-        if given.priority != DEFAULT_PRIORITY and self.args.scheduler_config.waiting_queue_policy == "fcfs":
+        if given.priority != DEFAULT_PRIORITY and self._args.scheduler_config.waiting_queue_policy == "fcfs":
             logger.warning("priority has no effect while scheduler_config.waiting_queue_policy is fcfs.")
 
+    def _max_tokens(self, params: SamplingParams, prompt_len: int) -> int:
+        """Returns the request's `max_tokens`, cut to the room that its prompt leaves."""
+        room = self._sampler.args.max_seq_len - prompt_len
+        if params.max_tokens is not None and 0 < room < params.max_tokens:
+            logger.warning("max_tokens (%d) was cut to %d, the room left under max_seq_len.", params.max_tokens, room)
+        return min(params.max_tokens or room, room)
+
     def _max_draft_len(self, params: SamplingParams) -> int:
-        most = self._sampler.args.max_draft_len
-        if params.max_draft_len and not most and not params.prediction:
+        """Returns the request's `max_draft_len`, cut to the mode's."""
+        of_mode = self._sampler.args.max_draft_len
+        if params.max_draft_len and not of_mode and not params.prediction:
             logger.warning("max_draft_len has no effect: this LLM has no speculative_config.")
-        return most if params.max_draft_len is None else min(params.max_draft_len, most)
+        return of_mode if params.max_draft_len is None else min(params.max_draft_len, of_mode)
 
     def _prediction(self, params: SamplingParams) -> Prediction | None:
         expected = params.prediction
-        most = self.args.max_prediction_len
         if not expected or params.max_draft_len == 0:
             return None
         if not self._takes_drafts:
             raise ConfigError("prediction: this model's cache cannot forget rejected tokens. Leave it out.")
         longest = _MAX_PREDICTION_CONTEXTS * self._sampler.args.max_seq_len
         if isinstance(expected, str):
-            expected = encode_text(self.tokenizer, shorten(self.tokenizer, expected, longest), "prediction")
+            expected = self._encode(expected, longest, "prediction")
         if len(expected) > longest:
             raise ConfigError(f"prediction: has more than {longest} tokens, far more than can be generated. Cut it.")
         known = [token for token in expected if token < self.vocab_size]
-        return Prediction(known, min(params.max_draft_len or most, most))
+        max_drafts = self._args.max_prediction_len
+        return Prediction(known, min(params.max_draft_len or max_drafts, max_drafts))
 
     def _bad_words(self, params: SamplingParams) -> set[tuple[int, ...]]:
-        """A word is banned as it starts a text, and as it follows a space."""
-        words: set[tuple[int, ...]] = {(token,) for token in params.bad_token_ids or ()}
-        for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
-            for spelling in {word, f" {word.lstrip()}"} if word.strip() else {word}:
-                tokens = encode_text(
-                    self.tokenizer, shorten(self.tokenizer, spelling, _MAX_BAD_WORD_TOKENS), "A bad word"
-                )
+        """Returns the token sequences to ban. A word is banned both as it starts a text and as it follows a space."""
+        banned: set[tuple[int, ...]] = {(token,) for token in params.bad_token_ids or ()}
+        words = [params.bad] if isinstance(params.bad, str) else params.bad
+        for word in words or ():
+            spellings = {word, f" {word.lstrip()}"} if word.strip() else {word}
+            for spelling in spellings:
+                tokens = self._encode(spelling, _MAX_BAD_WORD_TOKENS, "A bad word")
                 if not 0 < len(tokens) <= _MAX_BAD_WORD_TOKENS or max(tokens) >= self.vocab_size:
                     raise ConfigError(
                         f"bad: {word!r:.80} should be from 1 to {_MAX_BAD_WORD_TOKENS} of the model's tokens."
                     )
-                words.add(tuple(tokens))
-        return words
+                banned.add(tuple(tokens))
+        return banned
+
+    def _encode(self, text: str, max_tokens: int, what: str) -> list[int]:
+        """Returns a text's tokens. Of a text that is far too long, it encodes only enough to show that."""
+        return encode_text(self.tokenizer, shorten(self.tokenizer, text, max_tokens), what)
+
+    def _editor(self, request: Request, tables: EditTables, end_ids: frozenset[int]) -> LogitEditor:
+        params = request.params
+        stop_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= end_ids
+        grammar = None
+        if params.guided_decoding:
+            preamble = self._preamble(params.guided_decoding.after, request.tokens)
+            grammar = self._grammars.compile(params.guided_decoding, end_ids, preamble)
+        return LogitEditor(request.id, request.tokens, params, tables, stop_ids, grammar)
 
     def _preamble(self, marker: str | int | None, prompt: list[int]) -> Preamble | None:
+        """Returns the free text that may come before the grammar: up to the request's `marker`, or else a thought."""
         if isinstance(marker, int):
             if marker >= self.vocab_size:
                 raise ConfigError(f"guided_decoding.after: {marker} is not a token id of this model.")
             return Preamble(lambda output: output[-1] == marker)
-        if self.tokenizer is not None and marker:
+        if self.tokenizer is None:
+            return None
+        if marker:
             return text_preamble(self.tokenizer, marker)
-        return thought_preamble(self.tokenizer, prompt) if self.tokenizer and self.args.reasoning_parser else None
+        return thought_preamble(self.tokenizer, prompt) if self._args.reasoning_parser else None

@@ -1,25 +1,31 @@
-"""A request's output: where it stops, its text, and what speculation did for it."""
+"""A request's way out: it turns each step's tokens into text, finds where they stop, and makes the responses."""
 
-import itertools
 import time
-from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import RequestError
-from spec_exec.executor.messages import (
-    DraftlessReason,
-    ExecutorResponse,
-    FinishReason,
-    RequestPerfMetrics,
-    SpeculativeDecodingStats,
-)
+from spec_exec.executor.messages import ExecutorResponse, FinishReason, RequestPerfMetrics
 from spec_exec.executor.requests.detokenizer import Detokenizer, find_stop, safe_length
+from spec_exec.executor.requests.draft_tally import DraftTally
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 
+class Delivery(NamedTuple):
+    """The part of a step's work for a request that reaches the caller. Whatever follows a stop is left out."""
+
+    num_tokens: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+
+
 class OutputProcessor:
-    """Judges tokens one at a time, so that a block of accepted drafts stops exactly where plain decoding would."""
+    """One request's output so far.
+
+    It takes tokens one at a time, so that a run of accepted drafts stops exactly where plain decoding would.
+    """
 
     def __init__(
         self, params: SamplingParams, max_tokens: int, eos_ids: frozenset[int], tokenizer: "Tokenizer | None"
@@ -27,85 +33,87 @@ class OutputProcessor:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
-        self.cached_tokens = 0
-        self.num_steps = 0
-        self.num_drafted = 0
-        self.num_accepted = 0
-        self.draftless_steps = Counter[DraftlessReason]()
+        self.num_steps = 0  # that yielded tokens
+        self.cached_tokens = 0  # of the prompt, found in the prefix cache
+        self.tally = DraftTally()
         self.metrics = RequestPerfMetrics(arrival_time=time.monotonic())
+        # `best_of` ranks the samples by their logprobs, even if the caller asked for none.
         self.wants_logprobs = params.logprobs is not None or params.num_samples > params.n
+        # Nothing predicts the prompt's first token, so its entry is empty.
         self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else [{}]
 
         self._params = params
         self._max_tokens = max_tokens
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._stops = params.stop_strings
-        self._detokenizer = None
-        if tokenizer is not None and (params.detokenize or self._stops):
-            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
-        self._text = ""
+        self._stop_strings = params.stop_strings
         self._stop_reason: str | int | None = None
-        self._histogram: list[int] = []
-        self._steps_by_depth = Counter[int]()
-        self._unsent_spans: list[tuple[int, int]] = []
-        self._tokens_sent = self._text_sent = 0
-        self._unsent_logprobs: list[TokenLogprobs] = []
         self._cumulative_logprob = 0.0
-        self._num_predicted = self._num_predicted_accepted = 0
+
+        self._text = ""
+        self._detokenizer = None
+        if tokenizer is not None and (params.detokenize or self._stop_strings):
+            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+
+        # What the responses so far have carried, and what the next one has to.
+        self._num_tokens_sent = 0
+        self._num_chars_sent = 0
+        self._unsent_draft_spans: list[tuple[int, int]] = []
+        self._unsent_logprobs: list[TokenLogprobs] = []
 
     @property
     def is_finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def add_step(self, tokens: list[int], num_drafts: int, max_depth: int, are_predicted: bool = False) -> list[int]:
-        """Takes a step's accepted drafts and the token after them. Returns those that are delivered."""
+    def add_tokens(
+        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs] = (), logits_error: Exception | None = None
+    ) -> int:
+        """Takes a step's accepted drafts and the token after them, and returns how many it delivered before any stop.
+
+        A token of -1 fails the request, with `logits_error` if that gives the cause.
+        """
         self.num_steps += 1
-        for delivered, token in enumerate(tokens, 1):
+        num_before = len(self.token_ids)
+        for index, token in enumerate(tokens):
             if token < 0:
-                self.error = RequestError("The logits are NaN or infinite. Check the checkpoint, or try float32.")
-                return tokens[: delivered - 1]
-            start = len(self._text)
+                not_finite = RequestError("The logits are NaN or infinite. Check the checkpoint, or try float32.")
+                self.fail(logits_error or not_finite)
+                return index
+            text_start = len(self._text)
             self._add_token(token)
+            if logprobs:
+                self._add_logprobs(token, logprobs[index])
             if self.is_finished:
                 break
-            if delivered < len(tokens) and len(self._text) > start:
-                self._unsent_spans.append((start, len(self._text)))
-        self.metrics.last_token_time = time.monotonic()
-        self.metrics.first_token_time = self.metrics.first_token_time or self.metrics.last_token_time
-        if num_drafts:
-            depth = num_drafts if are_predicted else min(num_drafts, max_depth)
-            self._histogram += [0] * (max(depth + 1, delivered) - len(self._histogram))
-            self._steps_by_depth[depth if delivered == len(tokens) else delivered - 1] += 1
-            self._histogram[delivered - 1] += 1
-            self.num_accepted += delivered - 1
-            self.num_drafted += (judged := num_drafts if delivered == len(tokens) else delivered - 1)
-            self._num_predicted += judged * are_predicted
-            self._num_predicted_accepted += (delivered - 1) * are_predicted
-        return tokens[:delivered]
+            is_draft = index < len(tokens) - 1
+            if is_draft and len(self._text) > text_start:
+                self._unsent_draft_spans.append((text_start, len(self._text)))
 
-    def add_logprobs(self, entries: list[TokenLogprobs]) -> None:
-        """For the tokens that the last step delivered."""
-        for token, entry in zip(self.token_ids[-len(entries) :], entries, strict=True):
-            self._cumulative_logprob += entry[token].logprob
-        if self._params.logprobs is not None:
-            self._unsent_logprobs += entries
+        self.metrics.last_token_time = time.monotonic()
+        if self.metrics.first_token_time is None:
+            self.metrics.first_token_time = self.metrics.last_token_time
+        return len(self.token_ids) - num_before
 
     def finish(self, reason: FinishReason, stop_reason: str | int | None = None) -> None:
+        """Ends the output. `stop_reason` is the stop string or the stop token that ended it, if one did."""
         self.finish_reason = reason
         self._stop_reason = stop_reason
         if self._detokenizer is not None and not isinstance(stop_reason, str):
             self._text += self._detokenizer.flush()
 
+    def fail(self, error: Exception) -> None:
+        """Ends the output with an error, which the final response carries."""
+        self.error = error
+
     def take_response(self, request_id: int, prompt_len: int) -> ExecutorResponse:
-        """What has not been sent yet."""
-        safe = len(self._text) if self.is_finished else safe_length(self._text, self._stops)
-        end = safe if self._params.detokenize else 0
+        """Returns a response with all that has not been sent yet, and marks that as sent."""
+        end = self._sendable_text_length()
+        spans = self._unsent_draft_spans
         response = ExecutorResponse(
             request_id=request_id,
-            token_ids=self.token_ids[self._tokens_sent :],
-            text=self._text[self._text_sent : end],
-            draft_spans=[(start, min(stop, end)) for start, stop in self._unsent_spans if start < end],
+            token_ids=self.token_ids[self._num_tokens_sent :],
+            text=self._text[self._num_chars_sent : end],
+            draft_spans=[(start, min(stop, end)) for start, stop in spans if start < end],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             error=self.error,
@@ -113,43 +121,52 @@ class OutputProcessor:
             num_output_tokens=len(self.token_ids),
             cached_tokens=self.cached_tokens,
             decoding_iter=self.num_steps,
-            speculative_decoding=self._speculation_stats(),
+            speculative_decoding=self.tally.snapshot(),
             logprobs=None if self._params.logprobs is None else self._unsent_logprobs,
-            prompt_logprobs=None if self._tokens_sent else self.prompt_logprobs,
+            prompt_logprobs=None if self._num_tokens_sent else self.prompt_logprobs,
             cumulative_logprob=self._cumulative_logprob if self.wants_logprobs else None,
             perf_metrics=self.metrics,
         )
-        self._unsent_spans = [(max(start, end), stop) for start, stop in self._unsent_spans if stop > end]
-        self._tokens_sent = len(self.token_ids)
-        self._text_sent = end
+        self._num_tokens_sent = len(self.token_ids)
+        self._num_chars_sent = end
+        self._unsent_draft_spans = [(max(start, end), stop) for start, stop in spans if stop > end]
         self._unsent_logprobs = []
         return response
 
-    def _speculation_stats(self) -> SpeculativeDecodingStats:
-        deepest_first = (self._steps_by_depth[depth] for depth in range(len(self._histogram) - 1, 0, -1))
-        return SpeculativeDecodingStats(
-            total_draft_tokens=self.num_drafted,
-            acceptance_histogram=tuple(self._histogram),
-            drafted_by_position=tuple(itertools.accumulate(deepest_first))[::-1],
-            accepted_prediction_tokens=self._num_predicted_accepted,
-            rejected_prediction_tokens=self._num_predicted - self._num_predicted_accepted,
-            draftless_steps=dict(self.draftless_steps),
-        )
+    def _sendable_text_length(self) -> int:
+        """Returns how much of the text the caller may have. An ending that could become a stop string is held back."""
+        if not self._params.detokenize:
+            return 0
+        if self.is_finished:
+            return len(self._text)
+        return safe_length(self._text, self._stop_strings)
 
     def _add_token(self, token: int) -> None:
         self.token_ids.append(token)
-        keep_stop = self._params.include_stop_str_in_output
-        is_stop = token in self._stop_ids or token in self._eos_ids
-        if self._detokenizer is not None and (keep_stop or not is_stop):
-            num_checked = len(self._text)
-            self._text += self._detokenizer.add(token)
-            may_stop = len(self.token_ids) >= (self._params.min_tokens or 0)
-            if may_stop and (found := find_stop(self._text, num_checked, self._stops)):
-                start, stop = found
-                self._text = self._text[: start + len(stop) * keep_stop]
-                self.finish("stop", stop)
-                return
-        if is_stop:
+        is_stop_token = token in self._stop_ids or token in self._eos_ids
+        if self._detokenizer is not None and (self._params.include_stop_str_in_output or not is_stop_token):
+            self._add_text(self._detokenizer.add(token))
+        if self.is_finished:
+            return
+        if is_stop_token:
             self.finish("stop", token if token in self._stop_ids else None)
         elif len(self.token_ids) >= self._max_tokens:
             self.finish("length")
+
+    def _add_text(self, text: str) -> None:
+        """Appends a token's text, and ends the output if that completes a stop string."""
+        num_checked = len(self._text)
+        self._text += text
+        if len(self.token_ids) < (self._params.min_tokens or 0):
+            return
+        found = find_stop(self._text, num_checked, self._stop_strings)
+        if found is not None:
+            start, stop_string = found
+            end = start + len(stop_string) if self._params.include_stop_str_in_output else start
+            self._text = self._text[:end]
+            self.finish("stop", stop_string)
+
+    def _add_logprobs(self, token: int, logprobs: TokenLogprobs) -> None:
+        self._cumulative_logprob += logprobs[token].logprob
+        if self._params.logprobs is not None:
+            self._unsent_logprobs.append(logprobs)

@@ -1,15 +1,30 @@
-"""What the host tells a step: its sizes, and a few integers for each request."""
+"""What the host tells the device for one step. It is all plain integers, so it can be sent to other ranks."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from spec_exec.executor.batch import ScheduledRequest
+from spec_exec.samplers import SlotSettings
 
 Column = TypeVar("Column")
 
+TableName = Literal["tokens", "num_tokens", "max_len", "num_cached", "num_draft_cached", "page_table", "parents"]
+"""The name of one of `SlotState`'s tables."""
+
+
+class StepInputs(NamedTuple, Generic[Column]):
+    """A few integers for each request. Each column is a list on the host, and a tensor on the device."""
+
+    slots: Column  # [requests]
+    num_rows: Column  # [requests] exact if `max_rows` is 0, and else the least
+    max_rows: Column  # [requests] if it is not 0, `DeviceDraftBudget` chooses a number of rows up to it
+    draft_slots: Column  # [drafting requests] the same as `slots` for a drafter with taps
+    num_ingest_rows: Column  # [drafting requests] upper bounds
+    draft_lens: Column  # [drafting requests]
+
 
 class StepSizes(NamedTuple):
-    """Sizes that the host fixes before launch. Each may be above what the inputs use; the rest is padding."""
+    """The sizes that fix the shape of every tensor in a step. Whatever the inputs leave unused is padding."""
 
     num_rows: int
     num_logits: int
@@ -18,46 +33,65 @@ class StepSizes(NamedTuple):
     draft_len: int
     max_predicted: int = 0  # the most drafts that a request has from its prediction
 
-    @classmethod
-    def fitting(cls, batch: Sequence[ScheduledRequest]) -> "StepSizes":
-        num_rows = sum(work.num_rows for work in batch)
-        num_ingest_rows = sum(work.num_ingest_rows for work in batch)
-        if num_ingest_rows and any(work.row_range for work in batch):  # any row may go to a request that ingests
-            num_ingest_rows = num_rows + sum(work.backlog for work in batch)
-        return cls(
-            num_rows=num_rows,
-            num_logits=max(1, sum(work.num_logits for work in batch)),
-            num_pages=max(len(work.residence.pages) for work in batch),
-            num_ingest_rows=num_ingest_rows,
-            draft_len=max(work.draft_len for work in batch),
-            max_predicted=max(work.request.num_predicted for work in batch),
-        )
+
+class GraphKey(NamedTuple):
+    """The sizes that tell one CUDA graph from another. The context length is not one: kernels read it on the device."""
+
+    num_requests: int
+    num_rows: int
+    num_ingest_rows: int
+    draft_len: int
+
+    def covers(self, other: "GraphKey") -> bool:
+        """Returns whether this key's graph can run a batch of the other key, with more padding."""
+        is_as_large = all(own >= theirs for own, theirs in zip(self, other, strict=True))
+        return is_as_large and self.num_requests == other.num_requests
 
 
-class StepInputs(NamedTuple, Generic[Column]):
-    """Lists on the host, tensors on the device."""
+class TableWrite(NamedTuple):
+    """Values for one slot's row of a `SlotState` table, from `column` on."""
 
-    slots: Column  # [requests]
-    num_rows: Column  # [requests]
-    max_rows: Column  # [requests] 0, or else `num_rows` is the least, and the device settles how many
-    draft_slots: Column  # [drafting requests]; the same as `slots` for a drafter with taps
-    num_ingest_rows: Column  # [drafting requests] at most
-    draft_lens: Column  # [drafting requests]
+    table: TableName
+    slot: int
+    values: Sequence[int]
+    column: int
 
 
-def inputs_of(batch: Sequence[ScheduledRequest]) -> StepInputs[list[int]]:
-    drafting = [work for work in batch if work.num_ingest_rows]
+@dataclass(slots=True)
+class SlotUpdates:
+    """The changes to the slots that only the host knows of. The device applies them before the step, in this order."""
+
+    released: list[int] = field(default_factory=list)  # slots whose request has left
+    settings: dict[int, SlotSettings] = field(default_factory=dict)  # by slot, for new requests
+    host_drafted: list[int] = field(default_factory=list)  # slots whose drafts the host has replaced
+    writes: list[TableWrite] = field(default_factory=list)
+
+    def write(self, table: TableName, slot: int, values: Sequence[int], column: int = 0) -> None:
+        """Adds a write to one of `SlotState`'s tables."""
+        self.writes.append(TableWrite(table, slot, values, column))
+
+
+class StepCommand(NamedTuple):
+    """Everything that a `ModelRunner` needs to run one step."""
+
+    updates: SlotUpdates
+    sizes: GraphKey | StepSizes  # with a key, the step is replayed as a graph, and `inputs` are padded to it
+    inputs: StepInputs[list[int]]
+
+
+def padding_inputs(num_requests: int, padding_slot: int) -> StepInputs[list[int]]:
+    """Returns the inputs of requests that are only padding: they have no rows, and draft nothing."""
     return StepInputs(
-        slots=[work.residence.slot for work in batch],
-        num_rows=[work.row_range[0] if work.row_range else work.num_rows for work in batch],
-        max_rows=[work.row_range[-1] if work.row_range else 0 for work in batch],
-        draft_slots=[work.residence.slot for work in drafting],
-        num_ingest_rows=[work.num_ingest_rows + work.most_rows - work.num_rows for work in drafting],
-        draft_lens=[work.draft_len for work in drafting],
+        slots=[padding_slot] * num_requests,
+        num_rows=[0] * num_requests,
+        max_rows=[0] * num_requests,
+        draft_slots=[padding_slot] * num_requests,
+        num_ingest_rows=[0] * num_requests,
+        draft_lens=[0] * num_requests,
     )
 
 
-def padded_inputs(batch: Sequence[ScheduledRequest], size: int, padding_slot: int) -> list[list[int]]:
-    """The columns of `StepInputs` for `size` requests. Those that are added have no rows, and draft nothing."""
-    fills = StepInputs(padding_slot, 0, 0, padding_slot, 0, 0)
-    return [column + [fill] * (size - len(column)) for column, fill in zip(inputs_of(batch), fills, strict=True)]
+def pad_inputs(inputs: StepInputs[list[int]], num_requests: int, padding_slot: int) -> StepInputs[list[int]]:
+    """Returns the inputs with every column padded to `num_requests`."""
+    padding = padding_inputs(num_requests, padding_slot)
+    return StepInputs(*(column + fill[len(column) :] for column, fill in zip(inputs, padding, strict=True)))

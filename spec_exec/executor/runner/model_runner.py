@@ -1,96 +1,83 @@
-"""The device's side of a step. It takes plain data, so that it may just as well be on other ranks."""
+"""`ModelRunner`: the interface through which the host runs steps, and its implementation for this process's device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from spec_exec.executor.graph_dispatch import GraphKey
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
-from spec_exec.executor.runner.inputs import StepInputs, StepSizes
+from spec_exec.executor.runner.inputs import SlotUpdates, StepCommand, StepInputs, StepSizes
 from spec_exec.executor.runner.kv_capacity import KvCapacity
 from spec_exec.executor.runner.step import HostPass, Step, StepOutputs
 from spec_exec.executor.runner.transfer import Download, Upload, send
 from spec_exec.modes import GoOn
-from spec_exec.samplers import SlotSettings
-
-TableName = Literal["tokens", "num_tokens", "max_len", "num_cached", "num_draft_cached", "page_table", "parents"]
-
-
-@dataclass(slots=True)
-class SlotUpdates:
-    """What only the host knows. The device takes it in before the step, in this order."""
-
-    released: list[int] = field(default_factory=list)  # slots
-    settings: dict[int, SlotSettings] = field(default_factory=dict)  # by slot
-    host_drafted: list[int] = field(default_factory=list)  # slots whose drafts the host has replaced
-    writes: list[tuple[TableName, int, Sequence[int], int]] = field(default_factory=list)
-
-    def write(self, table: TableName, slot: int, values: Sequence[int], column: int = 0) -> None:
-        """To a table of `SlotState`."""
-        self.writes.append((table, slot, values, column))
-
-
-class StepCommand(NamedTuple):
-    changes: SlotUpdates
-    size: GraphKey | StepSizes  # a shape is replayed as a graph, and its inputs are padded to it
-    inputs: Sequence[Sequence[int]]  # the columns of `StepInputs`
 
 
 class RunnerInfo(NamedTuple):
-    """What is known only once the models are loaded."""
+    """The facts that the host can know only once the runner has loaded the models."""
 
     capacity: KvCapacity
     num_threads: int
     has_drafter: bool
-    stops_early: bool
+    stops_early: bool  # the drafter can end its passes early
     supports_prefix_reuse: bool
-    takes_drafts: bool
+    takes_drafts: bool  # the target can forget rejected rows
 
 
-class Runner(ABC):
-    traits: RunnerInfo
+class ModelRunner(ABC):
+    """The device's side of the executor. It is in this process (`LocalRunner`) or on MPI ranks (`RemoteRunner`)."""
+
+    info: RunnerInfo
 
     @abstractmethod
-    def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
-        """Returns a call that waits for the outputs. It must come before the next launch but one."""
+    def launch(
+        self, command: StepCommand, host_pass: HostPass | None, keep_drafting: GoOn | None
+    ) -> Callable[[], StepOutputs]:
+        """Starts a step, and returns a call that waits for its outputs. That must come before the next launch but one.
+
+        The two callbacks are the only ways in which a step can ask the host anything. A graph has neither.
+        """
 
     def check(self) -> None:  # noqa: B027
-        """Raises if it can run no more steps. For when none is in flight."""
+        """Raises if the runner can run no more steps. It is called only while no step is in flight."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends what it has outside this process."""
+        """Ends whatever the runner has outside this process."""
 
 
-class LocalRunner(Runner):
-    def __init__(self, step: Step, graphs: CudaGraphs | None, traits: RunnerInfo) -> None:
+class LocalRunner(ModelRunner):
+    """A runner on this process's device. It uploads a command, runs the step or a graph, and downloads the outputs."""
+
+    def __init__(self, step: Step, graphs: CudaGraphs | None, info: RunnerInfo) -> None:
         self.step = step
         self.graphs = graphs
-        self.traits = traits
+        self.info = info
 
-    def launch(self, order: StepCommand, host: HostPass | None, go_on: GoOn | None) -> Callable[[], StepOutputs]:
+    def launch(
+        self, command: StepCommand, host_pass: HostPass | None, keep_drafting: GoOn | None
+    ) -> Callable[[], StepOutputs]:
         device = self.step.kernels.device
         if device.type == "cuda":
-            torch.cuda.set_device(device)  # each thread has its own current one
-        self._take_in(order.changes)
-        if isinstance(order.size, StepSizes):
-            outputs = self.step(order.size, StepInputs(*send(order.inputs, device)), host, go_on)
+            torch.cuda.set_device(device)  # each thread has its own current device
+        self._apply(command.updates)
+        if isinstance(command.sizes, StepSizes):
+            inputs = StepInputs(*send(command.inputs, device))
+            outputs = self.step(command.sizes, inputs, host_pass, keep_drafting)
         else:
             assert self.graphs is not None
-            outputs = self.graphs.replay(order.size, order.inputs)
+            outputs = self.graphs.replay(command.sizes, command.inputs)
         return Download(outputs, device).wait
 
-    def _take_in(self, changes: SlotUpdates) -> None:
+    def _apply(self, updates: SlotUpdates) -> None:
         step = self.step
-        upload = Upload()
-        for slot in changes.released:
+        for slot in updates.released:
             step.target.release(slot)
-        for slot, settings in changes.settings.items():
+        for slot, settings in updates.settings.items():
             step.sampler.setup_slot(slot, settings)
-        for slot in changes.host_drafted:
+        for slot in updates.host_drafted:
             step.sampler.forget_draft_probs(slot)
-        for table, slot, values, column in changes.writes:
-            upload.write(getattr(step.state, table), slot, values, column)
+        upload = Upload()
+        for write in updates.writes:
+            upload.write(getattr(step.state, write.table), write.slot, write.values, write.column)
         upload.flush(step.kernels.device)

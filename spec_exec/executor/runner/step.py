@@ -1,7 +1,9 @@
-"""One step as one function of tensors: target forward, sample and accept, commit, draft.
+"""One step as one function of tensors.
 
-Its shapes depend on the `StepSizes` alone. It reads nothing back and takes no branch on data, so a trace of it
-holds for every later step of the same bucket, and a GPU can replay it as one graph.
+    prepare inputs -> forward -> process logits -> sample and accept -> commit -> draft
+
+Its shapes depend on `StepSizes` alone. It reads nothing back and takes no branch on data, so a trace of it holds for
+every later step of the same sizes, and a GPU can replay it as one graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,39 +24,44 @@ from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
 
 
-class Drafted(NamedTuple):
-    """For the drafting requests."""
+class DrafterOutputs(NamedTuple):
+    """The drafter's part of a step's outputs. It has a row for each request that the drafter served."""
 
     num_cached: Tensor  # positions with valid drafter KV
-    drafts: Drafts | None  # for the next step
+    drafts: Drafts | None  # for the next step; `None` if the drafter only ingested
 
 
 class StepOutputs(NamedTuple):
-    tokens: Tensor  # [requests, max_draft_len + 1]
-    counts: Tensor  # [requests]
+    """The tensors that the host reads back after a step."""
+
+    tokens: Tensor  # [requests, max_draft_len + 1] the accepted drafts, then the target's own token
+    counts: Tensor  # [requests] how many of those there are
     paths: Tensor | None  # like `tokens`: the nodes of a tree that yielded them
-    drafted: Drafted | None
-    num_rows: Tensor  # [requests]
-    clock: Tensor  # the device's, at the start, before drafting, and at the end
+    drafted: DrafterOutputs | None
+    num_rows: Tensor  # [requests] the rows that were run
+    clock: Tensor  # the device's nanoseconds at the start, before drafting, and at the end
 
 
 class StepLogits(Protocol):
     """A step's logits, between the target's head and the sampler. The host asks only for the rows that it needs."""
 
     def read(self, rows: slice) -> Tensor:
-        """A copy. These rows are those that yield tokens."""
+        """Returns a copy of some logits. `rows` counts among the rows that yield tokens."""
 
-    def write(self, rows: slice, values: Tensor) -> None: ...
+    def write(self, rows: slice, values: Tensor) -> None:
+        """Replaces the logits that `read` returned for the same `rows`."""
 
     def of_prompt(self, rows: slice) -> Tensor:
-        """These rows are among all of the step's."""
+        """Computes the logits of rows that yield no token. `rows` counts among all of the step's."""
 
 
 HostPass = Callable[[StepLogits], None]
-"""A step that is given one cannot be a graph."""
+"""The host's turn at a step's logits. A step that has one cannot be a graph."""
 
 
-class _Logits(NamedTuple):
+class _LocalLogits(NamedTuple):
+    """The `StepLogits` of a step in this process."""
+
     target: Target
     hidden: Tensor
     values: Tensor
@@ -69,115 +76,194 @@ class _Logits(NamedTuple):
         return self.target.logits(self.hidden[rows])
 
 
-@dataclass(frozen=True)
+class _Prepared(NamedTuple):
+    """A step's rows, and where each request stood when the step began."""
+
+    sequences: Sequences
+    num_rows: Tensor  # [requests]
+    rows: Ragged  # all that the target runs
+    logit_rows: Ragged  # those from each anchor on, which yield tokens
+    start: Tensor  # [requests] the position of the first row
+    anchors: Tensor  # [requests] the position of the newest committed token
+    anchor_offsets: Tensor  # [requests] `anchors - start`: the number of prompt rows before the anchor's
+    num_nodes: int  # the most rows that one request may have verified
+    tree: Tree | None
+    stored: Batch  # the rows at the positions where their tokens are stored
+    batch: Batch  # the same for the target: in a tree, a row's position is its depth, and it sees only its ancestors
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
+    """The step function, with the models and the device's state that it works on."""
+
     kernels: Kernels
     group: Group
     state: SlotState
     sampler: SpecSampler
     target: Target
-    target_caches: Sequence[KvCache]
     needs: ModeNeeds
     drafter: Drafter[Any] | None
-    draft_caches: Sequence[KvCache]
+    draft_budget: DeviceDraftBudget | None  # only with the overlap scheduler
+
+    # The KV pages. They are added once the weights are loaded, and it is known how much memory is left.
+    target_caches: Sequence[KvCache] = ()
+    draft_caches: Sequence[KvCache] = ()
     page_state: Tensor
-    ledger: DeviceDraftBudget | None  # with the overlap scheduler
 
     def __call__(
-        self, bucket: StepSizes, inputs: StepInputs[Tensor], host: HostPass | None = None, go_on: GoOn | None = None
+        self,
+        sizes: StepSizes,
+        inputs: StepInputs[Tensor],
+        host_pass: HostPass | None = None,
+        keep_drafting: GoOn | None = None,
     ) -> StepOutputs:
+        started_at = self.kernels.clock()
+        prepared = self._prepare_inputs(sizes, inputs)
+        forward = self.target.forward(prepared.batch, self.target_caches, self.needs.taps)
+        logits = self._process_logits(prepared, forward.hidden, host_pass)
+        sampled = self._sample_and_accept(prepared, logits, sizes)
+        self._commit(prepared, sampled)
+
+        committed_at = self.kernels.clock()
+        drafted = None
+        if self.drafter is not None and sizes.num_ingest_rows:
+            draft_batch = self._prepare_draft_inputs(
+                sizes, inputs, prepared, taps=forward.taps, path=sampled.path, keep_drafting=keep_drafting
+            )
+            drafted = self._draft(self.drafter, draft_batch)
+
+        return StepOutputs(
+            tokens=sampled.tokens,
+            counts=sampled.counts,
+            paths=sampled.path,
+            drafted=drafted,
+            num_rows=prepared.num_rows,
+            clock=torch.stack([started_at, committed_at, self.kernels.clock()]),
+        )
+
+    def _prepare_inputs(self, sizes: StepSizes, inputs: StepInputs[Tensor]) -> _Prepared:
+        """Derives each row's token, position and cache slot from the number of rows that each request has."""
         state = self.state
         slots = inputs.slots
-        started = self.kernels.clock()
-        num_rows = self.ledger.take_rows(inputs, bucket.num_rows) if self.ledger else inputs.num_rows
-        sequences = Sequences.select(state, slots, bucket.num_pages)
-        rows = Ragged.of(num_rows, bucket.num_rows)
+        num_rows = self.draft_budget.take_rows(inputs, sizes.num_rows) if self.draft_budget else inputs.num_rows
+        sequences = Sequences.select(state, slots, sizes.num_pages)
+        rows = Ragged.of(num_rows, sizes.num_rows)
         start = state.num_cached[slots]
         anchors = state.num_tokens[slots] - 1
+
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
-        batch = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
-        num_nodes = max(self.sampler.wire_width, bucket.max_predicted + 1)
+        stored = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
+        num_nodes = max(self.sampler.wire_width, sizes.max_predicted + 1)
         tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree else None
-        arranged = Batch(batch.tokens, tree.arrange(batch.layout, anchors) if tree else batch.layout, slots, anchors)
+        layout = tree.arrange(stored.layout, anchors) if tree else stored.layout
 
-        forward = self.target.forward(arranged, self.target_caches, self.needs.taps)
-        judged, logits = self._logits(bucket, rows, anchors - start, forward.hidden)
-        if host is not None:
-            host(_Logits(self.target, forward.hidden, logits))
-        drafts = state.read_tokens(slots[:, None], anchors[:, None] + torch.arange(1, num_nodes, device=slots.device))
-        sampled = self.sampler.sample_async(
-            logits, Verification(slots, anchors, judged, drafts, tree, bucket.max_predicted)
+        anchor_offsets = anchors - start
+        num_logits = (rows.lengths - anchor_offsets).clamp(min=0).where(rows.lengths > 0, 0)
+        return _Prepared(
+            sequences=sequences,
+            num_rows=num_rows,
+            rows=rows,
+            logit_rows=Ragged.of(num_logits, sizes.num_logits),
+            start=start,
+            anchors=anchors,
+            anchor_offsets=anchor_offsets,
+            num_nodes=num_nodes,
+            tree=tree,
+            stored=stored,
+            batch=Batch(stored.tokens, layout, slots, anchors),
         )
-        if self.group.size > 1:
-            sampled = SampleState(*map(self._from_rank_0, (sampled.tokens, sampled.counts, sampled.path)))
+
+    def _process_logits(self, prepared: _Prepared, hidden: Tensor, host_pass: HostPass | None) -> Tensor:
+        """Returns the logits of the rows that yield tokens, after any edits by the host."""
+        sequence = prepared.logit_rows.sequence
+        offsets = prepared.anchor_offsets[sequence] + prepared.logit_rows.offset
+        logits = self.target.logits(hidden[prepared.rows.row(sequence, offsets)])
+        if host_pass is not None:
+            host_pass(_LocalLogits(self.target, hidden, logits))
+        return logits
+
+    def _sample_and_accept(self, prepared: _Prepared, logits: Tensor, sizes: StepSizes) -> SampleState:
+        """Draws the target's token at every row, and keeps the drafts that agree with those."""
+        slots = prepared.sequences.slots
+        draft_positions = prepared.anchors[:, None] + torch.arange(1, prepared.num_nodes, device=slots.device)
+        verification = Verification(
+            slots=slots,
+            anchors=prepared.anchors,
+            rows=prepared.logit_rows,
+            drafts=self.state.read_tokens(slots[:, None], draft_positions),
+            tree=prepared.tree,
+            max_predicted=sizes.max_predicted,
+        )
+        sampled = self.sampler.sample_async(logits, verification)
+        if self.group.size == 1:
+            return sampled
+        return SampleState(
+            tokens=self._from_rank_0(sampled.tokens),
+            counts=self._from_rank_0(sampled.counts),
+            path=self._from_rank_0(sampled.path),
+        )
+
+    def _commit(self, prepared: _Prepared, sampled: SampleState) -> None:
+        """Appends the accepted tokens, and advances the cached lengths over them. Rejected rows are left behind."""
         if sampled.path is not None:
-            self._straighten(sequences, anchors, sampled.path, sampled.counts)
-        self._commit(slots, rows, start, batch, sampled)
+            self._compact_kv(prepared, sampled.path, sampled.counts)
 
-        committed = self.kernels.clock()
-        drafted = None
-        if self.drafter is not None and bucket.num_ingest_rows:
-            first, unseen = self._unseen_rows(bucket, inputs, start)
-            if taps := forward.taps:
-                kept = _rows_along(sampled.path, rows, anchors - start, unseen)
-                taps = tuple(tap[kept] for tap in taps)
-            drafted = self._draft(self.drafter, self._draft_batch(bucket, inputs, unseen, first, taps, go_on))
-        clock = torch.stack([started, committed, self.kernels.clock()])
-        return StepOutputs(sampled.tokens, sampled.counts, sampled.path, drafted, num_rows, clock)
-
-    def _logits(self, bucket: StepSizes, rows: Ragged, skipped: Tensor, hidden: Tensor) -> tuple[Ragged, Tensor]:
-        """Only the rows from the anchor on yield tokens; `skipped` counts those before it."""
-        judged = Ragged.of((rows.lengths - skipped).clamp(min=0) * (rows.lengths > 0), bucket.num_logits)
-        return judged, self.target.logits(hidden[rows.row(judged.sequence, skipped[judged.sequence] + judged.offset)])
-
-    def _straighten(self, sequences: Sequences, anchors: Tensor, path: Tensor, counts: Tensor) -> None:
-        """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
-        depths = torch.arange(path.shape[1], device=path.device)
-        moves = (depths < counts[:, None]) & (path != depths)
-        sequence = torch.arange(len(path), device=path.device)
-        sources, destinations = (
-            sequences.cache_slots(sequence[:, None], (anchors[:, None] + nodes) * moves) for nodes in (path, depths)
-        )
-        self.target.move_kv(self.target_caches, sources.flatten(), destinations.where(moves, -1).flatten())
-
-    def _commit(self, slots: Tensor, rows: Ragged, start: Tensor, batch: Batch, sampled: SampleState) -> None:
         state = self.state
-        num_tokens = self.state.num_tokens[slots]
+        slots = prepared.sequences.slots
+        num_tokens = state.num_tokens[slots]
         state.write_tokens(slots, num_tokens, sampled.tokens.clamp(min=0), sampled.counts)
         num_tokens = num_tokens + sampled.counts
-        num_cached = torch.minimum(start + rows.lengths, num_tokens - 1).clamp(min=0)
+        num_cached = torch.minimum(prepared.start + prepared.rows.lengths, num_tokens - 1).clamp(min=0)
         state.num_tokens[slots] = num_tokens
         state.num_cached[slots] = num_cached
         if self.drafter is not None:  # it keeps the KV of its accepted drafts, and has yet to see the new anchor
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
-        self.target.commit(batch, batch.live & (batch.layout.positions < num_cached[rows.sequence]))
 
-    def _unseen_rows(self, bucket: StepSizes, inputs: StepInputs[Tensor], first_row: Tensor) -> tuple[Tensor, Ragged]:
-        """Where they start, too. With taps, they are the target's own less the rejected; without, up to the anchor."""
+        stored = prepared.stored
+        self.target.commit(stored, stored.live & (stored.layout.positions < num_cached[prepared.rows.sequence]))
+
+    def _compact_kv(self, prepared: _Prepared, path: Tensor, counts: Tensor) -> None:
+        """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
+        depths = torch.arange(path.shape[1], device=path.device)
+        sequence = torch.arange(len(path), device=path.device)[:, None]
+        anchors = prepared.anchors[:, None]
+        moves = (depths < counts[:, None]) & (path != depths)  # [requests, depths]
+        sources = prepared.sequences.cache_slots(sequence, (anchors + path).where(moves, 0))
+        destinations = prepared.sequences.cache_slots(sequence, (anchors + depths).where(moves, 0))
+        self.target.move_kv(self.target_caches, sources.flatten(), destinations.where(moves, -1).flatten())
+
+    def _prepare_draft_inputs(
+        self,
+        sizes: StepSizes,
+        inputs: StepInputs[Tensor],
+        prepared: _Prepared,
+        *,
+        taps: tuple[Tensor, ...],
+        path: Tensor | None,
+        keep_drafting: GoOn | None,
+    ) -> DraftBatch:
+        """Returns the committed rows that the drafter has not read, and how deep each request may draft after them.
+
+        A drafter that reads the target's states gets this step's accepted rows. One that reads tokens gets those that
+        its KV cache lacks, up to the new anchor.
+        """
         state = self.state
         slots = inputs.draft_slots
+        num_tokens = state.num_tokens[slots]
         if self.needs.taps:
-            start = first_row
-            end = state.num_cached[slots]
+            start = prepared.start
+            num_unread = state.num_cached[slots] - start
         else:
             start = state.num_draft_cached[slots]
-            end = state.num_tokens[slots]
-        return start, Ragged.of(torch.minimum(end - start, inputs.num_ingest_rows), bucket.num_ingest_rows)
-
-    def _draft_batch(
-        self,
-        bucket: StepSizes,
-        inputs: StepInputs[Tensor],
-        rows: Ragged,
-        start: Tensor,
-        taps: tuple[Tensor, ...],
-        go_on: GoOn | None,
-    ) -> DraftBatch:
-        state = self.state
-        slots = inputs.draft_slots
-        sequences = Sequences.select(state, slots, bucket.num_pages)
-        num_tokens = state.num_tokens[slots]
+            num_unread = num_tokens - start
+        rows = Ragged.of(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
         end = start + rows.lengths
+        if taps:
+            target_rows = _target_rows_of(rows, prepared, path)
+            taps = tuple(tap[target_rows] for tap in taps)
+
+        sequences = Sequences.select(state, slots, sizes.num_pages)
+        max_useful_drafts = state.max_len[slots] - num_tokens - 1
         return DraftBatch(
             sequences=sequences,
             rows=sequences.stored_rows(rows, start, end),
@@ -186,44 +272,70 @@ class Step:
             end=end,
             last_rows=rows.last_rows(rows.lengths),
             anchors=num_tokens - 1,
-            draft_len=bucket.draft_len,
-            draft_lens=torch.minimum(inputs.draft_lens, state.max_len[slots] - num_tokens - 1).clamp(min=0),
+            draft_len=sizes.draft_len,
+            draft_lens=torch.minimum(inputs.draft_lens, max_useful_drafts).clamp(min=0),
             caches=self.draft_caches,
             page_state=self.page_state,
-            go_on=go_on,
+            go_on=keep_drafting,
         )
 
-    def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> Drafted:
-        state = self.state
+    def _draft(self, drafter: Drafter[Any], batch: DraftBatch) -> DrafterOutputs:
+        """Has the drafter read its rows and propose drafts, which are stored for the next step to verify."""
         slots = batch.sequences.slots
         ingested = drafter.ingest(batch)
-        if not batch.draft_len:
-            state.num_draft_cached[slots] = batch.end
-            return Drafted(batch.end, None)
-        drafts = drafter.propose(batch, ingested)
+        num_cached = batch.end
+        drafts = None
+        if batch.draft_len:
+            drafts = self._agree_on(drafter.propose(batch, ingested))
+            self._store_drafts(batch, drafts)
+            if drafts.num_cached is not None:
+                num_cached = batch.end + drafts.num_cached
+            drafts = drafts._replace(probs=None, num_cached=None)  # the host has no use for those
+        self.state.num_draft_cached[slots] = num_cached
+        return DrafterOutputs(num_cached, drafts)
+
+    def _store_drafts(self, batch: DraftBatch, drafts: Drafts) -> None:
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
-        if self.group.size > 1:
-            drafts = Drafts(*map(self._from_rank_0, drafts._replace(probs=None)))._replace(probs=drafts.probs)
-        state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
-        self.sampler.record_draft_probs(slots, drafts.probs)
-        if self.ledger is not None:
-            self.ledger.record(slots, drafts)
+        slots = batch.sequences.slots
+        self.state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
         if drafts.parents is not None:
-            state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
-        state.num_draft_cached[slots] = end = batch.end if drafts.num_cached is None else batch.end + drafts.num_cached
-        return Drafted(end, drafts._replace(probs=None, num_cached=None))  # the host has no use for those
+            self.state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
+        self.sampler.record_draft_probs(slots, drafts.probs)
+        if self.draft_budget is not None:
+            self.draft_budget.record(slots, drafts)
+
+    def _agree_on(self, drafts: Drafts) -> Drafts:
+        """Returns rank 0's drafts on every rank. Each keeps its own `probs`, which are too large to send."""
+        if self.group.size == 1:
+            return drafts
+        return Drafts(
+            tokens=self._from_rank_0(drafts.tokens),
+            lengths=self._from_rank_0(drafts.lengths),
+            probs=drafts.probs,
+            num_cached=self._from_rank_0(drafts.num_cached),
+            parents=self._from_rank_0(drafts.parents),
+            confidences=self._from_rank_0(drafts.confidences),
+        )
 
     def _from_rank_0(self, value: Any) -> Any:
-        """Ranks on unlike hardware may round a near tie differently, and must still go on from the same tokens."""
-        if value is not None:
-            self.group.broadcast(value := value.clone(memory_format=torch.contiguous_format))
-        return value
+        """Returns rank 0's copy of a tensor, or `None` for `None`.
+
+        Ranks on unlike hardware may round a near tie differently, and must still go on from the same tokens.
+        """
+        if value is None:
+            return None
+        copy = value.clone(memory_format=torch.contiguous_format)
+        self.group.broadcast(copy)
+        return copy
 
 
-def _rows_along(path: Tensor | None, rows: Ragged, skipped: Tensor, kept: Ragged) -> Tensor:
-    """For each `kept` row, which of the target's `rows` it was: the same up to the anchor, then a node of the path."""
+def _target_rows_of(kept: Ragged, prepared: _Prepared, path: Tensor | None) -> Tensor:
+    """Returns, for each committed row in `kept`, which of the target's rows computed it.
+
+    Up to the anchor they are the same. After it, a tree's committed rows are the nodes of its accepted `path`.
+    """
     if path is None:
-        return rows.row(kept.sequence, kept.offset)
-    depths = (kept.offset - skipped[kept.sequence]).clamp(0, path.shape[1] - 1)
-    return rows.row(kept.sequence, kept.offset - depths + path[kept.sequence, depths])
+        return prepared.rows.row(kept.sequence, kept.offset)
+    depths = (kept.offset - prepared.anchor_offsets[kept.sequence]).clamp(0, path.shape[1] - 1)
+    return prepared.rows.row(kept.sequence, kept.offset - depths + path[kept.sequence, depths])

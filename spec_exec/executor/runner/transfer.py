@@ -16,37 +16,41 @@ Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
 
 
 def stage(columns: Iterable[Iterable[int]], device: torch.device) -> Tensor:
-    """The integers end to end, in host memory that `device` can read by itself."""
+    """Returns the integers end to end, in host memory that `device` can read by itself."""
     staged = torch.frombuffer(array("q", chain.from_iterable(columns)), dtype=torch.int64)
     return staged.pin_memory() if device.type == "cuda" else staged
 
 
 def send(columns: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
-    """A tensor for each column, in one copy."""
-    return torch.split(stage(columns, device).to(device, non_blocking=True), [len(column) for column in columns])
+    """Returns a tensor on `device` for each column. They all travel in one copy."""
+    joined = stage(columns, device).to(device, non_blocking=True)
+    return torch.split(joined, [len(column) for column in columns])
 
 
 class Upload:
-    """Collects writes to tables of integers on the device, and makes them with one copy for all requests."""
+    """A collection of writes to tables of integers on the device, which are made with one copy for all requests."""
 
     def __init__(self) -> None:
-        self._writes: dict[Tensor, tuple[list[int], list[int]]] = {}
+        self._writes: dict[Tensor, tuple[list[int], list[int]]] = {}  # by table: the flat indices, and their values
 
     def write(self, table: Tensor, row: int, values: Sequence[int], column: int = 0) -> None:
-        places, all_values = self._writes.setdefault(table, ([], []))
+        """Adds a write of `values` to one row of a table, from `column` on."""
+        indices, all_values = self._writes.setdefault(table, ([], []))
         first = row * table.stride(0) + column
-        places += range(first, first + len(values))
+        indices += range(first, first + len(values))
         all_values += values
 
     def flush(self, device: torch.device) -> None:
-        if self._writes:
-            sent = send([column for pair in self._writes.values() for column in pair], device)
-            for table, places, values in zip(self._writes, sent[::2], sent[1::2], strict=True):
-                table.view(-1).index_copy_(0, places, values)
+        """Makes the writes."""
+        if not self._writes:
+            return
+        sent = send(list(chain.from_iterable(self._writes.values())), device)
+        for table, indices, values in zip(self._writes, sent[::2], sent[1::2], strict=True):
+            table.view(-1).index_copy_(0, indices, values)
 
 
 class Download(Generic[Tensors]):
-    """Queues a copy of nested named tuples of tensors, so that the next step is free to overwrite them."""
+    """A queued copy of nested named tuples of tensors to the host. The next step is free to overwrite the originals."""
 
     def __init__(self, tensors: Tensors, device: torch.device) -> None:
         self._copy: Tensors = _on_host(tensors)

@@ -1,61 +1,77 @@
-"""Who holds which KV page, and which full pages can be found again by their tokens."""
+"""The KV pages: who holds each, and which full ones the prefix cache can find again by their tokens."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 
+from spec_exec.arithmetic import ceil_div
+from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.request import Request
 
 
 class PagePool:
-    """A page is held by running requests, or idle in the prefix cache, or empty.
+    """The bookkeeping of all pages. A page is held by running requests, or idle in the prefix cache, or empty.
 
-    The target's half of a published page is never written again. Its drafter's half may be missing, if the
-    request that filled it was not drafting; whoever drafts over it later fills that in.
+    A page has the target's KV and the drafter's. Once it is published to the prefix cache, the target's half is never
+    written again. The drafter's half may be missing, if the request that filled the page was not drafting; whoever
+    drafts over it later fills that in.
     """
 
     def __init__(self, num_pages: int, page_size: int, *, reuse: bool, lookahead: int = 0) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
-        self.num_allocated = self.num_reused = self.num_missed = 0  # totals, for statistics
         self._reuse = reuse
-        self._lookahead = lookahead
+        self._lookahead = lookahead  # tokens after a page that its drafter KV depends on
+
         self._empty = list(reversed(range(num_pages)))  # a stack, so that memory already touched is used first
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders = [0] * num_pages
+        self._holders = [0] * num_pages  # how many requests hold each page
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
         self._with_draft_kv: set[int] = set()
 
+        # Totals, for the statistics.
+        self.num_allocated = 0
+        self.num_reused = 0
+        self.num_missed = 0
+
     @property
     def num_free(self) -> int:
+        """The number of pages that can be allocated, which includes the idle ones."""
         return len(self._empty) + len(self._idle)
 
     @property
     def hit_rate(self) -> float:
+        """The share of all prompt pages so far that were found in the prefix cache."""
         return self.num_reused / (self.num_reused + self.num_missed or 1)
 
     def pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.page_size)
+        """Returns the number of pages that hold so many tokens."""
+        return ceil_div(num_tokens, self.page_size)
 
     def find_prefix(self, request: Request) -> list[int]:
-        """The cached pages that start the request's tokens. Its last token is left out, to yield logits."""
+        """Returns the cached pages that start the request's tokens. The last token is left out, to yield logits."""
         pages = []
-        for index in range(self._num_keyed(request, len(request.tokens) - 1)):
-            if (page := self._page_by_key.get(self._key(request, index))) is None:
+        for index in range(self._num_keyed_pages(request, len(request.tokens) - 1)):
+            page = self._page_by_key.get(self._key(request, index))
+            if page is None:
                 break
             pages.append(page)
         return pages
 
     def num_idle(self, pages: list[int]) -> int:
-        """How many of these pages count as free."""
-        return sum(page in self._idle for page in pages)
+        """Returns how many of these pages are idle, and so count as free."""
+        return len([page for page in pages if page in self._idle])
 
     def num_with_draft_kv(self, pages: list[int]) -> int:
-        """How many leading pages hold valid drafter KV."""
-        return next((index for index, page in enumerate(pages) if page not in self._with_draft_kv), len(pages))
+        """Returns how many of the leading pages hold valid drafter KV."""
+        for index, page in enumerate(pages):
+            if page not in self._with_draft_kv:
+                return index
+        return len(pages)
 
     def hold_prefix(self, request: Request, pages: list[int]) -> None:
+        """Makes the request a holder of the pages that `find_prefix` returned."""
         for page in pages:
             self._idle.pop(page, None)
             self._holders[page] += 1
@@ -63,6 +79,7 @@ class PagePool:
         self.num_missed += self.pages_for(len(request.tokens)) - len(pages)
 
     def allocate(self, count: int) -> list[int]:
+        """Returns `count` pages for one holder. When no empty ones are left, it evicts idle ones."""
         pages = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for page in pages:
             self._holders[page] = 1
@@ -70,39 +87,48 @@ class PagePool:
         self.num_allocated += len(pages)
         return pages
 
-    def publish(self, request: Request) -> None:
-        """Offers the pages that the request has filled since the last call."""
-        held = request.running
-        num_full = self._num_keyed(request, held.num_cached)
-        for index in range(held.num_pages_published, num_full):
+    def publish(self, allocation: Allocation) -> None:
+        """Offers the prefix cache the pages that a request has filled since the last call."""
+        request = allocation.request
+        num_full = self._num_keyed_pages(request, allocation.num_cached)
+        for index in range(allocation.num_pages_published, num_full):
             key = self._key(request, index)
-            page = held.pages[index]
-            if self._page_by_key.setdefault(key, page) == page:  # another request may have got there first
+            if key not in self._page_by_key:  # another request may have got there first
+                page = allocation.pages[index]
+                self._page_by_key[key] = page
                 self._key_by_page[page] = key
-        num_drafted = min(num_full, held.num_draft_cached // self.page_size)
-        self._with_draft_kv.update(held.pages[held.num_draft_pages_published : num_drafted])
-        held.num_pages_published = num_full
-        held.num_draft_pages_published = num_drafted
+        allocation.num_pages_published = num_full
+
+        num_with_draft_kv = min(num_full, allocation.num_draft_cached // self.page_size)
+        self._with_draft_kv.update(allocation.pages[allocation.num_draft_pages_published : num_with_draft_kv])
+        allocation.num_draft_pages_published = num_with_draft_kv
 
     def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # a prefix's end is evicted before its start, which is of use without it
+        """Takes one holder off each page. A published page that has none left stays in the prefix cache."""
+        for page in reversed(pages):  # so that a prefix's end is evicted before its start, which is of use without it
             self._holders[page] -= 1
-            if self._holders[page] == 0 and page in self._key_by_page:
+            if self._holders[page] > 0:
+                continue
+            if page in self._key_by_page:
                 self._idle[page] = None
-            elif self._holders[page] == 0:
+            else:
                 self._empty.append(page)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
+        key = self._key_by_page.pop(page)
+        del self._page_by_key[key]
         return page
 
-    def _num_keyed(self, request: Request, num_positions: int) -> int:
-        known = min(num_positions, len(request.tokens) - self._lookahead)
-        return max(0, known) // self.page_size if self._reuse else 0
+    def _num_keyed_pages(self, request: Request, num_positions: int) -> int:
+        """Returns how many pages the first `num_positions` fill, counting only those whose look-ahead is known."""
+        if not self._reuse:
+            return 0
+        num_known = min(num_positions, len(request.tokens) - self._lookahead)
+        return max(0, num_known) // self.page_size
 
     def _key(self, request: Request, index: int) -> bytes:
-        """A hash of the salt and of every token that the page's contents depend on."""
+        """Returns a page's key: a hash of the request's salt, and of every token that the page's KV depends on."""
         keys = request.page_keys
         while len(keys) <= index:
             start = len(keys) * self.page_size

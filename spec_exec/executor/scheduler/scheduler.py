@@ -1,260 +1,244 @@
-"""Decides who runs in a step, and with how many rows. It works on integers and lists."""
+"""`Scheduler`: `schedule` chooses who runs in a step and with how many rows, and `update` applies the step's result."""
 
-import bisect
-import heapq
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from spec_exec.config.llm_args import CapacitySchedulerPolicy, LlmArgs
-from spec_exec.executor.batch import DraftingSpec, ScheduledBatch, ScheduledRequest
+from spec_exec.config.llm_args import LlmArgs
+from spec_exec.executor.batch import DeviceTimes, ScheduledBatch, ScheduledRequest, StepReport, StepResult
 from spec_exec.executor.messages import DraftlessReason
-from spec_exec.executor.planner import Planner
-from spec_exec.executor.requests.request import Allocation, Request
+from spec_exec.executor.planner import DraftingSpec, Planner
+from spec_exec.executor.requests.allocation import Allocation, Progress
+from spec_exec.executor.requests.request import Request
+from spec_exec.executor.scheduler.acceptance_cutoff import AcceptanceCutoff
+from spec_exec.executor.scheduler.acceptance_watch import AcceptanceWatch
+from spec_exec.executor.scheduler.capacity import Arrival, CapacityScheduler
+from spec_exec.executor.scheduler.draft_quota import DraftQuota, share_rows_evenly
+from spec_exec.executor.scheduler.drafter_work import add_drafter_work
 from spec_exec.executor.scheduler.page_pool import PagePool
-
-
-class _Arrival(NamedTuple):
-    request: Request
-    prefix: list[int]  # its pages in the prefix cache
+from spec_exec.executor.scheduler.progress import foresee, progress_now
+from spec_exec.executor.scheduler.update import apply_result, draft_on_host, report_without_result
+from spec_exec.modes import HostDrafter
 
 
 class Scheduler:
-    """Decodes come first, then their drafts, then prompts, all within one budget of rows."""
+    """The owner of the waiting and running requests.
+
+    A step has a budget of `max_num_tokens` rows. Each decoding request gets one, their drafts come next, and chunks of
+    prompts take the rest.
+    """
 
     def __init__(
         self,
         args: LlmArgs,
         pool: PagePool,
         drafting: DraftingSpec,
-        on_release: Callable[[int], None],
+        *,
         planner: Planner | None = None,
+        host_drafter: HostDrafter | None = None,
+        cutoff: AcceptanceCutoff | None = None,
     ) -> None:
         self.pool = pool
         self.drafting = drafting
         self.planner = planner
-        self.is_cut_off = False  # drafting has ended for good
-        self.running: list[Request] = []  # by rank; the last is preempted first
-        self._waiting: dict[int, Request] = {}
-        self._queue: list[tuple[float, int]] = []  # a heap of ranks; those no longer waiting are skipped
-        self._budget = args.token_budget
-        self._chunked = args.enable_chunked_prefill
-        self._policy = args.scheduler_config.capacity_scheduler_policy
-        self._by_priority = args.scheduler_config.waiting_queue_policy == "priority"
+        self.host_drafter = host_drafter
         self.num_slots = args.num_slots
-        self._draft_budget = args.draft_budget(drafting.tree_nodes or drafting.max_draft_len)
-        self._free_slots = list(reversed(range(self.num_slots)))
-        self._on_release = on_release
+
+        self._capacity = CapacityScheduler(args, pool, drafting)
+        self._cutoff = cutoff
+        self._watch = AcceptanceWatch()
+        self._token_budget = args.token_budget
+        self._draft_budget = args.draft_budget(drafting.max_tree_nodes or drafting.max_draft_len)
+
+    @property
+    def running(self) -> Sequence[Allocation]:
+        """The allocations of the running requests, from the highest priority to the lowest."""
+        return self._capacity.running
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
-
-    @property
-    def allowed_draft_len(self) -> int:
-        return 0 if self.is_cut_off else self.drafting.draft_len_at(len(self.running))
+        return self._capacity.num_waiting
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = request
-        heapq.heappush(self._queue, self._rank(request))
+        """Puts a new request in the waiting queue."""
+        self._capacity.add(request)
 
-    def remove(self, request: Request) -> None:
-        """Gives back the request's slot and pages, if it has any."""
-        self._waiting.pop(request.id, None)
-        if (held := request.residence) is not None:
-            request.residence = None
-            self.running.remove(request)
-            self.pool.release(held.pages)
-            self._free_slots.append(held.slot)
-            self._on_release(held.slot)
+    def remove(self, *requests: Request) -> None:
+        """Forgets requests that have ended, and takes back any slots and pages that they hold."""
+        # The plug-in goes first: if it raises, every request is still where `abandon` will find it.
+        if self.host_drafter is not None:
+            for request in requests:
+                self.host_drafter.finish(request.id)
+        for request in requests:
+            self._capacity.remove(request)
+
+    def needs_tokens_on_host(self, request: Request) -> bool:
+        """Returns whether the host has a part in the request's next step, and so must first see this step's result."""
+        drafts_on_host = request.prediction is not None or (self.host_drafter is not None and request.max_draft_len > 0)
+        return drafts_on_host or request.needs_logits or request.lacks_prompt_logprobs
 
     def schedule(self, in_flight: ScheduledBatch | None = None) -> ScheduledBatch:
-        """The plan holds whatever the outcome of the step `in_flight`. It is empty if all must wait for that step."""
-        plan = ScheduledBatch()
-        self._foresee(in_flight)
-        self._grow_or_preempt(plan)
-        decoding = [
-            request
-            for request in self.running
-            if not request.running.has_prompt_left and request.least_tokens < request.max_len
-        ]
-        self._limit_drafts(decoding)
-        arrival = self._next_to_admit()
+        """Returns the next batch, which is valid whatever the outcome of the step `in_flight`.
+
+        The batch is empty if every request has to wait for that step.
+        """
+        # 1. Give the running requests the pages for one more step, at the cost of the last ones if need be.
+        running = foresee(self.running, in_flight, self.drafting)
+        num_preempted = self._capacity.grow_or_preempt(running)
+        running = [progress for progress in running if not progress.allocation.is_released]
+        prefilling = [progress for progress in running if progress.has_prompt_left]
+        has_decodes = len(prefilling) < len(running)
+        arrival = self._capacity.next_arrival(has_decodes=has_decodes)
+
+        # 2. Give each decoding request a row, and rows for those of its drafts that fit and pay.
+        quotas = [DraftQuota.of(progress) for progress in running if _can_decode(progress)]
+        self._fit_drafts(quotas)
         if self.planner is not None:
-            self._thin_drafts(self.planner, decoding, arrival)
-        budget = self._budget - sum(1 + request.running.num_drafts for request in decoding)
+            self._drop_drafts_that_do_not_pay(self.planner, quotas, prefilling, arrival)
+        rows_left = self._token_budget - sum(quota.num_rows for quota in quotas)
 
-        for request in self.running:
-            if request.running.has_prompt_left and budget > 0:
-                budget -= self._add_chunk(plan, request, budget)
-        while budget > 0 and not plan.num_preempted and arrival and self._admit(arrival, budget):
-            plan.num_admitted += 1
-            budget -= self._add_chunk(plan, arrival.request, budget)
-            arrival = self._next_to_admit()
+        # 3. Give the rest to prompts: first to those that have begun, and then to waiting requests.
+        chunks = []
+        for progress in prefilling:
+            if rows_left > 0:
+                chunks.append(_context_entry(progress, rows_left))
+                rows_left -= chunks[-1].num_rows
+        num_admitted = 0
+        while rows_left > 0 and not num_preempted and arrival and self._capacity.may_start(arrival, rows_left):
+            running.append(progress_now(self._capacity.admit(arrival)))
+            chunks.append(_context_entry(running[-1], rows_left))
+            rows_left -= chunks[-1].num_rows
+            num_admitted += 1
+            arrival = self._capacity.next_arrival(has_decodes=has_decodes)
+        if num_admitted:
+            self._fit_drafts(quotas)  # a larger batch may be allowed only shorter drafts
+        entries = [*chunks, *(self._decode_entry(quota) for quota in quotas)]
 
-        if plan.num_admitted:
-            self._limit_drafts(decoding)
-        for request in decoding:
-            self._add_decode(plan, request)
-        if self.drafting.on_device:
-            self._plan_drafting(plan)
-        return plan
+        # 4. Decide what the drafter reads after the verification, and how far it drafts for the next step.
+        keep_drafting = None
+        if self.drafting.has_drafter:
+            entries, keep_drafting = add_drafter_work(
+                entries,
+                running,
+                self.drafting,
+                self.planner,
+                allowed_draft_len=self._allowed_draft_len(),
+                max_backlog=self._token_budget,
+            )
+        return ScheduledBatch(
+            entries=tuple(entries),
+            released_slots=self._capacity.take_released_slots() if entries else (),  # an empty batch is not launched
+            num_admitted=num_admitted,
+            num_preempted=num_preempted,
+            keep_drafting=keep_drafting,
+        )
 
-    def _rank(self, request: Request) -> tuple[float, int]:
-        return -request.priority if self._by_priority else 0, request.id
+    def update(self, batch: ScheduledBatch, result: StepResult, seconds: float) -> StepReport:
+        """Applies a step's result to its requests, learns from it, and removes the requests that have finished.
 
-    def _foresee(self, in_flight: ScheduledBatch | None) -> None:
-        for request in self.running:
-            request.running.unsettled = None
-            request.running.num_spare_drafts = 0
-        for work in in_flight.work if in_flight else ():
-            if work.is_current:
-                held = work.residence
-                held.unsettled = work.foresee()
-                depth = min(work.draft_len, work.request.useful_drafts(work.request.least_tokens))
-                held.num_drafts = depth and (self.drafting.tree_nodes or depth)
+        `seconds` is the time that the planner should charge for the step.
+        """
+        entries = []
+        for scheduled, own_result in zip(batch.entries, result.entries, strict=True):
+            entry = apply_result(scheduled, own_result)
+            entries.append(entry)
+            if not entry.is_dropped and entry.request.output.error is None:
+                self.pool.publish(scheduled.allocation)
+                draft_on_host(scheduled.allocation, self.host_drafter, self._allowed_draft_len())
+                self._watch.observe(entry)
+        report = StepReport(entries=tuple(entries), draft_depth=result.draft_depth, times=result.times)
 
-    def _pages_for_step(self, request: Request, num_further: int) -> int:
-        """Enough for the case that every draft is accepted, and the drafter goes on from there."""
-        drafts_again = request.max_draft_len > 0 or not self.drafting.may_lag
-        length = len(request.tokens) + num_further + self.drafting.width * drafts_again
-        return min(self.pool.pages_for(length), self._most_pages(request))
+        if self._cutoff is not None:
+            self._cutoff.observe(report)
+        if self.planner is not None:
+            self.planner.observe(report, seconds, result.times.drafting)
 
-    def _most_pages(self, request: Request) -> int:
-        return self.pool.pages_for(request.max_len + self.drafting.overhang)
+        finished = [entry.request for entry in report.applied if entry.request.output.is_finished]
+        self.remove(*finished)
+        return report
 
-    def _grow_or_preempt(self, plan: ScheduledBatch) -> None:
-        for request in list(self.running):
-            while (held := request.residence) is not None:
-                missing = self._pages_for_step(request, held.most_new_tokens + held.num_drafts) - len(held.pages)
-                if missing <= self.pool.num_free:
-                    held.pages += self.pool.allocate(missing)
-                    break
-                # The victim keeps its tokens. Its drafts go with its residence, and its KV is computed again.
-                victim = self.running[-1]
-                self.remove(victim)
-                self.add(victim)
-                plan.num_preempted += 1
+    def abandon(self, batch: ScheduledBatch) -> StepReport:
+        """Removes the requests of a step that has failed, and returns a report in which they gained nothing."""
+        entries = tuple(report_without_result(scheduled) for scheduled in batch.entries)
+        report = StepReport(entries=entries, draft_depth=0, times=DeviceTimes())
+        self.remove(*(entry.request for entry in report.applied))
+        return report
 
-    def _limit_drafts(self, decoding: list[Request]) -> None:
-        """Cuts drafts to the schedule's length, and evenly to the rows that the budget has left."""
-        room = min(self._budget - len(decoding), self._draft_budget)
-        allowed = self.allowed_draft_len
-        is_cut = allowed < self.drafting.max_draft_len  # a full draft may have more nodes than it is deep
-        held = sorted((request.running for request in decoding), key=lambda residence: residence.num_drafts)
-        for index, residence in enumerate(held):
-            share = room // (len(held) - index)
-            residence.cut_drafts(min(share, allowed) if is_cut else share, "token_budget")
-            room -= residence.num_drafts
+    @property
+    def _is_cut_off(self) -> bool:
+        return self._cutoff is not None and self._cutoff.is_reached
 
-    def _thin_drafts(self, planner: Planner, decoding: list[Request], arrival: _Arrival | None) -> None:
-        """Comes before prompts get their rows, so that they can have those that drafts give up."""
-        prompts = (request for request in self.running if request.running.has_prompt_left)
-        prompt_rows = sum(len(request.tokens) - request.running.next_start for request in prompts)
+    def _allowed_draft_len(self) -> int:
+        """Returns the draft length that the options allow at the present batch size."""
+        return 0 if self._is_cut_off else self.drafting.draft_len_at(len(self.running))
+
+    def _fit_drafts(self, quotas: Sequence[DraftQuota]) -> None:
+        """Cuts the drafts to the allowed length, and evenly to the rows that the budget has for them."""
+        allowed = self._allowed_draft_len()
+        # At full length there is no cap, since a tree has more nodes than it is deep, and a prediction may be longer.
+        cap = allowed if allowed < self.drafting.max_draft_len else None
+        share_rows_evenly(quotas, min(self._token_budget - len(quotas), self._draft_budget), cap)
+
+    def _drop_drafts_that_do_not_pay(
+        self, planner: Planner, quotas: Sequence[DraftQuota], prefilling: Sequence[Progress], arrival: Arrival | None
+    ) -> None:
+        """Lets the planner cut the drafts further. It comes before prompts get their rows, so that they gain by it."""
+        num_prompt_rows = sum(progress.num_prompt_rows_left for progress in prefilling)
         num_arriving = 0
         if arrival is not None:
-            first, prefix = arrival
-            prompt_rows += len(first.tokens) - len(prefix) * self.pool.page_size
-            room = max(1, self.pool.num_free // self._pages_to_admit(first))
-            num_arriving = min(self.num_waiting, len(self._free_slots), room)
-        planner.survey(self.running, num_arriving)
-        for request, count in zip(decoding, planner.choose_rows(decoding, min(prompt_rows, self._budget)), strict=True):
-            held = request.running
-            num_spare = request.running.num_drafts - count
-            held.cut_drafts(count, "unlikely_drafts")
-            held.num_spare_drafts = num_spare
-
-    def _why_draftless(self, request: Request) -> DraftlessReason:
-        if not request.useful_drafts(request.least_tokens):
-            return "last_token" if request.max_draft_len else "turned_off"
-        if not self.allowed_draft_len:
-            return "cut_off" if self.is_cut_off else "schedule"
-        return request.running.why_no_drafts
-
-    def _add_decode(self, plan: ScheduledBatch, request: Request) -> None:
-        held = request.running
-        rows = 1 + request.running.num_drafts
-        reason = self._why_draftless(request) if rows == 1 and self.drafting.max_draft_len else None
-        plan.work.append(
-            work := ScheduledRequest(request, held, held.next_start, rows, rows, False, held.proposal, reason)
+            num_prompt_rows += arrival.num_uncached
+            num_arriving = self._capacity.estimate_arrivals(arrival)
+        planner.survey([allocation.request for allocation in self.running], num_arriving)
+        counts = planner.choose_drafts(
+            [(quota.progress.allocation, quota.num_drafts) for quota in quotas],
+            min(num_prompt_rows, self._token_budget),
         )
-        if held.unsettled is not None:
-            least = 1 + self.planner.least_drafts(request) if self.planner else rows
-            work.row_range = range(least, rows + held.num_spare_drafts + 1)
-        held.why_no_drafts = "no_match"
+        for quota, count in zip(quotas, counts, strict=True):
+            quota.keep_likeliest(count)
 
-    def _add_chunk(self, plan: ScheduledBatch, request: Request, budget: int) -> int:
-        held = request.running
-        rows = min(left := len(request.tokens) - held.next_start, budget)
-        plan.work.append(
-            ScheduledRequest(request, held, held.next_start, rows, num_logits=int(rows == left), is_context=True)
-        )
-        return rows
-
-    def _next_to_admit(self) -> _Arrival | None:
-        """The first waiting request, if it fits. Later ones never overtake it: none can starve."""
-        while self._queue and self._queue[0][1] not in self._waiting:
-            heapq.heappop(self._queue)
-        if not self._queue or not self._free_slots:
-            return None
-        is_static = self._policy is CapacitySchedulerPolicy.STATIC_BATCH
-        if is_static and not all(request.running.has_prompt_left for request in self.running):
-            return None
-        pool = self.pool
-        request = self._waiting[self._queue[0][1]]
-        prefix = [] if request.lacks_prompt_logprobs else pool.find_prefix(request)
-        if request.needs_full_drafts and self.drafting.on_device:  # catching up would cost it steps without drafts
-            del prefix[pool.num_with_draft_kv(prefix) :]
-        fits = self._pages_to_admit(request) - len(prefix) <= pool.num_free - pool.num_idle(prefix)
-        return _Arrival(request, prefix) if fits else None
-
-    def _admit(self, arrival: _Arrival, budget: int) -> bool:
-        pool = self.pool
-        (request, prefix) = arrival
-        num_cached = len(prefix) * pool.page_size
-        is_resumed = len(request.tokens) > request.prompt_len
-        if not (self._chunked or is_resumed) and len(request.tokens) - num_cached > budget:
-            return False
-
-        pool.hold_prefix(request, prefix)
-        pages = prefix + pool.allocate(self._pages_for_step(request, 0) - len(prefix))
-        num_draft_cached = pool.num_with_draft_kv(prefix) * pool.page_size
-        request.residence = Allocation(self._free_slots.pop(), pages, num_cached, num_draft_cached)
-        if not is_resumed:
-            request.completion.cached_tokens = num_cached
-        heapq.heappop(self._queue)
-        del self._waiting[request.id]
-        bisect.insort(self.running, request, key=self._rank)
-        return True
-
-    def _pages_to_admit(self, request: Request) -> int:
-        """The request's own pages, and those that must stay free for the running ones."""
-        owed = [self._most_pages(other) - len(other.running.pages) for other in self.running]
-        if self._policy is CapacitySchedulerPolicy.MAX_UTILIZATION:  # a page each, or it would be preempted at once
-            return self._pages_for_step(request, 0) + sum(pages > 0 for pages in owed)
-        return self._most_pages(request) + sum(owed)
-
-    def _plan_drafting(self, plan: ScheduledBatch) -> None:
-        """Sets what the drafter ingests after this step, and how far it drafts for the next."""
-        allowed = self.allowed_draft_len
-        spare_rows = self._budget  # for catching up, so that a long backlog cannot stall everyone else
-        for work in plan.work:
-            request = work.request
-            held = work.residence
-            draft_len = work.max_draft_len = min(allowed, request.useful_drafts(request.least_tokens + 1))
+    def _decode_entry(self, quota: DraftQuota) -> ScheduledRequest:
+        allocation = quota.progress.allocation
+        row_range = None
+        if quota.progress.is_in_flight:
+            min_drafts = quota.num_drafts
             if self.planner is not None:
-                draft_len = self.planner.choose_depth(request, draft_len)
-            is_current = work.num_logits > 0
-            if not self.drafting.may_lag:
-                keeps_one_path = self.drafting.tree_nodes and not (work.is_context or held.host_drafts)
-                work.num_ingest_rows = (
-                    min(work.num_rows, request.max_draft_len + 1) if keeps_one_path else work.num_rows
-                )
-            elif draft_len > 0:
-                unseen = max(1, held.draft_lag + work.num_rows + is_current)
-                work.num_ingest_rows = min(unseen, work.num_rows + 1 + spare_rows)
-                spare_rows -= max(0, work.num_ingest_rows - work.num_rows - 1)
-                is_current &= work.num_ingest_rows == unseen
-            work.draft_len = draft_len if is_current else 0
-            held.why_no_drafts = "catching_up" if draft_len else "does_not_pay" if allowed else "schedule"
-        if self.planner is not None:
-            self.planner.watch_drafting(plan)
+                min_drafts = self.planner.min_drafts(allocation, quota.num_drafts)
+            row_range = range(1 + min_drafts, quota.num_rows + quota.num_spare_drafts + 1)
+        return ScheduledRequest(
+            allocation=allocation,
+            is_context=False,
+            num_rows=quota.num_rows,
+            num_logits=quota.num_rows,
+            drafts=allocation.drafts,
+            why_no_drafts=self._why_no_drafts(quota),
+            row_range=row_range,
+        )
+
+    def _why_no_drafts(self, quota: DraftQuota) -> DraftlessReason | None:
+        """Returns why a request verifies no draft, or `None` if it does or the executor has no mode."""
+        if quota.num_drafts or not self.drafting.max_draft_len:
+            return None
+        request = quota.progress.request
+        if not request.max_draft_len:
+            return "turned_off"
+        if not request.max_useful_drafts(quota.progress.min_tokens):
+            return "last_token"
+        if self._is_cut_off:
+            return "cut_off"
+        if not self._allowed_draft_len():
+            return "schedule"
+        return quota.why_no_drafts
+
+
+def _can_decode(progress: Progress) -> bool:
+    """Returns whether a request is past its prompt, and is not sure to end in the step that is in flight."""
+    return not progress.has_prompt_left and progress.min_tokens < progress.request.max_len
+
+
+def _context_entry(progress: Progress, max_rows: int) -> ScheduledRequest:
+    """Returns the next chunk of a prompt. Only the last chunk yields a token."""
+    is_last_chunk = progress.num_prompt_rows_left <= max_rows
+    return ScheduledRequest(
+        allocation=progress.allocation,
+        is_context=True,
+        num_rows=min(progress.num_prompt_rows_left, max_rows),
+        num_logits=1 if is_last_chunk else 0,
+    )

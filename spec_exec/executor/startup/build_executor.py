@@ -1,4 +1,4 @@
-"""Has the models loaded, here or on several ranks, and builds the host's parts of an executor around them."""
+"""The main line of start-up: it has the models loaded, here or on ranks, and builds the host's parts around them."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,16 @@ import torch
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 from spec_exec.config.llm_args import LlmArgs
+from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.job import check_ranks
-from spec_exec.executor.batch import DraftingSpec
 from spec_exec.executor.batch_io import BatchIO
 from spec_exec.executor.graph_dispatch import GraphDispatcher
-from spec_exec.executor.planner import Planner
+from spec_exec.executor.planner import DraftingSpec, Planner
 from spec_exec.executor.requests.input_processor import InputProcessor, sampling_defaults
-from spec_exec.executor.runner.model_runner import Runner
-from spec_exec.executor.scheduler.page_pool import PagePool
-from spec_exec.executor.scheduler.scheduler import Scheduler
-from spec_exec.executor.startup.build_runner import load_runner
+from spec_exec.executor.runner.model_runner import ModelRunner, RunnerInfo
+from spec_exec.executor.scheduler import PagePool, Scheduler
+from spec_exec.executor.scheduler.acceptance_cutoff import AcceptanceCutoff
+from spec_exec.executor.startup.build_runner import build_runner
 from spec_exec.executor.startup.remote_runner import RemoteRunner
 from spec_exec.executor.startup.resolved_config import ResolvedConfig
 from spec_exec.kernels import Kernels
@@ -25,66 +25,93 @@ from spec_exec.modes import HostDrafter
 from spec_exec.modes.registry import choose_mode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Components:
-    args: LlmArgs  # with the choices that were left open filled in
+    """The parts of a loaded executor."""
+
+    args: LlmArgs  # with every choice that was left open filled in
     kernels: Kernels
-    intake: InputProcessor
+    input_processor: InputProcessor
     scheduler: Scheduler
-    engine: BatchIO
-    host_drafter: HostDrafter | None
-    streamed_bytes: int
+    batch_io: BatchIO
+    streamed_bytes: int  # of the target's weights, for one token
 
 
-def load(args: LlmArgs) -> Components:
+def build_components(args: LlmArgs) -> Components:
+    """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
     check_ranks(args.tensor_parallel_size)
     checkpoint = Checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
-    needs = resolved.needs
-    tokenizer = resolved.tokenizer
-    eos_ids = end_of_sequence_ids(checkpoint, tokenizer)
+    eos_ids = end_of_sequence_ids(checkpoint, resolved.tokenizer)
     defaults = sampling_defaults(checkpoint) if args.generation_config == "auto" else {}
     host_drafter = resolved.mode.create_host_drafter() if resolved.mode else None
 
-    runner: Runner
+    runner: ModelRunner
     if args.tensor_parallel_size == 1:
-        runner = load_runner(resolved, resolved.capacity())
+        runner = build_runner(resolved, resolved.capacity())
     else:
-        runner = RemoteRunner(args, [checkpoint, *([choice.route.checkpoint] if choice and choice.route else [])])
-    traits = runner.traits
-    capacity = runner.traits.capacity
-    capacity.announce()
-    args = resolved.args.model_copy(update={"max_seq_len": capacity.max_seq_len, "num_threads": traits.num_threads})
+        drafter_checkpoints = [choice.route.checkpoint] if choice and choice.route else []
+        runner = RemoteRunner(args, [checkpoint, *drafter_checkpoints])
+    info = runner.info
+    info.capacity.announce()
+    max_seq_len = info.capacity.max_seq_len
+    args = resolved.args.model_copy(update={"max_seq_len": max_seq_len, "num_threads": info.num_threads})
 
-    # The host's sampler only checks requests and hands them their tokens, so it needs no memory.
-    sampler = resolved.create_sampler(capacity.max_seq_len, ReferenceKernels(torch.float32, 1, torch.device("meta")))
-    engine = BatchIO(
-        runner,
+    # The runner may be on other ranks, so the host has a sampler of its own. That only checks requests and accepted
+    # counts, and so its tables are on the meta device, where they take no memory.
+    sampler = resolved.create_sampler(max_seq_len, ReferenceKernels(torch.float32, 1, torch.device("meta")))
+    input_processor = InputProcessor(
+        args,
         sampler,
-        GraphDispatcher(args, needs, traits.has_drafter) if args.cuda_graph_config else None,
-        needs.tree,
+        tokenizer=resolved.tokenizer,
+        vocab_size=resolved.spec.vocab_size,
+        eos_ids=eos_ids,
+        defaults=defaults,
+        takes_drafts=info.takes_drafts,
     )
-    reuse = args.kv_cache_config.enable_block_reuse and traits.supports_prefix_reuse
-    pool = PagePool(capacity.num_pages, args.kv_cache_config.tokens_per_block, reuse=reuse, lookahead=needs.lookahead)
-    drafting = DraftingSpec(
-        max_draft_len=needs.max_draft_len,
-        draft_len_at=lambda batch_size: choice.config.draft_len_at(batch_size, needs.max_draft_len) if choice else 0,
-        on_device=traits.has_drafter,
-        may_lag=not needs.taps,
-        width=needs.draft_width,
-        overhang=needs.overhang,
-        tree_nodes=needs.max_drafts * needs.tree,
-        stops_early=traits.stops_early and bool(args.disable_overlap_scheduler) and args.cuda_graph_config is None,
-    )
+    graphs = GraphDispatcher(args, resolved.needs, has_drafter=info.has_drafter) if args.cuda_graph_config else None
     return Components(
         args=args,
         kernels=resolved.kernels,
-        intake=InputProcessor(
-            args, sampler, resolved.spec.vocab_size, tokenizer, eos_ids, defaults, traits.takes_drafts
-        ),
-        scheduler=Scheduler(args, pool, drafting, engine.release, Planner(drafting) if resolved.is_adaptive else None),
-        engine=engine,
-        host_drafter=host_drafter,
+        input_processor=input_processor,
+        scheduler=_build_scheduler(resolved, info, choice.config if choice else None, host_drafter),
+        batch_io=BatchIO(runner, sampler, graphs, drafts_trees=resolved.needs.tree),
         streamed_bytes=resolved.streamed_bytes,
+    )
+
+
+def _build_scheduler(
+    resolved: ResolvedConfig, info: RunnerInfo, speculation: DecodingBaseConfig | None, host_drafter: HostDrafter | None
+) -> Scheduler:
+    args = resolved.args
+    needs = resolved.needs
+    pool = PagePool(
+        info.capacity.num_pages,
+        args.kv_cache_config.tokens_per_block,
+        reuse=args.kv_cache_config.enable_block_reuse and info.supports_prefix_reuse,
+        lookahead=needs.lookahead,
+    )
+    if speculation is None:
+        return Scheduler(args, pool, DraftingSpec())
+
+    # To stop early, the host reads confidences in the middle of a step, which neither a graph nor overlap allows.
+    host_waits = bool(args.disable_overlap_scheduler) and args.cuda_graph_config is None
+    drafting = DraftingSpec(
+        max_draft_len=needs.max_draft_len,
+        draft_len_at=lambda batch_size: speculation.draft_len_at(batch_size, needs.max_draft_len),
+        max_tree_nodes=needs.max_drafts if needs.tree else 0,
+        has_drafter=info.has_drafter,
+        may_lag=not needs.taps,
+        stops_early=info.stops_early and host_waits,
+        draft_width=needs.draft_width,
+        overhang=needs.overhang,
+    )
+    return Scheduler(
+        args,
+        pool,
+        drafting,
+        planner=Planner(drafting) if resolved.is_adaptive else None,
+        host_drafter=host_drafter,
+        cutoff=AcceptanceCutoff(speculation),
     )

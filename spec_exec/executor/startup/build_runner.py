@@ -1,4 +1,4 @@
-"""Loads the weights onto this process's device, and builds a step around them."""
+"""The device's half of start-up: it loads the weights, allocates the KV pages and captures the graphs."""
 
 from dataclasses import replace
 
@@ -17,54 +17,83 @@ from spec_exec.models.batch import SlotState
 _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
 
 
-def load_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
+def build_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
+    """Returns a runner on this process's device. On a GPU, its KV cache may be smaller than `capacity` estimated."""
     args = resolved.args
-    graphs = None
     with explaining_out_of_memory("the weights", "Free some, lower max_batch_size, or use a smaller model."):
         step = _load_step(resolved, capacity.max_seq_len)
-    resolved.group.exchange(None)  # here ranks may wait for long, which NCCL would take for a failure
-    if args.device == "cuda":  # so far, the capacity was an estimate
-        with torch.inference_mode():
-            spare = min(resolved.group.exchange(spare_after_profiling(_with_pages(step, 1), args)))
-        capacity = min(capacity, resolved.capacity_within(spare), key=lambda each: each.num_pages)
+    resolved.group.exchange(None)  # a barrier: here ranks may wait for long, which NCCL would take for a failure
+
+    if args.device == "cuda":
+        capacity = _profiled_capacity(resolved, step, capacity)
     with explaining_out_of_memory("the KV cache", _SMALLER_POOL):
         step = _with_pages(step, capacity.num_pages)
+
+    has_drafter = step.drafter is not None
+    graphs = None
     if args.cuda_graph_config is not None:
         remedy = f"{_SMALLER_POOL} Or lower cuda_graph_config.max_batch_size."
         with explaining_out_of_memory("CUDA graphs", remedy), torch.inference_mode():
-            graphs = CudaGraphs(step, GraphDispatcher(args, step.needs, step.drafter is not None).widest())
-    traits = RunnerInfo(
+            graphs = CudaGraphs(step, GraphDispatcher(args, step.needs, has_drafter=has_drafter).widest_keys())
+
+    info = RunnerInfo(
         capacity=capacity,
         num_threads=args.num_threads or 1,
-        has_drafter=step.drafter is not None,
+        has_drafter=has_drafter,
         stops_early=step.drafter is not None and step.drafter.stops_early,
         supports_prefix_reuse=step.target.supports_prefix_reuse,
         takes_drafts=not step.target.why_no_rollback,
     )
-    return LocalRunner(step, graphs, traits)
+    return LocalRunner(step, graphs, info)
 
 
 def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
-    """Without KV pages."""
+    """Loads the target and the drafter, and returns a step that has no KV pages yet."""
     args = resolved.args
     kernels = resolved.kernels
-    group = resolved.group
     needs = resolved.needs
     sampler = resolved.create_sampler(max_seq_len, kernels)
-    target = resolved.target.load(kernels, group, needs.weight_bytes)
-    if resolved.mode:
-        check_rollback(args.model, target.why_no_rollback)
-    drafter = resolved.mode.load_drafter(target, sampler) if resolved.mode else None
-    page_size = args.kv_cache_config.tokens_per_block
-    max_drafts = max(needs.max_total_draft_tokens, args.max_prediction_len)
-    state = SlotState(kernels, args.max_batch_size, max_seq_len, page_size, max_drafts, needs.overhang)
-    ledger = None
+    target = resolved.target.load(kernels, resolved.group, needs.weight_bytes)
+    drafter = None
+    if resolved.mode is not None:
+        check_rollback(args.model, target.why_no_rollback)  # some targets show that only once they have run
+        drafter = resolved.mode.load_drafter(target, sampler)
+
+    state = SlotState(
+        kernels,
+        num_slots=args.max_batch_size,
+        max_seq_len=max_seq_len,
+        page_size=args.kv_cache_config.tokens_per_block,
+        max_drafts=max(needs.max_total_draft_tokens, args.max_prediction_len),
+        overhang=needs.overhang,
+    )
+    draft_budget = None
     if not args.disable_overlap_scheduler:
-        ledger = DeviceDraftBudget(kernels, state, needs.max_drafts if drafter else 0, resolved.is_adaptive)
-    return Step(kernels, group, state, sampler, target, (), needs, drafter, (), torch.empty(0), ledger)
+        max_drafts = needs.max_drafts if drafter else 0
+        draft_budget = DeviceDraftBudget(kernels, state, max_drafts, is_planned=resolved.is_adaptive)
+    return Step(
+        kernels=kernels,
+        group=resolved.group,
+        state=state,
+        sampler=sampler,
+        target=target,
+        needs=needs,
+        drafter=drafter,
+        draft_budget=draft_budget,
+        page_state=torch.empty(0),
+    )
+
+
+def _profiled_capacity(resolved: ResolvedConfig, step: Step, estimate: KvCapacity) -> KvCapacity:
+    """Returns the estimate, or a smaller capacity if a real step leaves less memory than that on any rank."""
+    with torch.inference_mode():
+        spare = spare_after_profiling(_with_pages(step, 1), resolved.args)
+    measured = resolved.capacity_within(min(resolved.group.exchange(spare)))
+    return measured if measured.num_pages < estimate.num_pages else estimate
 
 
 def _with_pages(step: Step, num_pages: int) -> Step:
+    """Returns the step with so many KV pages, for the target and for the drafter."""
     kernels = step.kernels
     page_size = step.state.page_size
     return replace(

@@ -1,8 +1,8 @@
-"""All that is decided about an executor without its weights. Whatever a config can show to be wrong is refused here."""
+"""All that can be decided about an executor without its weights. What a config shows to be wrong is refused here."""
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -17,7 +17,7 @@ from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
 from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
-from spec_exec.kernels import Kernels, create_kernels
+from spec_exec.kernels import Kernels, create_kernels, weight_format_named
 from spec_exec.models import plan_target
 from spec_exec.models.target import TargetPlan
 from spec_exec.modes import Mode, ModeNeeds, ModeSetup
@@ -26,61 +26,92 @@ from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)
 
-_WORKING_BYTES = 256 << 20  # activations, and the tensor that is being loaded
+_WORKING_BYTES = 256 << 20  # for activations, and for the tensor that is being loaded
 _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
-    args: LlmArgs  # with most of the choices that were left open filled in
+    """The target, kernels and mode that the options and the config files lead to. `spec-exec inspect` shows it.
+
+    All sizes in bytes are for one rank.
+    """
+
+    args: LlmArgs  # with `dtype`, `num_threads`, `max_num_tokens` and the mode's `max_draft_len` filled in
     target: TargetPlan
     tokenizer: "Tokenizer | None"
     kernels: Kernels
-    group: Group  # sizes in bytes are for one of its ranks
-    mode: Mode | None
-    needs: ModeNeeds
-    use_rejection_sampling: bool
+    group: Group
+    mode: Mode | None = None
+    needs: ModeNeeds = _PLAIN_DECODING
+    use_rejection_sampling: bool = False
 
     @classmethod
     def resolve(
         cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None
     ) -> Self:
-        """Only a rank has a `group`."""
+        """Resolves dtype, kernels and mode from config files, without reading weights.
+
+        A rank passes its `group`. The driver process has none, and gets one that only knows the number of ranks.
+        """
         target = plan_target(checkpoint, args)
-        group = group or Group(size=args.tensor_parallel_size)
-        spec = target.spec
-        tokenizer = _tokenizer(args, checkpoint)
+        tokenizer = _choose_tokenizer(args, checkpoint)
         if target.notice:
             logger.warning(target.notice)
-        if not target.supports_graphs:
-            args = args.model_copy(update={"cuda_graph_config": None})
-        dtype = spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
+
+        dtype = target.spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
         kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
-        if args.quantization and not kernels.supports_int8:
+        if not kernels.supports(weight_format_named(args.quantization)):
             raise ConfigError(
-                f"quantization: the {kernels.name} kernels have no int8. "
+                f"quantization: the {kernels.name} kernels have no {args.quantization}. "
                 "Remove it, or use the C++ kernels, on device cpu."
             )
-        settled = {"dtype": str(dtype).removeprefix("torch."), "num_threads": num_threads}
-        args = args.model_copy(update=settled | {"max_num_tokens": args.token_budget})
-        if choice is None:
-            return cls(args, target, tokenizer, kernels, group, None, _PLAIN_DECODING, False)
 
-        check_rollback(checkpoint.name, target.why_no_rollback)
-        page_size = args.kv_cache_config.tokens_per_block
-        setup = ModeSetup(checkpoint, spec, tokenizer, kernels, args.max_batch_size, page_size, choice.route, group)
+        filled_in = {
+            "dtype": str(dtype).removeprefix("torch."),
+            "num_threads": num_threads,
+            "max_num_tokens": args.token_budget,
+        }
+        if not target.supports_graphs:
+            filled_in["cuda_graph_config"] = None
+        plain = cls(
+            args=args.model_copy(update=filled_in),
+            target=target,
+            tokenizer=tokenizer,
+            kernels=kernels,
+            group=group or Group(size=args.tensor_parallel_size),
+        )
+        return plain if choice is None else plain._with_mode(checkpoint, choice)
+
+    def _with_mode(self, checkpoint: Checkpoint, choice: ModeChoice) -> Self:
+        """Returns this config with a speculative mode, which has checked itself against the target."""
+        check_rollback(checkpoint.name, self.target.why_no_rollback)
+        setup = ModeSetup(
+            checkpoint=checkpoint,
+            spec=self.spec,
+            tokenizer=self.tokenizer,
+            kernels=self.kernels,
+            max_batch_size=self.args.max_batch_size,
+            page_size=self.args.kv_cache_config.tokens_per_block,
+            route=choice.route,
+            group=self.group,
+        )
         mode = choice.mode_class(choice.config, setup)
-        if mode.needs.tree and not target.supports_trees:
+        if mode.needs.tree and not self.target.supports_trees:
             raise ConfigError(
-                f"speculative_config: {checkpoint.name} runs on {target.runs_on}, which cannot verify a tree. "
+                f"speculative_config: {checkpoint.name} runs on {self.target.runs_on}, which cannot verify a tree. "
                 "Remove use_dynamic_tree, to draft a chain."
             )
-        _note_limits(args, choice.config, mode.needs)
+        _warn_of_limits(self.args, choice.config, mode.needs)
         config = choice.config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
-        args = args.model_copy(update={"speculative_config": config})
-        rejection = config.use_rejection_sampling and not mode.needs.tree
-        return cls(args, target, tokenizer, kernels, group, mode, mode.needs, rejection)
+        return replace(
+            self,
+            args=self.args.model_copy(update={"speculative_config": config}),
+            mode=mode,
+            needs=mode.needs,
+            use_rejection_sampling=config.use_rejection_sampling and not mode.needs.tree,
+        )
 
     @property
     def spec(self) -> TargetSpec:
@@ -88,43 +119,59 @@ class ResolvedConfig:
 
     @property
     def is_adaptive(self) -> bool:
-        return isinstance(config := self.args.speculative_config, DecodingBaseConfig) and config.adaptive
+        """Whether the planner chooses the draft lengths."""
+        config = self.args.speculative_config
+        return isinstance(config, DecodingBaseConfig) and config.adaptive
 
     @property
     def target_bytes(self) -> int:
+        """The size of the target's weights, once they are loaded."""
         return self.target.weight_bytes(self.kernels, self.group)
 
     @property
     def streamed_bytes(self) -> int:
-        """Of the target's weights, for one token."""
+        """The size of the target's weights that are read for one token."""
         return self.target.streamed_bytes(self.kernels)
 
     @property
     def page_bytes(self) -> int:
-        per_token = self.target.kv_bytes_per_token(self.kernels, self.group)
-        per_token += sum(map(self.kernels.kv_bytes_per_token, self.needs.kv_layers))
-        return per_token * self.args.kv_cache_config.tokens_per_block + self.needs.page_state * torch.float32.itemsize
+        """The size of one page: the target's KV, the drafter's, and the drafter's own state."""
+        target_per_token = self.target.kv_bytes_per_token(self.kernels, self.group)
+        drafter_per_token = sum(self.kernels.kv_bytes_per_token(shape) for shape in self.needs.kv_layers)
+        kv_bytes = (target_per_token + drafter_per_token) * self.args.kv_cache_config.tokens_per_block
+        return kv_bytes + self.needs.page_state * torch.float32.itemsize
 
     def available_bytes(self) -> int:
+        """Returns the memory that is free right now, and that the target can use."""
         return self.target.reachable_bytes(devices.available_memory(self.args.device, self.group.local_size))
 
     def capacity(self) -> KvCapacity:
-        """Depends on the memory that is free right now."""
-        weights = self.target_bytes + self.needs.weight_bytes
+        """Returns the KV cache that will fit beside the weights, in the memory that is free right now."""
+        weight_bytes = self.target_bytes + self.needs.weight_bytes
         available = min(self.group.exchange(self.available_bytes()))
-        if (spare := available - weights - _WORKING_BYTES) < self.page_bytes:
+        spare = available - weight_bytes - _WORKING_BYTES
+        if spare < self.page_bytes:
+            where = " on each rank" if self.group.size > 1 else ""
+            memory = "GPU memory" if self.args.device == "cuda" else "memory"
             raise InsufficientMemoryError(
-                f"The weights need {host.format_bytes(weights)}{' on each rank' * (self.group.size > 1)}, "
-                f"and only {host.format_bytes(available)} of "
-                f"{'GPU ' * (self.args.device == 'cuda')}memory is available, which leaves no room for a KV cache. "
+                f"The weights need {host.format_bytes(weight_bytes)}{where}, and only {host.format_bytes(available)} "
+                f"of {memory} is available, which leaves no room for a KV cache. "
                 "Free some memory, or use a smaller model."
             )
         return self.capacity_within(spare)
 
     def capacity_within(self, spare_bytes: int) -> KvCapacity:
-        return plan_capacity(self.args, self.spec.max_positions, spare_bytes, self.page_bytes, self.needs.overhang)
+        """Returns the KV cache that the options ask for, cut to `spare_bytes`."""
+        return plan_capacity(
+            self.args,
+            max_positions=self.spec.max_positions,
+            spare_bytes=spare_bytes,
+            page_bytes=self.page_bytes,
+            overhang=self.needs.overhang,
+        )
 
     def create_sampler(self, max_seq_len: int, kernels: Kernels) -> SpecSampler:
+        """Returns a sampler whose tables are on the device of `kernels`."""
         return SpecSampler(
             self.sampler_args(max_seq_len),
             kernels,
@@ -135,7 +182,11 @@ class ResolvedConfig:
         )
 
     def sampler_args(self, max_seq_len: int) -> SpecSampler.Args:
-        """Sized by what the mode really drafts: `eagle_choices` runs as a chain, and so is as deep as it has nodes."""
+        """Returns the sampler's sizes.
+
+        They follow what the mode really drafts, not its config: `eagle_choices` runs as a chain, for example, and so is
+        as deep as it has nodes.
+        """
         return SpecSampler.Args(
             max_num_sequences=self.args.max_batch_size,
             max_seq_len=max_seq_len,
@@ -145,14 +196,16 @@ class ResolvedConfig:
 
 
 def check_rollback(model: str, why_not: str | None) -> None:
+    """Refuses speculation on a target that has a reason why it cannot forget rejected drafts."""
     if why_not:
         raise ConfigError(f"speculative_config: {model} cannot forget rejected drafts, since {why_not}. Remove it.")
 
 
-def _tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":
-    use_fast = args.tokenizer_mode == "auto"
+def _choose_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":
+    """Returns the tokenizer that the options name or hold, or else the checkpoint's own."""
     if args.skip_tokenizer_init:
         return None
+    use_fast = args.tokenizer_mode == "auto"
     if args.tokenizer is None:
         if not has_tokenizer(checkpoint):
             raise CheckpointError(
@@ -168,11 +221,13 @@ def _tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":
     return given
 
 
-def _note_limits(args: LlmArgs, config: DecodingBaseConfig, needs: ModeNeeds) -> None:
+def _warn_of_limits(args: LlmArgs, config: DecodingBaseConfig, needs: ModeNeeds) -> None:
     if needs.max_drafts >= args.token_budget:
         logger.warning(
             "max_num_tokens (%d) leaves room for only %d of %d drafts. Raise it, or draft less.",
-            *(args.token_budget, args.token_budget - 1, needs.max_drafts),
+            args.token_budget,
+            args.token_budget - 1,
+            needs.max_drafts,
         )
     if config.use_rejection_sampling and needs.tree:
         logger.warning("use_rejection_sampling does not apply to a tree, whose drafts are matched exactly.")

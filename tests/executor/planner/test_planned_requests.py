@@ -15,17 +15,17 @@ PLANNED = {"adaptive": True}
 LONG = SamplingParams(max_tokens=80, ignore_eos=True)
 
 
-def free(plan):
+def free(report):
     return 1, 0.001
 
 
-def dear(plan):
-    return sum(work.num_rows for work in plan.work), 2 * plan.depth + 0.1
+def dear(report):
+    return sum(entry.num_rows for entry in report.entries), 2 * report.draft_depth + 0.1
 
 
 def erratic(seed):
     rng = random.Random(seed)
-    return lambda plan: (rng.choice([0.1, 1, 9]), rng.choice([0.001, 0.3]))
+    return lambda report: (rng.choice([0.1, 1, 9]), rng.choice([0.001, 0.3]))
 
 
 def stats_of(outputs):

@@ -7,8 +7,8 @@ from spec_exec import SamplingParams
 from spec_exec.executor.planner.calibration import Calibration
 from spec_exec.executor.planner.forecast import CostContext
 from spec_exec.executor.planner.online_fit import OnlineFit
+from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
-from spec_exec.executor.requests.request import Allocation
 
 from simulation import Machine, Simulation, boastful, honest
 
@@ -71,9 +71,13 @@ def test_requests_that_cannot_start_do_not_count_as_load():
 def test_a_row_goes_to_the_likeliest_draft_of_any_request():
     sim = Simulation(Machine())
     sim.run(3, 18)
-    steps = [[work.num_drafts for work in plan.work] for plan in sim.plans if plan.is_steady and len(plan.work) == 3]
+    steps = [
+        [entry.num_drafts for entry in step.entries]
+        for step in sim.reports
+        if step.is_steady and len(step.entries) == 3
+    ]
     assert sum(len(set(counts)) > 1 for counts in steps) > len(steps) / 2
-    first = [(work.num_drafts > 0, work.proposal.confidences[0]) for work in sim.decodes if work.proposal]
+    first = [(entry.num_drafts > 0, entry.drafts.confidences[0]) for entry in sim.decodes if entry.drafts]
     verified, dropped = (np.mean([claim for kept, claim in first if kept == wanted]) for wanted in (True, False))
     assert verified > 0.8 > 0.5 > dropped
     assert sim.draftless["unlikely_drafts"] > 0
@@ -85,7 +89,7 @@ class PapersPrices:
     class verify:
         scores = 0
 
-    def row(self, num_before):
+    def next_row(self, num_before):
         return {1: 1 / 0.5 - 1, 2: 1 / 0.45 - 1 / 0.5}[num_before]
 
 
@@ -97,13 +101,14 @@ def test_the_counter_example_of_the_dspark_paper(rejection, share_of_a):
     """
     sim, emitted = Simulation(Machine()), 0
     sim.run(1, 1)  # past the drafter's trial
-    sim.planner._market, sim.planner._chance = CostContext(PapersPrices(), 1, 1, 0, ()), lambda *claim: claim[-1]
+    sim.planner._context = CostContext(costs=PapersPrices(), tokens_per_second=1, num_requests=1)
+    sim.planner._probability = lambda request, source, confidence: confidence
     request = sim.decodes[0].request
     request.drafts_shape_output, request.params = rejection, SamplingParams(temperature=1)
     for second_confidence, a_if_verified in (0.9, 1), (0, 1 - 0.3 / 0.5):  # after A, after B
-        proposal = DraftRecord(DraftSource.DEVICE, [0, 0], [0.8, second_confidence], [0, 1])
-        request.residence = Allocation(0, [], 0, 0, num_drafts=2, proposal=proposal)
-        (rows,) = sim.planner.choose_rows([request], 0)
+        drafts = DraftRecord(DraftSource.DEVICE, [0, 0], [0.8, second_confidence], [0, 1])
+        allocation = Allocation(request=request, slot=0, pages=[], num_cached=0, num_draft_cached=0, drafts=drafts)
+        (rows,) = sim.planner.choose_drafts([(allocation, 2)], 0)
         emitted += 0.5 * (a_if_verified if rows else 0.7)
     assert emitted == pytest.approx(share_of_a)
 
@@ -113,7 +118,7 @@ def test_calibration_learns_what_each_claim_is_worth():
     for _ in range(600):
         for claim, chance in truth.items():
             calibration.observe(claim, rng.random() < chance)
-    assert {claim: calibration.chance(claim) for claim in truth} == pytest.approx(truth, abs=0.06)
+    assert {claim: calibration.probability(claim) for claim in truth} == pytest.approx(truth, abs=0.06)
 
 
 def test_a_fit_survives_noise_stalls_and_a_slower_machine():

@@ -24,10 +24,10 @@ def test_spare_rows_go_to_the_likeliest_drafts(parents, spare, expected):
     kernels, slots = ReferenceKernels(torch.float32, 1), torch.arange(3)
     state = SlotState(kernels, 3, 20, 4)
     state.max_len[:3] = 20
-    ledger = DeviceDraftBudget(kernels, state, max_drafts=3, is_planned=True)
-    claims = torch.tensor([[0.9, 0.9, 0.55], [0.6, 0.85, 0.9], [0.1, torch.nan, 1.0]])
+    budget = DeviceDraftBudget(kernels, state, max_drafts=3, is_planned=True)
+    confidences = torch.tensor([[0.9, 0.9, 0.55], [0.6, 0.85, 0.9], [0.1, torch.nan, 1.0]])
     links = parents and torch.tensor([parents] * 3)
-    ledger.record(slots, Drafts(slots.expand(3, 3), torch.tensor([3, 2, 3]), parents=links, confidences=claims))
+    budget.record(slots, Drafts(slots.expand(3, 3), torch.tensor([3, 2, 3]), parents=links, confidences=confidences))
     inputs = StepInputs(slots, torch.tensor([1, 1, 2]), torch.tensor([4, 4, 3]), *[None] * 3)
-    assert ledger.take_rows(inputs, 4 + spare).tolist() == expected
-    assert ledger.take_rows(inputs, 99).tolist() == [1, 1, 1]
+    assert budget.take_rows(inputs, 4 + spare).tolist() == expected
+    assert budget.take_rows(inputs, 99).tolist() == [1, 1, 1]

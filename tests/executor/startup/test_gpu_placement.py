@@ -8,8 +8,8 @@ import torch
 from spec_exec import ConfigError, ExecutorRequest, InsufficientMemoryError, SamplingParams
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
 from spec_exec.executor.runner.step import Step
-from spec_exec.executor.startup import build_executor as loader
 from spec_exec.executor.startup.args import parse_args
+from spec_exec.executor.startup.build_executor import build_components
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.models.causal_lm import CausalLM
 
@@ -37,20 +37,20 @@ def gpu(monkeypatch):
 
 
 def load(model=TARGET, **options):
-    return loader.load(parse_args({"model": model, "max_batch_size": 2, "cuda_graph_config": None} | options))
+    return build_components(parse_args({"model": model, "max_batch_size": 2, "cuda_graph_config": None} | options))
 
 
 def launch_three_steps(gpu, parts):
     """Each behind the last, which is never read. The third is of a new shape."""
-    gpu.is_strict, plans = True, [None]
+    gpu.is_strict, batch, launched, processor = True, None, [], parts.input_processor
     for number, prompt in enumerate(PROMPTS[:2]):
         request = ExecutorRequest(prompt, SamplingParams(temperature=0.8, top_k=5, max_draft_len=1))
-        parts.scheduler.add(parts.intake.accept(number, request, parts.intake.prepare(request.sampling_params)))
+        parts.scheduler.add(processor.make_request(number, request, processor.prepare_params(request.sampling_params)))
     with torch.inference_mode():
         for _ in range(3):
-            plans.append(parts.scheduler.schedule(plans[-1]))
-            parts.engine.launch(plans[-1])
-    return plans[1:]
+            batch = parts.scheduler.schedule(batch)
+            launched.append(parts.batch_io.launch(batch))
+    return launched
 
 
 QUICK = ("dspark-fill-in", "eagle3-tree", "mtp-vanilla", "draft-target")
@@ -61,15 +61,15 @@ QUICK = ("dspark-fill-in", "eagle3-tree", "mtp-vanilla", "draft-target")
 def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
     target, speculation = MODES[mode]
     parts = load(target, speculative_config=speculation, cuda_graph_config={"batch_sizes": [2]})
-    plans = launch_three_steps(gpu, parts)
-    assert [plan.uncaptured for plan in plans[:2]] == ["prefill", None]
+    launched = launch_three_steps(gpu, parts)
+    assert [step.uncaptured for step in launched[:2]] == ["prefill", None]
     assert {"_attend", "_read_clock", "_pick_winners"} <= {*gpu.launches}
     assert gpu.strays == []
 
 
 def test_a_tensor_that_is_left_behind_is_noticed(gpu):
     parts = load()
-    target = parts.engine.runner.step.target
+    target = parts.batch_io.runner.step.target
     target.norm = replace(target.norm, gain=torch.ones(target.hidden_size))
     launch_three_steps(gpu, parts)
     assert set(gpu.strays) == {"_rms_norm"}
@@ -81,7 +81,11 @@ def test_auto_picks_the_gpu_with_its_own_defaults(gpu, random_model):
     assert (args.disable_overlap_scheduler, args.cuda_graph_config.enable_padding) == (False, True)
     assert parse_args({"model": random_model, "backend_kernels": "cpu"}).device == "cpu"
     parts = load(random_model, disable_overlap_scheduler=True)
-    assert (parts.kernels.name, parts.engine.runner.graphs, parts.engine.runner.step.ledger) == ("triton", None, None)
+    assert (parts.kernels.name, parts.batch_io.runner.graphs, parts.batch_io.runner.step.draft_budget) == (
+        "triton",
+        None,
+        None,
+    )
     with pytest.raises(ConfigError, match=r"no int8.*device cpu"):
         load(quantization="int8")
 
@@ -135,13 +139,13 @@ def test_the_pool_is_a_share_of_what_the_profiled_step_leaves(shrinking, random_
     parts = load(random_model, max_batch_size=1000, **options)
     page_bytes = 32 * 2 * 2 * 2 * 12 * 2  # tokens, layers, keys and values, heads, features, bytes
     assert parts.scheduler.pool.num_pages == int(pool_bytes * 2**20) // page_bytes
-    assert parts.engine.runner.step.target_caches[0].num_pages == parts.scheduler.pool.num_pages
+    assert parts.batch_io.runner.step.target_caches[0].num_pages == parts.scheduler.pool.num_pages
 
 
 def test_a_small_pool_limits_the_sequence(shrinking, random_model, caplog):
     shrinking((1 << 20) + 30_000)
     parts = load(random_model)
-    assert parts.args.max_seq_len == parts.intake._sampler.args.max_seq_len == 128
+    assert parts.args.max_seq_len == parts.input_processor._sampler.args.max_seq_len == 128
     assert ["max_seq_len was cut to 128" in message for message in caplog.messages] == [True]
 
 
