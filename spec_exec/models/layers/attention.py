@@ -6,6 +6,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import GqaSpec
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
+from spec_exec.models.layers.activations import scale_by_sigmoid
 from spec_exec.models.layers.loader import Projection, WeightLoader, heads_projection
 from spec_exec.models.layers.parallel import head_features
 from spec_exec.models.layers.rotary import rope_feature_order
@@ -14,7 +15,7 @@ from spec_exec.models.layers.rotary import rope_feature_order
 class QkvProjection:
     """The first half of attention: it caches each row's key and value, and returns the row's queries.
 
-    Without `queries`, it only fills the cache. A `value_norm` runs in torch, and so cannot be part of a fused pass.
+    Without `queries`, it only fills the cache.
     """
 
     def __init__(self, load: WeightLoader, name: str, spec: GqaSpec, in_features: int, *, queries: bool = True) -> None:
@@ -47,7 +48,10 @@ class QkvProjection:
     def __call__(self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
         qkv = self.qkv_proj(x, norm=norm)
         if self.spec.value_norm:
-            qkv = self._normalise_values(qkv)
+            rows, width = qkv.shape
+            if self.spec.value_is_key:
+                width += self._kv_size
+            qkv = self.kernels.torch_call(self._normalise_values, qkv, shape=(rows, width))
         return self.kernels.rope_and_cache(qkv, rotary, cache, layout, self.qk_norms)
 
     def _normalise_values(self, projected: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class QkvProjection:
 
 
 class Attention:
-    """Grouped-query attention. An `output_gate` runs in torch, and so cannot be part of a fused pass."""
+    """Grouped-query attention, from a layer's input to its output projection."""
 
     def __init__(self, load: WeightLoader, name: str, spec: GqaSpec, in_features: int, hidden_size: int) -> None:
         self.kernels = load.kernels
@@ -95,7 +99,7 @@ class Attention:
         queries = self.qkv(x, norm, rotary, cache, layout)
         attended = self.kernels.attention(queries, cache, layout, self.spec.scale, self.spec.window)
         if self.output_gate is not None:
-            attended = attended * self.output_gate(x, norm=norm).sigmoid()
+            attended = self.kernels.torch_call(scale_by_sigmoid, attended, self.output_gate(x, norm=norm))
         return self.o_proj(attended, residual=residual)
 
 

@@ -1,5 +1,6 @@
 """The pre-norm decoder layer that targets and drafters share, built from a `LayerSpec`."""
 
+import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import GqaSpec, LayerSpec, MlaSpec, MoeSpec
@@ -12,10 +13,7 @@ from spec_exec.models.layers.moe import MixtureOfExperts
 
 
 class DecoderLayer:
-    """Attention and then an MLP or experts, each added to the residual stream.
-
-    `output_norms` and a `layer_scalar` need torch, and so cannot be part of a fused pass.
-    """
+    """Attention and then an MLP or experts, each added to the residual stream."""
 
     attention: Attention | LatentAttention
     mlp: Mlp | MixtureOfExperts
@@ -59,7 +57,7 @@ class DecoderLayer:
         if self.attention_output_norm is None:
             return self.attention(x, rotary, cache, layout, norm=norm, residual=residual)
         output = self.attention(x, rotary, cache, layout, norm=norm, residual=None)
-        return residual + self.kernels.rms_norm(output, self.attention_output_norm)
+        return self._add_normalised(residual, output, self.attention_output_norm)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         """Runs the second half of the layer."""
@@ -67,5 +65,11 @@ class DecoderLayer:
             x = self.mlp(x, norm=self.mlp_norm, residual=x)
         else:
             output = self.mlp(x, norm=self.mlp_norm, residual=None)
-            x = x + self.kernels.rms_norm(output, self.mlp_output_norm)
-        return x if self.layer_scalar is None else x * self.layer_scalar
+            x = self._add_normalised(x, output, self.mlp_output_norm)
+        if self.layer_scalar is not None:
+            x = self.kernels.torch_call(torch.mul, x, self.layer_scalar)
+        return x
+
+    def _add_normalised(self, residual: Tensor, output: Tensor, norm: Norm) -> Tensor:
+        """Returns `residual + norm(output)`."""
+        return self.kernels.torch_call(torch.add, residual, self.kernels.rms_norm(output, norm))

@@ -16,7 +16,10 @@ _ROWS_COMPARED_AT_ONCE = 2048
 
 
 class VocabParallelEmbedding:
-    """An embedding, a head, or both. All ranks hold the same number of rows, so the last's are padded with zeros."""
+    """An embedding, a head, or both. All ranks hold the same number of rows, so the last's are padded with zeros.
+
+    A sharded table cannot be used in a fused pass.
+    """
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ added to each while they are mixed. All the weights are computed from the stream
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,36 +18,54 @@ from spec_exec.models.layers.shared_kv_attention import SharedKvAttention, Windo
 
 
 class _StreamProjection:
-    """Projects a row's normalised streams onto groups of logits. Each group has a learned scale."""
+    """Projects a row's normalised streams onto groups of logits, side by side. Each group has a learned scale."""
 
     def __init__(self, load: WeightLoader, name: str, in_features: int, group_sizes: list[int]) -> None:
         out_features = sum(group_sizes)
-        self._group_sizes = group_sizes
+        self._kernels = load.kernels
         self._norm_eps = load.norm_eps
         self._matrix = load.tensor(f"{name}_fn", out_features, in_features)
         self._base = load.tensor(f"{name}_base", out_features)
         scales = load.tensor(f"{name}_scale", len(group_sizes))
         self._scales = torch.cat([scale.expand(size) for scale, size in zip(scales, group_sizes, strict=True)])
 
-    def __call__(self, streams: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, streams: Tensor) -> Tensor:
+        return self._kernels.torch_call(self._logits, streams, shape=(len(streams), len(self._matrix)))
+
+    def _logits(self, streams: Tensor) -> Tensor:
         flat = streams.flatten(1)
         normed = F.rms_norm(flat, flat.shape[1:], eps=self._norm_eps)
-        logits = normed @ self._matrix.T * self._scales + self._base
-        return torch.split(logits, self._group_sizes, dim=1)
+        return normed @ self._matrix.T * self._scales + self._base
 
 
 class HyperConnection:
-    """What takes the place of the residual connection around one sublayer."""
+    """What takes the place of the residual connection around one sublayer.
+
+    Each row has three groups of logits: `pre` weighs the streams into the sublayer's input, `post` weighs its output
+    into each stream, and `combine` mixes the streams with each other.
+    """
 
     def __init__(self, load: WeightLoader, name: str, spec: HyperConnectionSpec, hidden_size: int) -> None:
+        self.kernels = load.kernels
         self.spec = spec
         count = spec.hc_mult
-        self._project = _StreamProjection(load, name, count * hidden_size, [count, count, count * count])
+        self._group_sizes = [count, count, count * count]
+        self._project = _StreamProjection(load, name, count * hidden_size, self._group_sizes)
 
     def __call__(self, streams: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         """Runs `sublayer` on a sum of the streams, and returns the new streams."""
-        pre, post, combine = self._project(streams)
-        output = sublayer(_collapse(streams, pre, self.spec.hc_eps))
+        rows, _, hidden_size = streams.shape
+        logits = self._project(streams)
+        x = self.kernels.torch_call(self._sublayer_input, streams, logits, shape=(rows, hidden_size))
+        return self.kernels.torch_call(self._add_output, streams, logits, sublayer(x))
+
+    def _sublayer_input(self, streams: Tensor, logits: Tensor) -> Tensor:
+        pre, _, _ = torch.split(logits, self._group_sizes, dim=1)
+        return _collapse(streams, pre, self.spec.hc_eps)
+
+    def _add_output(self, streams: Tensor, logits: Tensor, output: Tensor) -> Tensor:
+        """Returns the mixed streams, each with its weight of the sublayer's `output` added."""
+        _, post, combine = torch.split(logits, self._group_sizes, dim=1)
         mixing = self._sinkhorn(combine.unflatten(1, (self.spec.hc_mult, -1)))
         mixed = mixing.transpose(1, 2) @ streams
         return torch.addcmul(mixed, post.sigmoid()[..., None], output[:, None], value=2)
@@ -66,12 +85,14 @@ class HyperHead:
     """The weighted sum that makes one hidden state of the streams, after the last layer."""
 
     def __init__(self, load: WeightLoader, name: str, spec: HyperConnectionSpec, hidden_size: int) -> None:
+        self.kernels = load.kernels
         self.spec = spec
         self._project = _StreamProjection(load, name, spec.hc_mult * hidden_size, [spec.hc_mult])
 
     def __call__(self, streams: Tensor) -> Tensor:
-        (pre,) = self._project(streams)
-        return _collapse(streams, pre, self.spec.hc_eps)
+        rows, _, hidden_size = streams.shape
+        collapse = partial(_collapse, eps=self.spec.hc_eps)
+        return self.kernels.torch_call(collapse, streams, self._project(streams), shape=(rows, hidden_size))
 
 
 class HyperConnectionLayer:

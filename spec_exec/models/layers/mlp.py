@@ -1,18 +1,19 @@
 """The dense MLP. Ranks divide its intermediate features."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import MlpSpec
 from spec_exec.kernels import Norm
+from spec_exec.models.layers.activations import geglu
 from spec_exec.models.layers.loader import Projection, WeightLoader
 from spec_exec.models.layers.parallel import mlp_shard
 
 
 class Mlp:
-    """`down(activation(gate(x)) * up(x))`. SiLU is the kernels' own; GELU runs in torch, and so cannot be fused."""
+    """`down(activation(gate(x)) * up(x))`. SiLU is part of the matmul's kernel, while GELU runs in torch."""
 
     def __init__(self, load: WeightLoader, name: str, spec: MlpSpec, hidden_size: int) -> None:
+        self.kernels = load.kernels
         size = spec.intermediate_size
         shard = mlp_shard(load.group, size)
         halves = [Projection(f"{name}.gate_proj", size, shard), Projection(f"{name}.up_proj", size, shard)]
@@ -32,5 +33,5 @@ class Mlp:
         projected = self.gate_up_proj(x, norm=norm)
         if self._is_swiglu:
             return projected
-        gate, up = projected.chunk(2, dim=1)
-        return F.gelu(gate, approximate="tanh") * up
+        rows, width = projected.shape
+        return self.kernels.torch_call(geglu, projected, shape=(rows, width // 2))

@@ -1,6 +1,7 @@
 """Mixtures of experts: a router picks a few MLPs for each row, and a grouped GEMM runs them."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from spec_exec.checkpoints.layer_spec import ClampedMoeSpec, MlpSpec, MoeSpec
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.kernels import Norm
+from spec_exec.models.layers.activations import clamped_swiglu, scale_by_sigmoid
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mlp import Mlp
 from spec_exec.models.layers.parallel import AllReduce, mlp_shard
@@ -17,8 +19,7 @@ from spec_exec.models.layers.parallel import AllReduce, mlp_shard
 class MixtureOfExperts:
     """Routed experts, and perhaps a shared one that every row takes.
 
-    Each rank holds a shard of every expert, so all ranks have equal work whichever experts are chosen. A
-    `shared_expert_gate` runs in torch, and so cannot be part of a fused pass.
+    Each rank holds a shard of every expert, so all ranks have equal work whichever experts are chosen.
     """
 
     def __init__(self, load: WeightLoader, name: str, spec: MoeSpec, hidden_size: int) -> None:
@@ -59,8 +60,10 @@ class MixtureOfExperts:
         if self.shared_expert_gate is None:
             return self.shared_expert.partial_sum(x, norm=norm, residual=residual)
         output = self.shared_expert.partial_sum(x, norm=norm, residual=None)
-        scaled = output * self.shared_expert_gate(normed).sigmoid()
-        return scaled if residual is None else residual + scaled
+        scaled = self.kernels.torch_call(scale_by_sigmoid, output, self.shared_expert_gate(normed))
+        if residual is None:
+            return scaled
+        return self.kernels.torch_call(torch.add, residual, scaled)
 
 
 class _StoredExperts:
@@ -116,21 +119,34 @@ class ClampedMixtureOfExperts:
 
         self.gate_up_proj = load.grouped_linear(name, len(experts), gate_up)
         self.down_proj = load.grouped_linear(name, len(experts), down)
+        self._swiglu = partial(clamped_swiglu, size=size, limit=spec.swiglu_limit)
 
     def __call__(self, x: Tensor, *, norm: Norm) -> Tensor:
         """Returns `experts(norm(x))`, without a residual."""
         normed = self.kernels.rms_norm(x, norm)
         choices, weights = self._route(normed)
         projected = self.gate_up_proj(normed, choices)
-        gate, up = projected.unflatten(1, (-1, 2, self.spec.moe_intermediate_size)).unbind(2)
-        limit = self.spec.swiglu_limit
-        activated = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-        return self.kernels.mix(self.down_proj(activated.flatten(1), choices), weights, residual=None)
+        rows, width = projected.shape
+        activated = self.kernels.torch_call(self._swiglu, projected, shape=(rows, width // 2))
+        return self.kernels.mix(self.down_proj(activated, choices), weights, residual=None)
 
     def _route(self, normed: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's experts and their weights, both `[rows, top_k + 1]`. The last is the shared expert."""
-        router = self.spec.router
-        scores = F.softplus(self.router_proj(normed)).sqrt()
-        choices = (scores + self.router_bias).topk(router.top_k).indices
-        weights = F.normalize(scores.gather(1, choices), p=1, eps=1e-20) * router.scale
-        return F.pad(choices, (0, 1), value=self.spec.num_experts), F.pad(weights, (0, 1), value=1.0)
+        shape = (len(normed), self.spec.router.top_k + 1)
+        scores = self.kernels.torch_call(self._score, self.router_proj(normed))
+        choices = self.kernels.torch_call(self._choose, scores, shape=shape, dtype=torch.int64)
+        weights = self.kernels.torch_call(self._weigh, scores, choices, shape=shape)
+        return choices, weights
+
+    @staticmethod
+    def _score(logits: Tensor) -> Tensor:
+        return F.softplus(logits).sqrt()
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        routed = (scores + self.router_bias).topk(self.spec.router.top_k).indices
+        return F.pad(routed, (0, 1), value=self.spec.num_experts)
+
+    def _weigh(self, scores: Tensor, choices: Tensor) -> Tensor:
+        routed_scores = scores.gather(1, choices[:, :-1])
+        routed = F.normalize(routed_scores, p=1, eps=1e-20) * self.spec.router.scale
+        return F.pad(routed, (0, 1), value=1.0)

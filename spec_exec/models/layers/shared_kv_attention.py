@@ -4,6 +4,7 @@ It is the attention of DeepSeek-V4's drafters. The matmuls are the back end's, a
 only a short window, which is gathered.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,11 @@ _ROWS_GATHERED_AT_ONCE = 256
 
 
 class Window(NamedTuple):
-    """What each row sees: `size` positions from `first` on, but none below 0 or from the layout's `key_end` on."""
+    """What each row sees: `size` positions from `first` on, but none below 0 or from the layout's `key_end` on.
+
+    In a fused pass, `store` must be a constant, as a `KvCache` is: the real tensor, and the same one at every replay.
+    A pass reads only copies of its inputs, so build the window inside it.
+    """
 
     store: Tensor  # [pages + 1, page size, head_dim]: one layer's cached vectors; the last page is padding's
     layout: AttentionLayout
@@ -49,44 +54,74 @@ class SharedKvAttention:
         self.o_b_proj = load.linear(f"{name}.wo_b", o_a_size, hidden_size)
 
     def fill_cache(self, x: Tensor, norm: Norm, store: Tensor, layout: AttentionLayout, rotary: Tensor) -> None:
-        """Writes each row's vector to `store`. A padding row's write slot, -1, falls in the last page."""
+        """Writes each row's vector to `store`, which is as in `Window`."""
         kv = self.kernels.rms_norm(self.kv_proj(x, norm=norm), self.kv_norm)
-        rotated = _apply_rope(kv[:, None], rotary)[:, 0]
-        page_size = store.shape[1]
-        store[layout.write_slots // page_size, layout.write_slots % page_size] = rotated
+        self.kernels.torch_call(partial(_rotate_and_cache, store), kv, rotary, layout.write_slots)
 
     def __call__(self, x: Tensor, window: Window, *, norm: Norm) -> Tensor:
         """Returns `attention(norm(x))`, without a residual, and caches the rows' vectors."""
-        self.fill_cache(x, norm, window.store, window.layout, window.rotary)
-
-        head_dim = self.spec.head_dim
+        layout = window.layout
+        self.fill_cache(x, norm, window.store, layout, window.rotary)
         queries = self.q_b_proj(self.q_a_proj(x, norm=norm), norm=self.q_a_norm)
-        queries = F.rms_norm(queries.unflatten(1, (-1, head_dim)), (head_dim,), eps=norm.eps)
-        queries = _apply_rope(queries, window.rotary)
+
+        attend = partial(self._attend, store=window.store, window_size=window.size, norm_eps=norm.eps)
+        attended = self.kernels.torch_call(
+            attend, queries, window.rotary, window.first, layout.key_end, layout.sequence, layout.page_table
+        )
+        return self.o_b_proj(self.o_a_proj(attended))
+
+    def _attend(
+        self,
+        queries: Tensor,
+        rotary: Tensor,
+        first: Tensor,
+        key_end: Tensor,
+        sequence: Tensor,
+        page_table: Tensor,
+        *,
+        store: Tensor,
+        window_size: int,
+        norm_eps: float,
+    ) -> Tensor:
+        """Returns what each head reads from its row's window. It is `[rows, heads * head_dim]`, as `queries` are."""
+        head_dim = self.spec.head_dim
+        queries = F.rms_norm(queries.unflatten(1, (-1, head_dim)), (head_dim,), eps=norm_eps)
+        queries = _apply_rope(queries, rotary)
 
         chunks = []
-        for first in range(0, len(x), _ROWS_GATHERED_AT_ONCE):
-            rows = slice(first, first + _ROWS_GATHERED_AT_ONCE)
-            chunks.append(self._attend(queries[rows], window, rows))
+        for start in range(0, len(queries), _ROWS_GATHERED_AT_ONCE):
+            rows = slice(start, start + _ROWS_GATHERED_AT_ONCE)
+            positions = first[rows, None] + torch.arange(window_size, device=queries.device)  # [rows, window]
+            is_seen = (positions >= 0) & (positions < key_end[rows, None])
+            kv = _gather(store, page_table, sequence[rows], positions, is_seen)
+            chunks.append(self._weigh_values(queries[rows], kv, is_seen))
+
         # The values are rotated, since they are also the keys. Rotating back leaves only relative positions.
-        attended = _apply_rope(torch.cat(chunks), window.rotary, inverse=True)
-        return self.o_b_proj(self.o_a_proj(attended.flatten(1)))
+        return _apply_rope(torch.cat(chunks), rotary, inverse=True).flatten(1)
 
-    def _attend(self, queries: Tensor, window: Window, rows: slice) -> Tensor:
-        """Returns `[rows, heads, head_dim]` outputs, for the queries of these rows of the batch."""
-        layout = window.layout
-        page_size = window.store.shape[1]
-        positions = window.first[rows, None] + torch.arange(window.size, device=queries.device)  # [rows, window]
-        is_seen = (positions >= 0) & (positions < layout.key_end[rows, None])
-        positions = positions.where(is_seen, 0)
-        pages = layout.page_table[layout.sequence[rows, None], positions // page_size]
-        kv = window.store[pages, positions % page_size].where(is_seen[..., None], 0)  # [rows, window, head_dim]
-
+    def _weigh_values(self, queries: Tensor, kv: Tensor, is_seen: Tensor) -> Tensor:
+        """Returns `[rows, heads, head_dim]` sums of `kv`, under a softmax over the seen keys and the head's sink."""
         scores = queries @ kv.transpose(1, 2) * self.spec.scale  # [rows, heads, window]
         scores = scores.where(is_seen[:, None], -torch.inf)
         sinks = self.sinks.expand(len(queries), -1)[..., None]
         probabilities = torch.cat([scores, sinks], dim=2).softmax(2)
         return probabilities[..., :-1] @ kv
+
+
+def _rotate_and_cache(store: Tensor, kv: Tensor, rotary: Tensor, write_slots: Tensor) -> Tensor:
+    """Writes the rotated vectors to `store`, and returns them. Padding's write slot, -1, falls in the last page."""
+    rotated = _apply_rope(kv[:, None], rotary)[:, 0]
+    page_size = store.shape[1]
+    store[write_slots // page_size, write_slots % page_size] = rotated
+    return rotated
+
+
+def _gather(store: Tensor, page_table: Tensor, sequence: Tensor, positions: Tensor, is_seen: Tensor) -> Tensor:
+    """Returns the `[rows, window, head_dim]` vectors at each row's `positions`, with zeros for those not seen."""
+    page_size = store.shape[1]
+    positions = positions.where(is_seen, 0)
+    pages = page_table[sequence[:, None], positions // page_size]
+    return store[pages, positions % page_size].where(is_seen[..., None], 0)
 
 
 def _apply_rope(heads: Tensor, rotary: Tensor, *, inverse: bool = False) -> Tensor:
