@@ -1,10 +1,23 @@
-"""Eagle3 (Li et al., 2025): a layer pairs the target's states at one position with the token at the next."""
+"""Eagle3 (Li et al., 2025): a decoder layer on top of the target's own hidden states drafts one token per pass.
+
+The drafter's row at a position pairs a state there with the *next* token, and yields the token after that. For a
+committed token, the state is a projection of the target's taps, usually a low, a middle and a high one. The target has
+not run the anchor or the drafts, so from the anchor's position on, the drafter's previous output stands in:
+
+    pass       ingest                  advance        advance
+    position   ...   anchor - 1        anchor         anchor + 1
+    state      ...   fc(taps)     .--> output    .--> output
+    token      ...   anchor       |    draft 1   |    draft 2
+    output           draft 1 -----'    draft 2 --'    draft 3
+
+The next step ingests accepted drafts again, with the target's true states. The loop around these passes is in
+common/autoregressive.py for a chain, and in common/dynamic_tree.py for a tree.
+"""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.drafters import quarot
@@ -13,45 +26,43 @@ from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
+from spec_exec.kernels import AttentionLayout, KvCache
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
-from spec_exec.models.target import Target
+from spec_exec.modes import DraftBatch, Drafter, ModeNeeds, ModeSetup, SpecSampler, Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.dynamic_tree import DraftShape
 from spec_exec.modes.common.neural import NeuralMode, load_tap_projection
 from spec_exec.modes.common.vocabulary import DraftVocabulary
-from spec_exec.modes.interface import DraftBatch, Drafter, ModeNeeds, ModeSetup
-from spec_exec.samplers import SpecSampler
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LEN = 3
+DEFAULT_DRAFT_LEN = 3  # for a checkpoint that does not say what it was trained for
 
 
 class Eagle3Mode(NeuralMode):
+    """The Eagle3 plug-in. It drafts a chain, or a dynamic tree."""
+
     config_class: ClassVar[type[DecodingBaseConfig]] = Eagle3DecodingConfig
     checkpoint_kind = DrafterKind.EAGLE3
 
     def __init__(self, config: Eagle3DecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        self._eagle = eagle = read_eagle_spec(self.route, config, setup.spec)
+        eagle = read_eagle_spec(self.route, config, setup.spec)
         quarot.warn_if_rotated(setup.checkpoint, "speculative_config.quarot converts only DSpark and DFlash drafters.")
-        self._ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
-        spec = eagle.layers
-        size = eagle.layers.hidden_size
+        self._eagle = eagle
+        self._layer_ids_key = "eagle3_layers_to_capture" if config.eagle3_layers_to_capture else "target_layer_ids"
+
         if config.eagle_choices:
             self._shape = _static_tree(config, config.eagle_choices)
         else:
-            self._shape = DraftShape.read(
-                config, eagle.trained_len or DEFAULT_DRAFT_LEN, spec.windows + setup.spec.windows
-            )
-        self._plan = self.plan_drafter(spec)
-        first = spec.layers[0].attention  # its input is two states wide
-        doubled = (first.num_attention_heads + 2 * first.num_key_value_heads) * first.head_dim
-        ends = size * (len(eagle.taps) * eagle.target_hidden_size + doubled + eagle.draft_vocab_size)
-        matrices = ends + spec.layer_parameters
+            windows = eagle.decoder.windows + setup.spec.windows
+            self._shape = DraftShape.read(config, eagle.trained_len or DEFAULT_DRAFT_LEN, windows)
+
+        self._plan = self.plan_drafter(eagle.decoder)
+        weight_bytes = self._plan.weight_bytes(matrices=_matrix_parameters(eagle), table_rows=eagle.decoder.vocab_size)
         self.needs = ModeNeeds(
             max_draft_len=self._shape.depth,
             max_total_draft_tokens=self._shape.nodes,
@@ -59,14 +70,14 @@ class Eagle3Mode(NeuralMode):
             taps=eagle.taps,
             kv_layers=self._plan.kv_layers,
             draft_width=self._shape.cached_rows,
-            lookahead=1,
-            weight_bytes=self._plan.weight_bytes(matrices=matrices, table_rows=spec.vocab_size),
+            lookahead=1,  # the row at a position holds the next token
+            weight_bytes=weight_bytes,
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
         load = self._plan.open_weights()
         drafter = Eagle3Drafter(load, self._eagle, target, sampler)
-        load.weights.skip("verifier_")
+        load.weights.skip("verifier_")  # the target's own tensors, which a speculators export may include
         load.weights.check_all_read()
         return self._shape.drafter(drafter)
 
@@ -74,11 +85,17 @@ class Eagle3Mode(NeuralMode):
         return {"gamma": self._eagle.trained_len, "draft_vocab_size": self._eagle.draft_vocab_size}
 
     def alternatives(self) -> list[dict[str, Any]]:
-        shifts = [{self._ids_key: ids} for ids in self.neighbouring_layer_ids() if self._eagle.has_fc]
-        return [*shifts, {"norm_before_residual": not self._eagle.norm_before_residual}]  # exporters' defaults differ
+        """Returns other readings of what exporters disagree on: how layers are counted, and a norm's default."""
+        changes: list[dict[str, Any]] = []
+        if self._eagle.has_fc:
+            changes.extend({self._layer_ids_key: ids} for ids in self.neighbouring_layer_ids())
+        changes.append({"norm_before_residual": not self._eagle.norm_before_residual})
+        return changes
 
 
 class EagleMode(Eagle3Mode):
+    """The plug-in for `decoding_type: Eagle`, which is only another name for Eagle3."""
+
     config_class = EagleDecodingConfig
 
     def __init__(self, config: EagleDecodingConfig, setup: ModeSetup) -> None:
@@ -86,8 +103,111 @@ class EagleMode(Eagle3Mode):
         super().__init__(config, setup)
 
 
+class Eagle3Drafter(AutoregressiveDrafter):
+    """Eagle3's drafter. Ingesting and advancing are one fused pass each, between the embedding and the head."""
+
+    shift = 1
+
+    def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
+        super().__init__(sampler)
+        self.eagle = eagle
+        self.target = target
+        self.vocabulary = DraftVocabulary(load, target, eagle.decoder, eagle.draft_vocab_size)
+        self.model = Eagle3Model(load, eagle)
+        self._run_on_taps = load.kernels.fuse(self.model.run_on_taps)
+        self._run_on_states = load.kernels.fuse(self.model.run_on_states)
+
+    def ingest(self, batch: DraftBatch) -> Tensor:
+        rows = Batch(batch.next_tokens(), batch.rows.layout)
+        if self.eagle.has_fc:
+            embedded = self.vocabulary.embed(rows.tokens)
+            (hidden,) = self._run_on_taps(embedded, batch.taps, rows.layout, batch.caches)
+        else:
+            hidden = self.advance(batch, rows, self.target.final_norm(batch.taps[0]))
+        return hidden[batch.last_rows]
+
+    def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
+        embedded = self.vocabulary.embed(rows.tokens)
+        (output,) = self._run_on_states(embedded, hidden, rows.layout, batch.caches)
+        return output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        norm = None if self.eagle.norm_output else self.model.norm  # with `norm_output`, the pass has applied it
+        return self.vocabulary.widen(self.vocabulary.logits(hidden, norm))
+
+
+class Eagle3Model:
+    """The drafter's weights between its embedding and its head. Its `run_` methods are made for `Kernels.fuse`."""
+
+    def __init__(self, load: WeightLoader, eagle: EagleSpec) -> None:
+        self.kernels = load.kernels
+        self.eagle = eagle
+        decoder = eagle.decoder
+        size = decoder.hidden_size
+
+        # The projection of the taps, with a norm on each or one over all.
+        tap_size = eagle.target_hidden_size
+        num_taps = len(eagle.taps)
+        self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
+        self.joined_norm = load.norm("input_norm", num_taps * tap_size) if eagle.norm_before_fc else None
+        self.tap_norms = []
+        if eagle.fc_norm:
+            self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(num_taps)]
+
+        # The first layer attends over a token and a state side by side. Any further layers are ordinary ones.
+        name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
+        self.first_layer = DecoderLayer(load, name, decoder.layers[0], size, in_features=2 * size)
+        self.state_norm = load.norm(f"{name}.hidden_norm", size)
+        self.further_layers = [
+            DecoderLayer(load, f"layers.{index}", decoder.layers[index], size) for index in range(1, decoder.num_layers)
+        ]
+        self.rope = RotaryEmbedding(load.kernels, decoder.layers)
+        self.norm = load.norm("norm", size)
+
+    def run_on_taps(
+        self, embedded: Tensor, taps: Sequence[Tensor], layout: AttentionLayout, caches: Sequence[KvCache]
+    ) -> tuple[Tensor]:
+        """Projects each row's taps into one state, and runs the layers on that."""
+        assert self.fc is not None
+        if self.tap_norms:
+            taps = [self.kernels.rms_norm(tap, norm) for tap, norm in zip(taps, self.tap_norms, strict=True)]
+        states = self.fc(self.kernels.concat(taps), norm=self.joined_norm)
+        return self.run_on_states(embedded, states, layout, caches)
+
+    def run_on_states(
+        self, embedded: Tensor, states: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
+    ) -> tuple[Tensor]:
+        """Runs the layers on each row's token and state, and returns its next state. All are `[rows, hidden]`."""
+        rotaries = self.rope(layout)
+
+        normed_tokens = self.kernels.rms_norm(embedded, self.first_layer.attention_norm)
+        normed_states = self.kernels.rms_norm(states, self.state_norm)
+        pairs = self.kernels.concat([normed_tokens, normed_states])
+        residual = normed_states if self.eagle.norm_before_residual else states
+        x = self.first_layer.attend(pairs, rotaries[0], caches[0], layout, norm=None, residual=residual)
+        x = self.first_layer.feed_forward(x)
+
+        for layer, rotary, cache in zip(self.further_layers, rotaries[1:], caches[1:], strict=True):
+            x = layer(x, rotary, cache, layout)
+        if self.eagle.norm_output:
+            x = self.kernels.rms_norm(x, self.norm)
+        return (x,)
+
+
+def _matrix_parameters(eagle: EagleSpec) -> int:
+    """Returns the size of the drafter's matrices, which are all of its weights but the embedding and the norms."""
+    size = eagle.decoder.hidden_size
+    fc = size * len(eagle.taps) * eagle.target_hidden_size
+    head = size * eagle.draft_vocab_size
+
+    # The first layer's input is twice as wide as an ordinary layer's, so its QKV projection counts once more.
+    attention = eagle.decoder.layers[0].attention
+    qkv = size * (attention.num_attention_heads + 2 * attention.num_key_value_heads) * attention.head_dim
+    return fc + qkv + eagle.decoder.layer_parameters + head
+
+
 def _static_tree(config: Eagle3DecodingConfig, paths: Sequence[Sequence[int]]) -> DraftShape:
-    """As in TensorRT-LLM's one-model path, it becomes a chain over as many drafts as the tree has nodes."""
+    """Returns the shape for `eagle_choices`: a chain of one draft per node, as in TensorRT-LLM's one-model path."""
     if config.max_total_draft_tokens not in (None, len(paths)):
         raise ConfigError(
             f"speculative_config.max_total_draft_tokens is {config.max_total_draft_tokens}, but eagle_choices has "
@@ -98,59 +218,4 @@ def _static_tree(config: Eagle3DecodingConfig, paths: Sequence[Sequence[int]]) -
         "set use_dynamic_tree.",
         len(paths),
     )
-    return DraftShape(len(paths), len(paths))
-
-
-class Eagle3Drafter(AutoregressiveDrafter):
-    shift = 1
-
-    def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
-        super().__init__(sampler)
-        spec = eagle.layers
-        size = eagle.layers.hidden_size
-        tap_size = eagle.target_hidden_size
-        count = len(eagle.taps)
-        self.kernels = load.kernels
-        self.eagle = eagle
-        self.target = target
-        self.rope = RotaryEmbedding(load.kernels, spec.layers)
-        self.fc = load_tap_projection(load, eagle.taps, tap_size, size) if eagle.has_fc else None
-        self.joined_norm = load.norm("input_norm", count * tap_size) if eagle.norm_before_fc else None
-        self.tap_norms = [load.norm(f"fc_norm.{index}", tap_size) for index in range(count) if eagle.fc_norm]
-        self.vocabulary = DraftVocabulary(load, target, spec, eagle.draft_vocab_size)
-
-        name = "midlayer" if "midlayer.hidden_norm.weight" in load.weights else "layers.0"
-        self.first = DecoderLayer(load, name, spec.layers[0], size, in_features=2 * size)
-        self.feature_norm = load.norm(f"{name}.hidden_norm", size)
-        self.further_layers = [
-            DecoderLayer(load, f"layers.{index}", spec.layers[index], size) for index in range(1, spec.num_layers)
-        ]
-        self.norm = load.norm("norm", size)
-
-    def ingest(self, batch: DraftBatch) -> Tensor:
-        rows = Batch(batch.next_tokens(), batch.rows.layout)
-        return self.advance(batch, rows, self._features(batch.taps))[batch.last_rows]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        norm = None if self.eagle.norm_output else self.norm
-        return self.vocabulary.widen(self.vocabulary.logits(hidden, norm))
-
-    def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        kernels = self.kernels
-        layout = rows.layout
-        first = self.first
-        rotaries = self.rope(layout)
-        normed = kernels.rms_norm(hidden, self.feature_norm)
-        joined = torch.cat([kernels.rms_norm(self.vocabulary.embed(rows.tokens), first.attention_norm), normed], dim=1)
-        residual = normed if self.eagle.norm_before_residual else hidden
-        x = first.attend(joined, rotaries[0], batch.caches[0], layout, norm=None, residual=residual)
-        x = first.feed_forward(x)
-        for layer, rotary, cache in zip(self.further_layers, rotaries[1:], batch.caches[1:], strict=True):
-            x = layer(x, rotary, cache, layout)
-        return kernels.rms_norm(x, self.norm) if self.eagle.norm_output else x
-
-    def _features(self, taps: Sequence[Tensor]) -> Tensor:
-        if self.fc is None:
-            return self.target.final_norm(taps[0])
-        normed = [self.kernels.rms_norm(tap, norm) for tap, norm in zip(taps, self.tap_norms, strict=False)]
-        return self.fc(torch.cat(normed or list(taps), dim=1), norm=self.joined_norm)
+    return DraftShape(depth=len(paths), nodes=len(paths))

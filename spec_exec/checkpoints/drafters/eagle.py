@@ -1,7 +1,8 @@
-"""One description of an Eagle3 drafter, in the layout of its authors, of speculators or of DeepSpec."""
+"""Reads an Eagle3 drafter's config into one description, from the layout of its authors, speculators or DeepSpec."""
 
 import logging
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.config import DrafterConfig
@@ -12,84 +13,145 @@ from spec_exec.config.drafters import Eagle3DecodingConfig
 
 logger = logging.getLogger(__name__)
 
+# What to add to a layer id to get its tap. Tap t is the input of layer t, and so the output of layer t - 1.
+_COUNTS_INPUTS = 0
+_COUNTS_OUTPUTS = 1
+
 _AUX_IDS = "eagle_aux_hidden_state_layer_ids"
+_SHIFT_BY_KEY = {
+    "target_layer_ids": _COUNTS_OUTPUTS,
+    _AUX_IDS: _COUNTS_INPUTS,
+    "aux_hidden_state_layer_ids": _COUNTS_INPUTS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EagleSpec:
-    layers: DecoderSpec
+    """An Eagle3 drafter, whichever tool exported it."""
+
+    decoder: DecoderSpec  # its own layers
+    draft_vocab_size: int  # how many tokens its head scores
+    trained_len: int | None  # the draft length that it was trained for, if the config says
+
+    # How it reads the target.
     taps: tuple[int, ...]
     target_hidden_size: int
-    draft_vocab_size: int
-    trained_len: int | None
-    has_fc: bool  # without it, the one tap is the target's last state, after its final norm
-    norm_before_fc: bool  # one norm over the joined taps
-    fc_norm: bool  # one norm for each tap
-    norm_before_residual: bool
-    norm_output: bool  # the next draft row gets the output after the final norm
+    has_fc: bool  # `fc` projects the joined taps. Without it, the one tap is the last state, after the final norm
+    norm_before_fc: bool  # one norm runs over the joined taps
+    fc_norm: bool  # each tap has a norm of its own
+
+    # How it passes states on.
+    norm_before_residual: bool  # the first layer's residual is the incoming state after its norm, rather than before
+    norm_output: bool  # the next draft's row gets the output after the final norm, rather than before
 
 
 def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetSpec) -> EagleSpec:
+    """Returns the description of the drafter at `route`, after checking that it suits the target."""
     config = route.config
-    layer_ids = options.layer_ids
     route.checkpoint.check_readable()
-    # The authors' layout has Llama layers whatever the target's family, which its model_type may repeat.
-    family = (
-        "llama" if any("Llama" in name for name in config.architectures) else config.get("model_type", str, "llama")
-    )
-    if not (is_gemma := family.startswith("gemma4")) and family not in ("llama", "qwen3"):
-        raise config.refusal(f"its model_type is {family}. Use an Eagle3 drafter with llama, qwen3 or gemma4 layers.")
-    config.check_suits(target)
-    layers = gemma4_layers(config) if is_gemma else config.layers(family)
-    has_fc = config.get("eagle_config.use_aux_hidden_state", bool, True)
-    if is_gemma and layers.num_layers > 1:
-        raise config.refusal(f"num_hidden_layers is {layers.num_layers}. Use a Gemma 4 Eagle3 drafter of one layer.")
+    decoder = _read_decoder(config, target)
 
-    def flag(key: str) -> bool:
-        return bool(config.agreed({spelling: config.get(spelling, bool) for spelling in (key, f"eagle_config.{key}")}))
-
-    if flag("norm_before_fc") and flag("fc_norm"):
+    norm_before_fc = _flag(config, "norm_before_fc")
+    fc_norm = _flag(config, "fc_norm")
+    if norm_before_fc and fc_norm:
         raise config.refusal("norm_before_fc conflicts with fc_norm. Remove the wrong one.")
-    if not has_fc and (layer_ids or layers.hidden_size != target.hidden_size):
+
+    has_fc = config.get("eagle_config.use_aux_hidden_state", bool, default=True)
+    if has_fc:
+        taps = _read_taps(config, options.layer_ids, target)
+    elif options.layer_ids or decoder.hidden_size != target.hidden_size:
         raise config.refusal(
             "use_aux_hidden_state is false, so it can only read the target's last state, at its width."
         )
+    else:
+        taps = (target.num_layers,)
+
     return EagleSpec(
-        layers=layers,
-        taps=_taps(config, layer_ids, target) if has_fc else (target.num_layers,),
-        target_hidden_size=target.hidden_size,
-        draft_vocab_size=config.draft_vocab_size(layers),
+        decoder=decoder,
+        draft_vocab_size=config.draft_vocab_size(decoder),
         trained_len=config.get("ttt_length", int) or config.speculative_tokens(),
+        taps=taps,
+        target_hidden_size=target.hidden_size,
         has_fc=has_fc,
-        norm_before_fc=flag("norm_before_fc"),
-        fc_norm=flag("fc_norm"),
+        norm_before_fc=norm_before_fc,
+        fc_norm=fc_norm,
         norm_before_residual=config.override(
-            "norm_before_residual", options.norm_before_residual, flag("norm_before_residual")
+            "norm_before_residual", given=options.norm_before_residual, own=_flag(config, "norm_before_residual")
         ),
-        norm_output=flag("norm_output"),
+        norm_output=_flag(config, "norm_output"),
     )
 
 
-def _taps(config: DrafterConfig, layer_ids: list[int] | None, target: TargetSpec) -> tuple[int, ...]:
-    key, ids, shift = _own_ids(config, target.num_layers)
-    if layer_ids is None:
-        return config.taps(key, ids, shift, target)
-    config.override("target_layer_ids", layer_ids, [index + shift - 1 for index in ids])
-    return config.taps("speculative_config.target_layer_ids", layer_ids, 1, target)
+def _read_decoder(config: DrafterConfig, target: TargetSpec) -> DecoderSpec:
+    """Returns the drafter's own layers. It refuses a family that cannot run, and a drafter for another target."""
+    if any("Llama" in name for name in config.architectures):
+        family = "llama"  # the authors' layout has Llama layers, though its model_type may be the target's
+    else:
+        family = config.get("model_type", str, "llama")
+    is_gemma = family.startswith("gemma4")
+    if not is_gemma and family not in ("llama", "qwen3"):
+        raise config.refusal(f"its model_type is {family}. Use an Eagle3 drafter with llama, qwen3 or gemma4 layers.")
+    config.check_suits(target)
+
+    if not is_gemma:
+        return config.layers(family)
+    decoder = gemma4_layers(config)
+    if decoder.num_layers > 1:
+        raise config.refusal(f"num_hidden_layers is {decoder.num_layers}. Use a Gemma 4 Eagle3 drafter of one layer.")
+    return decoder
 
 
-def _own_ids(config: DrafterConfig, depth: int) -> tuple[str, list[int], int]:
-    """The key, its ids, and what turns them into taps."""
-    shifts = {"target_layer_ids": 1, _AUX_IDS: 0, "aux_hidden_state_layer_ids": 0}
-    stated = [(key, ids, shift) for key, shift in shifts.items() if (ids := config.layer_ids(key))]
-    if config.agreed({key: [index + shift for index in ids] for key, ids, shift in stated}):
+def _flag(config: DrafterConfig, key: str) -> bool:
+    """Returns a switch that may be at the top of the config or inside `eagle_config`. It is off if it is in neither."""
+    spellings = (key, f"eagle_config.{key}")
+    return bool(config.agreed({spelling: config.get(spelling, bool) for spelling in spellings}))
+
+
+class _LayerIds(NamedTuple):
+    """The target layers that a drafter reads, as one key of its config lists them."""
+
+    key: str
+    ids: list[int]
+    shift: int  # `_COUNTS_INPUTS` or `_COUNTS_OUTPUTS`
+
+    @property
+    def taps(self) -> list[int]:
+        return [index + self.shift for index in self.ids]
+
+
+def _read_taps(config: DrafterConfig, given_ids: list[int] | None, target: TargetSpec) -> tuple[int, ...]:
+    """Returns the taps of the ids that were given as an option, or else of the checkpoint's own."""
+    own = _own_layer_ids(config, target.num_layers)
+    if given_ids is None:
+        return config.taps(own.key, own.ids, own.shift, target)
+    own_as_outputs = [tap - _COUNTS_OUTPUTS for tap in own.taps]
+    ids = config.override("target_layer_ids", given=given_ids, own=own_as_outputs)
+    return config.taps("speculative_config.target_layer_ids", ids, _COUNTS_OUTPUTS, target)
+
+
+def _own_layer_ids(config: DrafterConfig, num_target_layers: int) -> _LayerIds:
+    """Returns the ids at the top of the config, or else those inside `eagle_config`, or else the authors' default."""
+    stated = []
+    for key, shift in _SHIFT_BY_KEY.items():
+        if ids := config.layer_ids(key):
+            stated.append(_LayerIds(key, ids, shift))
+    if stated:
+        config.agreed({each.key: each.taps for each in stated})  # refuses keys that name different taps
         return stated[0]
-    if nested := config.layer_ids(key := f"eagle_config.{_AUX_IDS}"):
-        shift = int(nested[0] != 2 and depth not in nested)
+
+    nested_key = f"eagle_config.{_AUX_IDS}"
+    if ids := config.layer_ids(nested_key):
+        # The authors' default counts inputs and starts with 2, and no output has the number of layers as its id.
+        counts_inputs = ids[0] == 2 or num_target_layers in ids
         logger.warning(
             "Exporters count %s in two ways; %s in %s is read as layers' %s. To overrule that, set "
             "speculative_config.target_layer_ids.",
-            *(key, nested, config.name, "outputs" if shift else "inputs"),
+            nested_key,
+            ids,
+            config.name,
+            "inputs" if counts_inputs else "outputs",
         )
-        return key, nested, shift
-    return f"the default for {_AUX_IDS}", [2, depth // 2, depth - 3], 0
+        return _LayerIds(nested_key, ids, _COUNTS_INPUTS if counts_inputs else _COUNTS_OUTPUTS)
+
+    low_middle_high = [2, num_target_layers // 2, num_target_layers - 3]
+    return _LayerIds(f"the default for {_AUX_IDS}", low_middle_high, _COUNTS_INPUTS)
