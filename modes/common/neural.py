@@ -1,4 +1,4 @@
-"""What all modes with a checkpoint share."""
+"""The base of the modes whose drafter is a neural network: it settles how the weights are sharded and quantised."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -52,20 +52,28 @@ class DrafterPlan:
 
 
 class NeuralMode(Mode):
+    """A mode that loads its drafter from a checkpoint. A subclass must set `checkpoint_kind`.
+
+    Any of them may have the *enhancer*: a suffix automaton, whose drafts replace the network's after a long match.
+    """
+
     def __init__(self, config: NeuralDecodingConfig, setup: ModeSetup) -> None:
         if setup.route is None:
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")
         self.route = setup.route
         self.setup = setup
         self.weight_format = _draft_weight_format(config, setup.kernels)
-        self._enhancer = enhancer = config.enhancer
+
+        enhancer = config.enhancer
         if enhancer and enhancer.enable_global_pool and enhancer.threshold > MAX_POOL_MATCH:
             raise ConfigError(
                 f"speculative_config.sa_config.threshold is {enhancer.threshold}, but the global pool matches at most "
                 f"{MAX_POOL_MATCH} tokens. Lower it."
             )
+        self._enhancer = enhancer
 
     def create_host_drafter(self) -> SuffixDrafter | None:
+        """Returns the enhancer, if the config asks for it."""
         if self._enhancer is None:
             return None
         pool_size = default_pool_size(self.setup) if self._enhancer.enable_global_pool else 0
@@ -92,10 +100,14 @@ class NeuralMode(Mode):
         )
 
     def neighbouring_layer_ids(self) -> Iterator[list[int]]:
-        """The taps one layer earlier, and one later, as `target_layer_ids`."""
+        """Yields the `target_layer_ids` that move every tap one layer earlier, and then one later, where those exist.
+
+        Exporters count layers in two ways, so these are the likeliest corrections for `Mode.alternatives` to offer.
+        """
         for shift in (-1, 1):
-            if all(0 <= tap + shift <= self.setup.spec.num_layers for tap in self.needs.taps):
-                yield [tap + shift - 1 for tap in self.needs.taps]
+            taps = [tap + shift for tap in self.needs.taps]
+            if all(0 <= tap <= self.setup.spec.num_layers for tap in taps):
+                yield [tap - 1 for tap in taps]  # tap t is the output of layer t - 1
 
 
 def load_tap_projection(
@@ -106,14 +118,21 @@ def load_tap_projection(
     name: str = "fc",
     rotation: Tensor | None = None,
 ) -> Linear:
-    """A `rotation` goes into what has just been read, before that is quantised, and so never twice."""
+    """Loads the matrix that projects the joined `taps`, of `target_size` features each, onto `size` features.
+
+    A QuaRot `rotation` is folded into the freshly read weights, before they are quantised, so it never applies twice.
+    """
     key = f"{name}.weight"
-    if key in load.weights and (width := load.weights.shape(key)[-1]) != len(taps) * target_size:
-        raise CheckpointError(
-            f"The {key} of {load.weights.name} takes {width} features, but {len(taps)} target_layer_ids at the "
-            f"target's hidden_size ({target_size}) make {len(taps) * target_size}. Check the layer ids and the target."
-        )
-    weight = load.weights.read(key, size, len(taps) * target_size)
+    in_features = len(taps) * target_size
+    if key in load.weights:
+        stored_features = load.weights.shape(key)[-1]
+        if stored_features != in_features:
+            raise CheckpointError(
+                f"The {key} of {load.weights.name} takes {stored_features} features, but {len(taps)} target_layer_ids "
+                f"at the target's hidden_size ({target_size}) make {in_features}. Check the layer ids and the target."
+            )
+
+    weight = load.weights.read(key, size, in_features)
     if rotation is not None:
         weight = quarot.fold(weight, rotation)
     return Linear(load.kernels, [name], weight, load.weight_format)
@@ -122,7 +141,10 @@ def load_tap_projection(
 def _draft_weight_format(config: NeuralDecodingConfig, kernels: Kernels) -> WeightFormat:
     """Returns the format of the drafter's matrices. Drafts are verified, so quantising them costs no exactness."""
     if config.draft_quantization == "auto":
-        return INT8 if kernels.supports(INT8) and kernels.dtype is not torch.float32 else UNQUANTISED
+        if kernels.supports(INT8) and kernels.dtype is not torch.float32:
+            return INT8
+        return UNQUANTISED
+
     weight_format = weight_format_named(config.draft_quantization)
     if not kernels.supports(weight_format):
         raise ConfigError(

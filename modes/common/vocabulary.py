@@ -1,6 +1,5 @@
 """A drafter's embedding and head: its own or the target's, over the whole vocabulary or a part of it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,14 +7,19 @@ from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import UNQUANTISED, Norm, WeightFormat
+from spec_exec.kernels import UNQUANTISED, Norm
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
 
 
 class DraftVocabulary:
-    """Every token that goes in or comes out is a target id. Only the head's logits are in the drafter's own order."""
+    """The two tables at a drafter's ends. Neither may be used in a fused pass, since they may be sharded.
+
+    Every token that goes in or comes out is a target id. Only the head's logits are in the drafter's own order.
+
+    A table that the checkpoint leaves out is the target's. So are most that it stores, and those are not held twice.
+    """
 
     def __init__(
         self,
@@ -26,49 +30,65 @@ class DraftVocabulary:
         embedding: str = "embed_tokens",
         head: str = "lm_head",
     ) -> None:
-        hidden_size = spec.hidden_size
-        self._cap = spec.logit_cap
-        self._scale = spec.embedding_scale
-        # Tables are spread as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
-        load, weights, may_borrow = replace(load, group=target.group), load.weights, hidden_size == target.hidden_size
-        self._target_size = target.vocab_size
-        is_whole = size == target.vocab_size
+        """Loads or borrows the tables that are stored as `embedding` and `head`. The head scores `size` tokens."""
+        self._logit_cap = spec.logit_cap
+        self._embedding_scale = spec.embedding_scale
+        self._target_vocab_size = target.vocab_size
 
-        def borrow(
-            name: str, lend: Callable[[WeightFormat], VocabParallelEmbedding], weight_format: WeightFormat
-        ) -> VocabParallelEmbedding | None:
-            """A table that is left out is the target's. So are most that are stored, and they are not held twice."""
-            if not may_borrow or f"{name}.weight" not in weights:
-                return lend(weight_format) if may_borrow else None
-            exact = lend(UNQUANTISED)  # held, so that a target which lends copies need not make this one again
-            return lend(weight_format) if exact.equals(load, name) else None
+        # Tables are sharded as the target's are, whatever the layers do, so each rank may decide alone what it borrows.
+        load = replace(load, group=target.group)
+        self._embedding = _load_embedding(load, embedding, target, spec.hidden_size)
+        self.head = _load_head(load, head, target, size, spec.hidden_size)
 
-        lent = borrow(embedding, lambda _: target.lend_embedding(), UNQUANTISED)
-        self._embedding = lent or VocabParallelEmbedding.read(
-            load.unquantised, embedding, target.vocab_size, hidden_size
-        )
-        lent = borrow(head, target.lend_head_as, load.weight_format) if is_whole else None
-        self.head = lent or VocabParallelEmbedding.read(load, head, size, hidden_size)
-        self._target_ids = None if is_whole else _read_target_ids(load, size, target.vocab_size)
-        weights.skip("d2t", "t2d")
+        self._target_ids = None  # of the head's tokens, if those are only a part of the vocabulary
+        if size != target.vocab_size:
+            self._target_ids = _read_target_ids(load, size, target.vocab_size)
+        load.weights.skip("d2t", "t2d")
 
     def embed(self, tokens: Tensor) -> Tensor:
-        rows = self._embedding.look_up(tokens)
-        return rows * self._scale if self._scale else rows
+        embedded = self._embedding.look_up(tokens)
+        if self._embedding_scale:
+            embedded = embedded * self._embedding_scale
+        return embedded
 
     def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        """Returns `[rows, size]` logits for `norm(hidden)`, in the drafter's own order."""
         logits = self.head.logits(hidden, norm)
-        return (logits / self._cap).tanh() * self._cap if self._cap else logits
+        if self._logit_cap:
+            logits = (logits / self._logit_cap).tanh() * self._logit_cap
+        return logits
 
     def widen(self, logits: Tensor) -> Tensor:
-        """The head's logits by target id, with -inf for the tokens that the drafter cannot draft."""
+        """Returns the head's logits by target id, with -inf for the tokens that the drafter cannot draft."""
         if self._target_ids is None:
             return logits
-        return logits.new_full((len(logits), self._target_size), -torch.inf).index_copy_(1, self._target_ids, logits)
+        widened = logits.new_full((len(logits), self._target_vocab_size), -torch.inf)
+        return widened.index_copy_(1, self._target_ids, logits)
+
+
+def _load_embedding(load: WeightLoader, name: str, target: Target, hidden_size: int) -> VocabParallelEmbedding:
+    """Returns the target's embedding, unless the checkpoint has a different one."""
+    if hidden_size == target.hidden_size:
+        lent = target.lend_embedding()
+        if f"{name}.weight" not in load.weights or lent.equals(load, name):
+            return lent
+    return VocabParallelEmbedding.read(load.unquantised, name, target.vocab_size, hidden_size)
+
+
+def _load_head(load: WeightLoader, name: str, target: Target, size: int, hidden_size: int) -> VocabParallelEmbedding:
+    """Returns the target's head in the drafter's weight format, unless the checkpoint has a different one."""
+    if size == target.vocab_size and hidden_size == target.hidden_size:
+        if f"{name}.weight" not in load.weights:
+            return target.lend_head_as(load.weight_format)
+        exact = target.lend_head_as(UNQUANTISED)  # held, so that a target which lends copies need not make it again
+        if exact.equals(load, name):
+            return target.lend_head_as(load.weight_format)
+    return VocabParallelEmbedding.read(load, name, size, hidden_size)
 
 
 def _read_target_ids(load: WeightLoader, size: int, target_size: int) -> Tensor:
-    ids = load.weights.read_integers("d2t", size) + torch.arange(size)  # d2t holds offsets
+    """Returns the target id of each of the head's tokens. The checkpoint's `d2t` holds them as offsets."""
+    ids = load.weights.read_integers("d2t", size) + torch.arange(size)
     if ids.min() < 0 or ids.max() >= target_size or len(ids.unique()) < size:
         raise CheckpointError(
             f"The d2t of {load.weights.name} leads to ids from {int(ids.min())} to {int(ids.max())}, which should be "
