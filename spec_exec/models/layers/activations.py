@@ -13,7 +13,7 @@ def geglu(gate_up: Tensor) -> Tensor:
 def clamped_swiglu(gate_up: Tensor, *, size: int, limit: float) -> Tensor:
     """Returns `silu(gate) * up` with both clamped, for rows that hold `size` features of each, expert by expert."""
     gate, up = gate_up.unflatten(1, (-1, 2, size)).unbind(2)
-    activated = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    activated: Tensor = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
     return activated.flatten(1)
 
 
