@@ -1,4 +1,28 @@
-"""DSpark and DFlash: one pass over a block yields every draft. DFlash is DSpark without its heads."""
+"""DSpark and DFlash: a few layers draft a whole block of tokens in one pass, from the target's hidden states.
+
+The drafter reads the text only through its *context*: keys and values projected from the target's taps, at every
+position before the anchor. Its input is a *block*, the anchor followed by masks, which attends over the context and
+over itself. Each block position then yields the logits of one draft:
+
+    block position              0         1         2         3
+    input           context     anchor    mask      mask      mask
+                                |         |         |         |
+    backbone        ==========> [   one pass, for all positions   ]
+                                |         |         |         |
+    base logits                 U1        U2        U3        U4
+                                +         +         +         +
+    Markov bias                 B(anchor) B(d1)     B(d2)     B(d3)
+                                |         |         |         |
+    drafts                      d1        d2        d3        d4
+
+That is the *anchor-first* layout. In the *fill-in* layout each mask yields the token that it stands in for, so block
+position 0 drafts nothing. The checkpoint decides which applies. The most drafts that a block yields is its *gamma*.
+
+DFlash stops at the base logits, so each of its drafts is drawn without knowing the one before. DSpark adds two light
+heads. The Markov head biases each draft's logits by the previous draft, which takes a small matmul and no further
+pass. The confidence head estimates whether each draft will be accepted, so that the planner can verify only those
+that are worth their time.
+"""
 
 from typing import Any, ClassVar
 
@@ -15,50 +39,112 @@ from spec_exec.errors import ConfigError
 from spec_exec.kernels import KvShape
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.target import Target
-from spec_exec.modes.common.block_backbone import BlockBackbone
-from spec_exec.modes.common.deepseek_v4 import StreamBackbone
+from spec_exec.modes.common.block_backbone import BlockBackbone, DenseBackbone
+from spec_exec.modes.common.deepseek_v4 import DeepseekV4Backbone, floats_per_page
 from spec_exec.modes.common.dspark_heads import ConfidenceHead, MarkovHead
 from spec_exec.modes.common.neural import NeuralMode
 from spec_exec.modes.common.vocabulary import DraftVocabulary
 from spec_exec.modes.interface import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, chain_length
-from spec_exec.samplers import SpecSampler
+from spec_exec.samplers import DraftDraw, SpecSampler
+
+
+class BlockDrafter(Drafter[None]):
+    """The drafter of both modes. `ingest` extends the context, and `propose` runs one block for each request."""
+
+    def __init__(
+        self,
+        load: WeightLoader,
+        block: BlockSpec,
+        backbone: BlockBackbone,
+        *,
+        target: Target,
+        sampler: SpecSampler,
+        mask_embedding: Tensor | None,
+    ) -> None:
+        """Loads all that surrounds the backbone. A `mask_embedding` replaces the mask token's own."""
+        self.block = block
+        self.backbone = backbone
+        self.sampler = sampler
+        self.vocabulary = DraftVocabulary(load, target, block.decoder, block.draft_vocab_size)
+        self.markov = MarkovHead(load, block) if block.markov_rank else None
+        self.confidence = ConfidenceHead.load_if_present(load, block)
+
+        device = load.kernels.device
+        if mask_embedding is None:
+            mask_embedding = self.vocabulary.embed(torch.tensor([block.mask_token], device=device))
+        num_masks = block.draft_width - 1
+        self.masks = mask_embedding.to(device).view(1, 1, -1).expand(1, num_masks, -1)
+
+    def ingest(self, batch: DraftBatch) -> None:
+        self.backbone.cache_context(batch)
+
+    def propose(self, batch: DraftBatch, ingested: None) -> Drafts:
+        # One pass yields a state for every block position. The block always has its trained width, so a shorter
+        # draft is a prefix of the full one.
+        anchor_tokens = batch.anchor_tokens()
+        states = self.backbone.run_block(batch, self._embed_block(anchor_tokens))
+        first = self.block.first_drafting_position
+        drafting = slice(first, first + batch.draft_len)
+        hidden = states.for_logits[drafting].contiguous()  # [draft_len, requests, hidden]
+        base_logits = self.vocabulary.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)  # each [requests, vocab]
+
+        markov = self.markov
+        recurrent_state = None
+        if markov is not None and not self.block.anchor_first:
+            # In training, the head also stepped on the block position that drafts nothing.
+            _, recurrent_state = markov.step(states.for_logits[0], markov.embed(anchor_tokens), recurrent_state)
+
+        # Only the Markov head makes a draft wait for the one before it.
+        draws: list[DraftDraw] = []
+        markov_embeddings = []  # of the token before each draft
+        previous_tokens = anchor_tokens
+        for index, logits in enumerate(base_logits):
+            if markov is not None:
+                previous = markov.embed(previous_tokens)
+                markov_embeddings.append(previous)
+                features, recurrent_state = markov.step(hidden[index], previous, recurrent_state)
+                logits = markov.add_bias(logits, features)
+            draw = self._draw(batch, logits, depth=index + 1)
+            draws.append(draw)
+            previous_tokens = draw.tokens
+
+        drafts = Drafts.chain(batch, draws)
+        if self.confidence is None:
+            return drafts
+        return drafts._replace(confidences=self.confidence(states.for_confidence[drafting], markov_embeddings))
+
+    def _embed_block(self, anchor_tokens: Tensor) -> Tensor:
+        """Returns each request's anchor and then its masks, as `[requests, draft_width, hidden]`."""
+        anchors = self.vocabulary.embed(anchor_tokens)[:, None]
+        masks = self.masks.expand(len(anchor_tokens), -1, -1)
+        return torch.cat([anchors, masks], dim=1)
+
+    def _draw(self, batch: DraftBatch, logits: Tensor, *, depth: int) -> DraftDraw:
+        """Draws each request's draft at `depth`, from logits over the drafter's own vocabulary."""
+        return self.sampler.draw_drafts(self.vocabulary.widen(logits), batch.sequences.slots, batch.anchors + depth)
 
 
 class DFlashMode(NeuralMode):
+    """The DFlash plug-in. It checks a block drafter against the target, sizes its memory and loads it."""
+
     config_class: ClassVar[type[DecodingBaseConfig]] = DFlashDecodingConfig
     checkpoint_kind = DrafterKind.DFLASH
 
     def __init__(self, config: DFlashDecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        self._block = block = read_block_spec(self.route, config, setup.spec)
-        self._turns_markov_off = isinstance(config, DSparkDecodingConfig) and config.markov_rank == 0
-        if (draft_len := chain_length(config, block.gamma)) > block.gamma:
-            reason = f"block_size {block.draft_width}, with sample_from_anchor {str(block.anchor_first).lower()}"
-            if block.gamma < block.draft_width - (not block.anchor_first):
-                reason = "its dspark_block_size or speculative_tokens"
-            raise ConfigError(
-                f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} makes at most "
-                f"{block.gamma} drafts ({reason}). Leave it out; `spec-exec inspect --probe` checks the layout."
-            )
-        spec = block.layers
-        size = block.layers.hidden_size
-        self._rotates = config.quarot is not None
-        if self._rotates and block.names != BlockNames():
-            raise ConfigError("speculative_config.quarot needs a dense drafter with an fc. Remove it.")
-        if self._rotates:
-            quarot.check_pair(setup.checkpoint, self.route.checkpoint, (setup.spec.hidden_size, size))
-        else:
-            quarot.warn_if_rotated(setup.checkpoint, "For one that was not, set speculative_config.quarot: original.")
-        self._plan = self.plan_drafter(spec)
-        attentions = [layer.attention for layer in spec.layers]
-        # Each layer holds its K and V projections a second time, for the context.
-        context_projections = sum(2 * each.num_key_value_heads * each.head_dim * size for each in attentions)
-        layers = spec.layer_parameters + context_projections
-        ends = size * len(block.taps) * block.target_hidden_size + block.draft_vocab_size * (size + block.markov_rank)
-        table_rows = spec.vocab_size * (size + block.markov_rank) // size
-        if spec.has_hyper_connections:  # such layers keep their cache in the page state
+        block = read_block_spec(self.route, config, setup.spec)
+        self._block = block
+        self._markov_is_turned_off = isinstance(config, DSparkDecodingConfig) and config.markov_rank == 0
+        self._applies_quarot = config.quarot is not None
+
+        draft_len = chain_length(config, block.gamma)
+        self._check_draft_len(draft_len)
+        self._check_quarot()
+
+        self._plan = self.plan_drafter(block.decoder)
+        if block.decoder.has_hyper_connections:  # DeepSeek-V4's layers keep their cache in the page state
             kv_layers: tuple[KvShape, ...] = ()
-            page_state = setup.page_size * sum(each.head_dim for each in attentions)
+            page_state = floats_per_page(block.decoder, setup.page_size)
         else:
             kv_layers = self._plan.kv_layers
             page_state = 0
@@ -69,24 +155,19 @@ class DFlashMode(NeuralMode):
             kv_layers=kv_layers,
             page_state=page_state,
             draft_width=block.draft_width,
-            weight_bytes=self._plan.weight_bytes(matrices=layers + ends, table_rows=table_rows),
+            weight_bytes=self._weight_bytes(),
         )
 
-    def load_drafter(self, target: Target, sampler: SpecSampler) -> "BlockDrafter":
+    def load_drafter(self, target: Target, sampler: SpecSampler) -> BlockDrafter:
         block = self._block
         load = self._plan.open_weights()
-        rotation = None
-        if self._rotates:
-            quarot.check_own_tensors(load.weights.name, load.weights)
-            rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
-        backbone = (
-            StreamBackbone(load, block) if block.layers.has_hyper_connections else BlockBackbone(load, block, rotation)
-        )
-        drafter = BlockDrafter(
-            load, block, backbone, target, sampler, read_mask_embedding(self.route.checkpoint, block)
-        )
-        heads = (f"{block.names.heads}{head}_head." for head in ("markov", "confidence") if self._turns_markov_off)
-        load.weights.skip("verifier_", *heads)
+        backbone = self._load_backbone(load)
+        mask_embedding = read_mask_embedding(self.route.checkpoint, block)
+        drafter = BlockDrafter(load, block, backbone, target=target, sampler=sampler, mask_embedding=mask_embedding)
+
+        load.weights.skip("verifier_")  # a speculators export may hold tensors of its target
+        if self._markov_is_turned_off:
+            load.weights.skip(f"{block.names.markov_head}.", f"{block.names.confidence_head}.")
         load.weights.check_all_read(block.names.scope)
         return drafter
 
@@ -101,67 +182,67 @@ class DFlashMode(NeuralMode):
         }
 
     def alternatives(self) -> list[dict[str, Any]]:
+        """Returns the likely misreadings of a config: the other layout, taps that are off by one layer, and both."""
+        other_layout: dict[str, Any] = {"sample_from_anchor": not self._block.anchor_first}
+        other_taps = [{"target_layer_ids": ids} for ids in self.neighbouring_layer_ids()]
+        both = [other_layout | taps for taps in other_taps]
+        return [other_layout, *other_taps, *both]
+
+    def _check_draft_len(self, draft_len: int) -> None:
         block = self._block
-        shifts = [{"target_layer_ids": ids} for ids in self.neighbouring_layer_ids()]
-        flip: dict[str, Any] = {"sample_from_anchor": not block.anchor_first}
-        return [flip, *shifts, *(flip | shift for shift in shifts)]
+        if draft_len <= block.gamma:
+            return
+        if block.gamma < block.draft_width - block.first_drafting_position:
+            reason = "its dspark_block_size or speculative_tokens"
+        else:
+            reason = f"block_size {block.draft_width}, with sample_from_anchor {str(block.anchor_first).lower()}"
+        raise ConfigError(
+            f"speculative_config.max_draft_len is {draft_len}, but {self.route.config.name} makes at most "
+            f"{block.gamma} drafts ({reason}). Leave it out; `spec-exec inspect --probe` checks the layout."
+        )
+
+    def _check_quarot(self) -> None:
+        """Checks that the drafter can be fitted to a QuaRot target if that is asked for, and warns if it is not."""
+        target = self.setup.checkpoint
+        if not self._applies_quarot:
+            quarot.warn_if_rotated(target, "For one that was not, set speculative_config.quarot: original.")
+            return
+        if self._block.names != BlockNames():
+            raise ConfigError("speculative_config.quarot needs a dense drafter with an fc. Remove it.")
+        hidden_sizes = (self.setup.spec.hidden_size, self._block.decoder.hidden_size)
+        quarot.check_pair(target, self.route.checkpoint, hidden_sizes)
+
+    def _weight_bytes(self) -> int:
+        block = self._block
+        decoder = block.decoder
+        hidden_size = decoder.hidden_size
+
+        # Each layer holds its K and V projections a second time, for the context.
+        kv_features = sum(
+            2 * layer.attention.num_key_value_heads * layer.attention.head_dim for layer in decoder.layers
+        )
+        layers = decoder.layer_parameters + kv_features * hidden_size
+        fc = len(block.taps) * block.target_hidden_size * hidden_size
+
+        # The Markov head adds `markov_rank` features to each row of the head, and of the embedding.
+        row_width = hidden_size + block.markov_rank
+        heads = block.draft_vocab_size * row_width
+        table_rows = decoder.vocab_size * row_width // hidden_size
+        return self._plan.weight_bytes(matrices=layers + fc + heads, table_rows=table_rows)
+
+    def _load_backbone(self, load: WeightLoader) -> BlockBackbone:
+        block = self._block
+        if block.decoder.has_hyper_connections:
+            return DeepseekV4Backbone(load, block)
+        rotation = None
+        if self._applies_quarot:
+            quarot.check_own_tensors(load.weights.name, load.weights)
+            rotation = quarot.read_rotation(self.setup.checkpoint, block.target_hidden_size)
+        return DenseBackbone(load, block, rotation)
 
 
 class DSparkMode(DFlashMode):
+    """The DSpark plug-in. It differs from DFlash's only in its config and checkpoints, which describe the two heads."""
+
     config_class = DSparkDecodingConfig
     checkpoint_kind = DrafterKind.DSPARK
-
-
-class BlockDrafter(Drafter[None]):
-    def __init__(
-        self,
-        load: WeightLoader,
-        block: BlockSpec,
-        backbone: BlockBackbone | StreamBackbone,
-        target: Target,
-        sampler: SpecSampler,
-        mask: Tensor | None,
-    ) -> None:
-        self.block = block
-        self.sampler = sampler
-        device = load.kernels.device
-        self.backbone = backbone
-        self.vocabulary = DraftVocabulary(load, target, block.layers, block.draft_vocab_size)
-        self.markov = MarkovHead(load, block) if block.markov_rank else None
-        has_confidence = block.has_confidence and f"{block.names.heads}confidence_head.proj.weight" in load.weights
-        self.confidence = ConfidenceHead(load, block) if has_confidence else None
-        mask = self.vocabulary.embed(torch.tensor([block.mask_token], device=device)) if mask is None else mask
-        self.masks = mask.to(device).view(1, 1, -1).expand(1, block.draft_width - 1, -1)
-
-    def ingest(self, batch: DraftBatch) -> None:
-        self.backbone.cache_context(batch)
-
-    def propose(self, batch: DraftBatch, ingested: None) -> Drafts:
-        slots = batch.sequences.slots
-        previous = batch.anchor_tokens()
-        first = int(not self.block.anchor_first)
-        embedded = torch.cat([self.vocabulary.embed(previous)[:, None], self.masks.expand(len(slots), -1, -1)], dim=1)
-        by_slot, for_confidence = (states.transpose(0, 1) for states in self.backbone.run_block(batch, embedded))
-        depths = slice(first, first + batch.draft_len)
-        hidden = by_slot[depths].contiguous()  # [depths, requests, hidden]
-        base_logits = self.vocabulary.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)
-
-        markov = self.markov
-        state = None
-        draws = []
-        looked_up = []
-        if markov and first:  # in training, the recurrence also stepped on the slot that drafts nothing
-            _, state = markov.step(by_slot[0], markov.look_up(previous), state)
-        for index, logits in enumerate(base_logits):
-            if markov:
-                looked_up.append(markov.look_up(previous))
-                features, state = markov.step(hidden[index], looked_up[-1], state)
-                logits = markov.add_bias(logits, features)
-            draws.append(self.sampler.draw_drafts(self.vocabulary.widen(logits), slots, batch.anchors + (index + 1)))
-            previous = draws[-1].tokens
-        drafts = Drafts.chain(batch, draws)
-        return (
-            drafts._replace(confidences=self.confidence(for_confidence[depths], looked_up))
-            if self.confidence
-            else drafts
-        )

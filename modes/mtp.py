@@ -1,4 +1,15 @@
-"""MTP: the target's own multi-token prediction layers draft."""
+"""MTP (DeepSeek-AI, 2024): the multi-token prediction modules that were trained with the target draft for it.
+
+A module is one more decoder layer. It reads a hidden state and the token that was drawn from it, and yields the next
+state, from which a draft is drawn:
+
+    target's last state --> module --> state --> module --> state --> ...
+                              ^          |         ^          |
+                            anchor    draft 1 -----+       draft 2
+
+*Eagle-style* drafting runs one module repeatedly, over one cache, and can draft a tree. *Vanilla* drafting gives each
+depth a stage with a cache of its own, as in training. It is used if it is asked for, or if there are several modules.
+"""
 
 import logging
 from typing import Any
@@ -9,7 +20,7 @@ from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import KvShape
 from spec_exec.models.target import Target
-from spec_exec.modes.common.deepseek_v4 import StreamMtpDrafter
+from spec_exec.modes.common.deepseek_v4 import DeepseekV4MtpDrafter, floats_per_page
 from spec_exec.modes.common.dynamic_tree import DraftShape
 from spec_exec.modes.common.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
 from spec_exec.modes.common.neural import NeuralMode
@@ -18,76 +29,96 @@ from spec_exec.samplers import RelaxedAcceptance, SpecSampler
 
 logger = logging.getLogger(__name__)
 
-_RELAXED_KEYS = ("relaxed_topk", "relaxed_delta", "begin_thinking_phase_token", "end_thinking_phase_token")
+_THINKING_MARKER_KEYS = ("begin_thinking_phase_token", "end_thinking_phase_token")
+_RELAXED_KEYS = ("relaxed_topk", "relaxed_delta", *_THINKING_MARKER_KEYS)
 
 
 class MTPMode(NeuralMode):
+    """The MTP plug-in. It chooses between the ways of drafting, sizes their memory and loads the modules."""
+
     config_class = MTPDecodingConfig
     checkpoint_kind = DrafterKind.MTP
 
     def __init__(self, config: MTPDecodingConfig, setup: ModeSetup) -> None:
         super().__init__(config, setup)
-        self._mtp = read_mtp_spec(self.route, setup.spec)
-        spec = self._mtp.decoder
-        self._num_modules = len(self._mtp.modules)
-        self._shape = shape = DraftShape.read(config, self._num_modules, spec.windows)
+        mtp = read_mtp_spec(self.route, setup.spec)
+        decoder = mtp.decoder
+        self._decoder = decoder
+        self._num_modules = len(mtp.modules)
+        self._shape = DraftShape.read(config, self._num_modules, decoder.windows)
+        self._used_modules = mtp.modules[: self._shape.depth]
         self._is_vanilla = config.use_mtp_vanilla or self._num_modules > 1
-        if self._is_vanilla and shape.is_tree:
-            raise ConfigError(
-                f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
-                f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
-            )
-        if self._is_vanilla and spec.has_hyper_connections:
-            raise ConfigError(
-                f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
-                f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
-            )
-        num_stages = shape.depth if self._is_vanilla else 1
-        self._num_loaded = min(shape.depth, self._num_modules)
-        self._plan = self.plan_drafter(spec)
-        per_module = spec.layer_parameters + spec.hidden_size * (2 * spec.hidden_size + spec.vocab_size)
-        if spec.has_hyper_connections:  # such a layer keeps its cache in the page state
+        if self._is_vanilla:
+            self._check_vanilla(config)
+
+        self._plan = self.plan_drafter(decoder)
+        if decoder.has_hyper_connections:  # DeepSeek-V4's layer keeps its cache in the page state
             kv_layers: tuple[KvShape, ...] = ()
-            page_state = setup.page_size * spec.layers[0].attention.head_dim
+            page_state = floats_per_page(decoder, setup.page_size)
         else:
+            num_stages = self._shape.depth if self._is_vanilla else 1
             kv_layers = self._plan.kv_layers * num_stages
-            page_state = (num_stages - 1) * spec.hidden_size
+            page_state = (num_stages - 1) * decoder.hidden_size  # an output of each stage that another one reads
         self.needs = ModeNeeds(
-            max_draft_len=shape.depth,
-            max_total_draft_tokens=shape.nodes,
-            tree=shape.is_tree,
-            relaxed=_relaxed(config, spec.vocab_size),
+            max_draft_len=self._shape.depth,
+            max_total_draft_tokens=self._shape.nodes,
+            tree=self._shape.is_tree,
+            relaxed=_relaxed_acceptance(config, decoder.vocab_size),
             taps=(setup.spec.num_layers,),
             kv_layers=kv_layers,
-            draft_width=shape.cached_rows,
+            draft_width=self._shape.cached_rows,
             lookahead=1,
             page_state=page_state,
-            weight_bytes=self._num_loaded * self._plan.weight_bytes(matrices=per_module, table_rows=spec.vocab_size),
+            weight_bytes=len(self._used_modules) * self._module_bytes(),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
         load = self._plan.open_weights()
-        spec = self._mtp.decoder
-        if spec.has_hyper_connections:
-            return StreamMtpDrafter(load, spec, self._mtp.modules[0], target, sampler)
-        modules = [MtpModule(load, spec, names, target) for names in self._mtp.modules[: self._num_loaded]]
-        if self._is_vanilla:  # past the last module, they come round again
-            return VanillaMtpDrafter(
-                [modules[stage % len(modules)] for stage in range(self._shape.depth)], target, sampler
-            )
+        if self._decoder.has_hyper_connections:
+            return DeepseekV4MtpDrafter(load, self._decoder, self._used_modules[0], target=target, sampler=sampler)
+
+        modules = [MtpModule(load, self._decoder, names, target) for names in self._used_modules]
+        if self._is_vanilla:
+            # If there are more stages than modules, the modules come round again.
+            stages = [modules[stage % len(modules)] for stage in range(self._shape.depth)]
+            return VanillaMtpDrafter(stages, target, sampler)
         return self._shape.drafter(MtpEagleDrafter(modules[0], target, sampler))
 
     def describe(self) -> dict[str, Any]:
         return {"convention": "vanilla" if self._is_vanilla else "Eagle-style", "gamma": self._num_modules}
 
+    def _check_vanilla(self, config: MTPDecodingConfig) -> None:
+        """Refuses what only Eagle-style drafting can do."""
+        if self._shape.is_tree:
+            raise ConfigError(
+                f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
+                f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
+            )
+        if self._decoder.has_hyper_connections:
+            raise ConfigError(
+                f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
+                f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
+            )
 
-def _relaxed(config: MTPDecodingConfig, vocab_size: int) -> RelaxedAcceptance | None:
+    def _module_bytes(self) -> int:
+        decoder = self._decoder
+        projection = 2 * decoder.hidden_size * decoder.hidden_size
+        head = decoder.vocab_size * decoder.hidden_size
+        matrices = decoder.layer_parameters + projection + head
+        return self._plan.weight_bytes(matrices=matrices, table_rows=decoder.vocab_size)
+
+
+def _relaxed_acceptance(config: MTPDecodingConfig, vocab_size: int) -> RelaxedAcceptance | None:
+    """Returns the lossy rule by which drafts are accepted while the model thinks, or None if it is not asked for."""
     if not config.use_relaxed_acceptance_for_thinking:
-        if unused := [key for key in _RELAXED_KEYS if key in config.model_fields_set]:
+        unused = [key for key in _RELAXED_KEYS if key in config.model_fields_set]
+        if unused:
             logger.warning("Without use_relaxed_acceptance_for_thinking, these have no effect: %s.", ", ".join(unused))
         return None
-    for key in _RELAXED_KEYS[2:]:
-        if (token := getattr(config, key)) >= vocab_size:
+
+    for key in _THINKING_MARKER_KEYS:
+        token = getattr(config, key)
+        if token >= vocab_size:
             raise ConfigError(
                 f"speculative_config.{key} is {token}, but vocab_size is {vocab_size}. Give this model's marker."
             )

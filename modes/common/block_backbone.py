@@ -1,17 +1,21 @@
-"""The layers of a DSpark or DFlash drafter.
+"""The backbone of a DSpark or DFlash drafter: the layers that turn a block into hidden states.
 
 Their context is not their own history: each layer caches keys and values projected straight from the target's
-states. A block, the anchor and then masks, attends over that context and over itself, and its own KV is discarded.
+taps. A block, the anchor and then masks, attends over that context and over itself. The block's own KV is written
+after the context's, where the next step overwrites it.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockMask, BlockSpec
-from spec_exec.kernels import AttentionLayout
-from spec_exec.models.batch import Batch
+from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.layers.attention import QkvProjection
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
@@ -20,59 +24,116 @@ from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.modes.common.neural import load_tap_projection
 from spec_exec.modes.interface import DraftBatch
 
+_CacheWriter = Callable[[Tensor, Norm, Tensor, KvCache, AttentionLayout], object]
+"""What caches one layer's keys and values, given `(context, norm, rotary, cache, layout)`."""
 
-class BlockBackbone:
-    def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None) -> None:
-        spec = block.layers
-        size = block.layers.hidden_size
-        # A window that ends at the anchor holds as many context keys as it is wide, and the anchor besides.
-        windows = (
-            window and window + mask.window_from_anchor for window, mask in zip(spec.windows, block.masks, strict=True)
+
+class BlockStates(NamedTuple):
+    """A backbone's output. Both parts are `[block positions, requests, hidden]`, and they may be one tensor."""
+
+    for_logits: Tensor  # after the final norm; the Markov head reads it too
+    for_confidence: Tensor
+
+
+class BlockRows(NamedTuple):
+    """The rows of every request's block, one block after another. Padding has an anchor and an end of 0."""
+
+    layout: AttentionLayout  # causal, with each row at its true position
+    anchors: Tensor  # [rows] the position at which the row's block starts
+    block_ends: Tensor  # [rows] one past the position at which it ends
+
+    def masked(self, mask: BlockMask) -> AttentionLayout:
+        """Returns the layout in which the rows see what `mask` allows. Its positions place windows, and not RoPE."""
+        return replace(
+            self.layout,
+            key_end=self.layout.key_end if mask.causal else self.block_ends,
+            positions=self.anchors if mask.window_from_anchor else self.layout.positions,
         )
+
+
+class BlockBackbone(ABC):
+    """What all backbones share: the projection from taps to context, and the rows of a block."""
+
+    def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None = None) -> None:
+        """A `rotation` is that of a QuaRot target, which the projection of its taps then undoes."""
+        hidden_size = block.decoder.hidden_size
         self.kernels = load.kernels
         self.block = block
-        self.spec = spec.with_windows(windows)
-        self.rope = RotaryEmbedding(load.kernels, spec.layers)
-        self.fc = load_tap_projection(load, block.taps, block.target_hidden_size, size, block.names.fc, rotation)
-        self.context_norm = load.norm(block.names.context_norm, size)
-        self.norm = load.norm(block.names.norm, size)
-        self.layers = [
-            DecoderLayer(load, f"layers.{index}", layer, size) for index, layer in enumerate(self.spec.layers)
-        ]
-        self.context_projections = [
-            layer.attention.fill_cache
-            if isinstance(layer.attention, LatentAttention)
-            else QkvProjection(load, f"layers.{index}.self_attn", layer.attention.spec, size, queries=False)
-            for index, layer in enumerate(self.layers)
-        ]
+        self.fc = load_tap_projection(
+            load, block.taps, block.target_hidden_size, hidden_size, name=block.names.fc, rotation=rotation
+        )
+        self.context_norm = load.norm(block.names.context_norm, hidden_size)
+
+    @abstractmethod
+    def cache_context(self, batch: DraftBatch) -> None:
+        """Adds the batch's rows to every layer's context. All layers project the same `context_norm(fc(taps))`."""
+
+    @abstractmethod
+    def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
+        """Runs the layers over `[requests, draft_width, hidden]` embeddings."""
+
+    def _block_rows(self, batch: DraftBatch) -> BlockRows:
+        """Lays out a block from each request's anchor on. That of a request which does not draft is padding."""
+        width = self.block.draft_width
+        unused_tokens = batch.anchors.new_zeros(len(batch.anchors), width)
+        rows = batch.sequences.runs(unused_tokens, batch.anchors, live=batch.draft_lens > 0)
+        anchors = batch.anchors[rows.layout.sequence] * rows.live
+        return BlockRows(rows.layout, anchors, block_ends=(anchors + width) * rows.live)
+
+    def _by_block_position(self, states: Tensor) -> Tensor:
+        """Views `[rows, hidden]` states as `[block positions, requests, hidden]`."""
+        return states.unflatten(0, (-1, self.block.draft_width)).transpose(0, 1)
+
+
+class DenseBackbone(BlockBackbone):
+    """A backbone of ordinary decoder layers over the paged KV cache: Qwen3's, Gemma 4's or Kimi K3's."""
+
+    def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None) -> None:
+        super().__init__(load, block, rotation)
+        decoder = _with_anchor_in_windows(block)
+        hidden_size = decoder.hidden_size
+        self.rope = RotaryEmbedding(load.kernels, decoder.layers)
+        self.norm = load.norm(block.names.norm, hidden_size)
+
+        self.layers: list[DecoderLayer] = []
+        self.cache_writers: list[_CacheWriter] = []
+        for index, spec in enumerate(decoder.layers):
+            name = f"layers.{index}"
+            layer = DecoderLayer(load, name, spec, hidden_size)
+            self.layers.append(layer)
+            self.cache_writers.append(_load_cache_writer(load, name, layer, hidden_size))
 
     def cache_context(self, batch: DraftBatch) -> None:
         context = self.fc(torch.cat(batch.taps, dim=1))
         layout = batch.rows.layout
-        for project, rotary, cache in zip(self.context_projections, self.rope(layout), batch.caches, strict=True):
-            project(context, self.context_norm, rotary, cache, layout)
+        for write, rotary, cache in zip(self.cache_writers, self.rope(layout), batch.caches, strict=True):
+            write(context, self.context_norm, rotary, cache, layout)
 
-    def run_block(self, batch: DraftBatch, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        """`[requests, draft_width, hidden]` embeddings in; out, the states for the head and the confidence head."""
-        rows, anchors = block_rows(batch, self.block)
-
-        def masked(mask: BlockMask) -> AttentionLayout:
-            key_end = rows.layout.key_end if mask.causal else (anchors + self.block.draft_width) * rows.live
-            return replace(
-                rows.layout, key_end=key_end, positions=anchors if mask.window_from_anchor else rows.layout.positions
-            )
-
-        layouts = {mask: masked(mask) for mask in set(self.block.masks)}
+    def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
+        rows = self._block_rows(batch)
         x = embedded.flatten(0, 1)
         rotaries = self.rope(rows.layout)
         for layer, mask, rotary, cache in zip(self.layers, self.block.masks, rotaries, batch.caches, strict=True):
-            x = layer(x, rotary, cache, layouts[mask])
-        states = self.kernels.rms_norm(x, self.norm).view_as(embedded)
-        return states, states
+            x = layer(x, rotary, cache, rows.masked(mask))
+        states = self._by_block_position(self.kernels.rms_norm(x, self.norm))
+        return BlockStates(for_logits=states, for_confidence=states)
 
 
-def block_rows(batch: DraftBatch, block: BlockSpec) -> tuple[Batch, Tensor]:
-    """Of which only the layout is of use; and each row's anchor."""
-    tokens = batch.anchors.new_zeros(len(batch.anchors), block.draft_width)
-    rows = batch.sequences.runs(tokens, batch.anchors, batch.draft_lens > 0)
-    return rows, batch.anchors[rows.layout.sequence] * rows.live
+def _with_anchor_in_windows(block: BlockSpec) -> DecoderSpec:
+    """Returns the block's decoder, with each window as the attention kernel counts it.
+
+    A window that ends at the anchor holds as many context keys as it is wide, and the anchor's key besides.
+    """
+    windows = []
+    for window, mask in zip(block.decoder.windows, block.masks, strict=True):
+        if window and mask.window_from_anchor:
+            window += 1
+        windows.append(window)
+    return block.decoder.with_windows(windows)
+
+
+def _load_cache_writer(load: WeightLoader, name: str, layer: DecoderLayer, hidden_size: int) -> _CacheWriter:
+    """Returns the part of a layer that the context passes through. The context has no queries, and meets no MLP."""
+    if isinstance(layer.attention, LatentAttention):
+        return layer.attention.fill_cache
+    return QkvProjection(load, f"{name}.self_attn", layer.attention.spec, hidden_size, queries=False)

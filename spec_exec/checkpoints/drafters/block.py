@@ -1,8 +1,12 @@
-"""One description of a DSpark or DFlash drafter, whichever exporter wrote its config."""
+"""Reads one description of a DSpark or DFlash drafter, whichever exporter wrote its config.
+
+A misread layout, mask or tap raises no error later, and only lowers the accept length. modes/dspark.py explains the
+terms.
+"""
 
 import logging
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar, get_args
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block_keys import declared_anchor_first, spellings
@@ -19,100 +23,133 @@ T = TypeVar("T")
 
 _DEFAULT_MARKOV_RANK = 256
 _SPECULATORS_BLOCK_SIZE = 8
-_V4_STAGES = 3  # whatever num_nextn_predict_layers says
+_DEEPSEEK_V4_LAYERS = 3  # whatever its num_nextn_predict_layers says
 
 
 class BlockMask(NamedTuple):
-    """What the slots of a block see in one layer."""
+    """What the positions of a block see in one layer."""
 
-    causal: bool  # else each sees the whole block
-    window_from_anchor: bool  # a window holds the same context for every slot; else it counts back from each
+    causal: bool  # otherwise each sees the whole block
+    window_from_anchor: bool  # a window holds the same context for all of them; otherwise it counts back from each
 
 
 _WHOLE_BLOCK = BlockMask(causal=False, window_from_anchor=True)
 
 
 class BlockNames(NamedTuple):
-    """Of the tensors around the layers."""
+    """What a checkpoint calls the modules around the layers."""
 
     fc: str = "fc"
     context_norm: str = "hidden_norm"
     norm: str = "norm"
-    scope: str = ""  # that all of the drafter's start with
-    heads: str = ""  # and those of its Markov and confidence heads
+    markov_head: str = "markov_head"
+    confidence_head: str = "confidence_head"
+    scope: str = ""  # the prefix of all of the drafter's tensors, if they share their files with the target's
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec:
-    layers: DecoderSpec
+    """A DSpark or DFlash drafter, as its config and the user's options describe it."""
+
+    # The backbone.
+    decoder: DecoderSpec
     names: BlockNames
-    masks: tuple[BlockMask, ...]
+    masks: tuple[BlockMask, ...]  # one for each layer
     taps: tuple[int, ...]
     target_hidden_size: int
-    draft_vocab_size: int
+
+    # The block.
     mask_token: int
-    anchor_first: bool  # slot s drafts the position after its own; else its own, and slot 0 drafts nothing
-    draft_width: int  # always the trained one: in a bidirectional block, the width changes every slot's output
-    gamma: int  # the most drafts
-    markov_rank: int
+    anchor_first: bool  # a block position drafts the token after its own; otherwise, in the fill-in layout, its own
+    draft_width: int  # always the trained one: in a bidirectional block, the width changes every position's output
+    gamma: int  # the most drafts that a block yields
+
+    # The heads.
+    draft_vocab_size: int
+    markov_rank: int  # 0 if there is no Markov head
     markov_type: str
-    has_confidence: bool
+    has_confidence: bool  # whether to use a confidence head, if the checkpoint holds one
     confidence_reads_markov: bool
+
+    @property
+    def first_drafting_position(self) -> int:
+        """The block position that yields the first draft."""
+        return _first_drafting_position(self.anchor_first)
 
 
 def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetSpec) -> BlockSpec:
+    """Describes the drafter that `route` leads to, and refuses one that does not suit `target`. It reads no weights."""
     config = route.config
     route.checkpoint.check_readable()
-    layers, names = _layers(route, target)
-    declared = declared_anchor_first(config)
-    own_layout = route.variant is not None if declared is None else declared  # z-lab's layout is fill-in
-    anchor_first = config.override("sample_from_anchor", options.sample_from_anchor, own_layout)
-    draft_width, gamma = _lengths(config, options, anchor_first)
-
-    is_dspark = route.kind is DrafterKind.DSPARK
-    trained_rank = _setting(config, "markov_rank", int, _DEFAULT_MARKOV_RANK) if is_dspark else 0
-    rank = trained_rank
-    head_type = _setting(config, "markov_head_type", str, "vanilla").lower()
-    if isinstance(options, DSparkDecodingConfig):
-        rank = config.override("markov_rank", options.markov_rank, rank)
-        head_type = config.override("markov_head_type", options.markov_head_type, head_type)
-    if head_type not in get_args(MarkovHeadType):
-        raise config.refusal(
-            f"markov_head_type is {head_type}, but must be one of {', '.join(get_args(MarkovHeadType))}."
+    decoder, names = _read_decoder(route, target)
+    anchor_first = _read_anchor_first(route, options)
+    draft_width = _read_width(config, options, anchor_first)
+    gamma = _read_gamma(config, draft_width, anchor_first)
+    if options.block_size not in (None, draft_width, gamma, options.max_draft_len):
+        raise ConfigError(
+            f"speculative_config.block_size is {options.block_size}, but {config.name} was trained with {draft_width}. "
+            "Remove it; max_draft_len sets the number of drafts."
         )
-    reads_markov = trained_rank > 0 and _setting(config, "confidence_head_with_markov", bool, True)
-    wants_confidence = _setting(config, "enable_confidence_head", bool, is_dspark)
+    heads = _read_heads(route, options)
     return BlockSpec(
-        layers=layers,
+        decoder=decoder,
         names=names,
-        masks=_masks(config, layers)
-        if route.variant in (None, DSparkVariant.QWEN3)
-        else (_WHOLE_BLOCK,) * layers.num_layers,
-        taps=_taps(config, options, layers, target),
+        masks=_read_masks(route, decoder),
+        taps=_read_taps(config, options, decoder, target),
         target_hidden_size=target.hidden_size,
-        draft_vocab_size=config.draft_vocab_size(layers),
-        mask_token=_mask_token(config, options, layers),
+        draft_vocab_size=config.draft_vocab_size(decoder),
+        mask_token=_read_mask_token(config, options, decoder),
         anchor_first=anchor_first,
         draft_width=draft_width,
         gamma=gamma,
-        markov_rank=rank,
-        markov_type=head_type,
-        has_confidence=wants_confidence and (rank > 0 or not reads_markov),
-        confidence_reads_markov=reads_markov,
+        markov_rank=heads.markov_rank,
+        markov_type=heads.markov_type,
+        has_confidence=heads.has_confidence,
+        confidence_reads_markov=heads.confidence_reads_markov,
     )
 
 
-def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
+# Settings that have several spellings.
+
+
+class _Found(NamedTuple, Generic[T]):
+    """A setting, and the key under which config.json has it."""
+
+    key: str
+    value: T
+
+
+def _find(config: DrafterConfig, keys: list[str], kind: type[T]) -> _Found[T] | None:
+    """Returns the first of `keys` that is set, and warns of any later one that disagrees with it."""
+    first = None
+    for key in keys:
+        value = config.get(key, kind)
+        if value is None:
+            continue
+        if first is None:
+            first = _Found(key, value)
+        elif value != first.value:
+            logger.warning("In %s, %s (%s) outranks %s (%s).", config.name, first.key, first.value, key, value)
+    return first
+
+
+def _setting(config: DrafterConfig, key: str, kind: type[T], default: T) -> T:
+    """Returns the setting `key` under any of its spellings, or else `default`."""
+    found = _find(config, spellings(key), kind)
+    return default if found is None else found.value
+
+
+# The backbone.
+
+
+def _read_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
     config = route.config
     if route.variant is DSparkVariant.DEEPSEEK_V4:
-        stages = {name.split(".")[1] for name in route.checkpoint.listed_tensors() or () if name.startswith("mtp.")}
-        layers = deepseek_v4_layers(config, len(stages) or config.get("n_mtp_layers", int, _V4_STAGES))
-        config.check_suits(target, "num_hidden_layers", layers.streams)
-        last = f"mtp.{layers.num_layers - 1}."
-        return layers, BlockNames("mtp.0.main_proj", "mtp.0.main_norm", f"{last}norm", "mtp.", last)
+        return _read_deepseek_v4_decoder(route, target)
     if route.variant is DSparkVariant.K3:
         config.check_suits(target, depth_key=None)  # its num_target_layers counts the taps
-        return k3_layers(config), BlockNames("context_proj", "context_norm", "final_norm")
+        return k3_layers(config), BlockNames(fc="context_proj", context_norm="context_norm", norm="final_norm")
+
     config.check_suits(target)
     if route.variant is DSparkVariant.GEMMA4:
         return gemma4_layers(config), BlockNames()
@@ -121,91 +158,210 @@ def _layers(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
     return config.layers("qwen3", all_slide=all_slide, window=window), BlockNames()
 
 
-def _first(config: DrafterConfig, keys: list[str], kind: type[T]) -> tuple[str, T] | None:
-    given = [(key, value) for key in keys if (value := config.get(key, kind)) is not None]
-    for key, value in given[1:]:
-        if value != given[0][1]:
-            logger.warning("In %s, %s (%s) outranks %s (%s).", config.name, *given[0], key, value)
-    return given[0] if given else None
+def _read_deepseek_v4_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
+    """Reads the layers `mtp.0`, `mtp.1`, ... of the target's own checkpoint. They are counted there if it is listed."""
+    config = route.config
+    tensors = route.checkpoint.listed_tensors() or ()
+    stored_indices = {name.split(".")[1] for name in tensors if name.startswith("mtp.")}
+    num_layers = len(stored_indices) or config.get("n_mtp_layers", int, _DEEPSEEK_V4_LAYERS)
+    decoder = deepseek_v4_layers(config, num_layers)
+    config.check_suits(target, "num_hidden_layers", decoder.streams)
+
+    last = f"mtp.{decoder.num_layers - 1}"
+    names = BlockNames(
+        fc="mtp.0.main_proj",
+        context_norm="mtp.0.main_norm",
+        norm=f"{last}.norm",
+        markov_head=f"{last}.markov_head",
+        confidence_head=f"{last}.confidence_head",
+        scope="mtp.",
+    )
+    return decoder, names
 
 
-def _setting(config: DrafterConfig, key: str, kind: type[T], default: T) -> T:
-    found = _first(config, spellings(key), kind)
-    return found[1] if found else default
+def _read_masks(route: Route, decoder: DecoderSpec) -> tuple[BlockMask, ...]:
+    """Returns each layer's mask. Only Qwen3-style drafters have a choice of them."""
+    config = route.config
+    if route.variant not in (None, DSparkVariant.QWEN3):
+        return (_WHOLE_BLOCK,) * decoder.num_layers
+
+    # A speculators export gets the masks that it was trained with.
+    non_causal = config.get("sliding_window_non_causal", bool)
+    if non_causal is not None:
+        return tuple(
+            BlockMask(causal=window is not None and not non_causal, window_from_anchor=True)
+            for window in decoder.windows
+        )
+
+    # A flat config gets those that vLLM serves it with.
+    forced = _find(config, ["is_causal", "dflash_config.causal"], bool)
+    layer_types = config.get("layer_types", list) or [None] * decoder.num_layers
+    masks = []
+    for layer_type in layer_types:
+        slides = layer_type == "sliding_attention"
+        masks.append(BlockMask(causal=slides if forced is None else forced.value, window_from_anchor=False))
+    return tuple(masks)
 
 
-def _lengths(config: DrafterConfig, options: DFlashDecodingConfig, anchor_first: bool) -> tuple[int, int]:
-    """The block's width, and gamma: `dspark_block_size`, else `speculative_tokens`, else all that the block drafts."""
-    idle_slots = int(not anchor_first)
-    explicit = config.get("dspark_block_size", int)
+class _LayerIds(NamedTuple):
+    """The target's layers that a drafter reads, as its config counts them."""
+
+    key: str
+    ids: list[int]
+    shift: int  # what turns an id into a tap: 1 if it counts layers' outputs, and 0 if it counts their inputs
+
+    @property
+    def as_outputs(self) -> list[int]:
+        """The ids as `target_layer_ids` would give them."""
+        return [layer_id + self.shift - 1 for layer_id in self.ids]
+
+
+def _read_taps(
+    config: DrafterConfig, options: DFlashDecodingConfig, decoder: DecoderSpec, target: TargetSpec
+) -> tuple[int, ...]:
+    own = _read_layer_ids(config, decoder, target)
+    given = options.target_layer_ids
+    if given:
+        config.override("target_layer_ids", given, None if own is None else own.as_outputs)  # logs a contradiction
+        return config.taps("speculative_config.target_layer_ids", given, shift=1, target=target)
+    if own is None:
+        raise config.refusal("it has no target_layer_ids. Give them as speculative_config.target_layer_ids.")
+    return config.taps(own.key, own.ids, own.shift, target)
+
+
+def _read_layer_ids(config: DrafterConfig, decoder: DecoderSpec, target: TargetSpec) -> _LayerIds | None:
+    """Returns the layer ids that the config states or implies, if any."""
+    keys_with_ids = [key for key in spellings("target_layer_ids") if config.layer_ids(key)]
+    outputs = _find(config, keys_with_ids, list)
+
+    # A speculators export counts inputs. If it counts outputs as well, the two must agree.
+    inputs_key = "aux_hidden_state_layer_ids"
+    input_ids = config.layer_ids(inputs_key)
+    if input_ids:
+        inputs = _LayerIds(inputs_key, input_ids, shift=0)
+        if outputs is not None:
+            config.agreed({inputs.key: inputs.as_outputs, outputs.key: outputs.value})
+        return inputs
+    if outputs is not None:
+        return _LayerIds(outputs.key, outputs.value, shift=1)
+
+    is_z_lab = "DFlashDraftModel" in config.architectures and "speculators_model_type" not in config.raw
+    if is_z_lab:
+        ids = _z_lab_layer_ids(decoder.num_layers, target.num_layers)
+        return _LayerIds("z-lab's default for target_layer_ids", ids, shift=1)
+    return None
+
+
+def _z_lab_layer_ids(num_layers: int, num_target_layers: int) -> list[int]:
+    """Returns an id for each of the drafter's layers, spaced evenly from the target's second to its third last."""
+    if num_layers <= 1:
+        return [num_target_layers // 2]
+    span = num_target_layers - 4
+    return [round(1 + index * span / (num_layers - 1)) for index in range(num_layers)]
+
+
+# The block.
+
+
+def _first_drafting_position(anchor_first: bool) -> int:
+    return 0 if anchor_first else 1
+
+
+def _read_anchor_first(route: Route, options: DFlashDecodingConfig) -> bool:
+    own = declared_anchor_first(route.config)
+    if own is None:
+        own = route.variant is not None  # z-lab's drafters have no variant, and their layout is fill-in
+    return route.config.override("sample_from_anchor", options.sample_from_anchor, own)
+
+
+def _read_width(config: DrafterConfig, options: DFlashDecodingConfig, anchor_first: bool) -> int:
+    """Returns the trained number of block positions: `block_size`, or else what the stated number of drafts takes."""
+    stated_gamma = config.get("dspark_block_size", int)  # despite its name, it counts drafts
     proposed = config.speculative_tokens()
-    stated = _first(config, [key for key in spellings("block_size") if key != "dspark_block_size"], int)
-    if stated:
-        width = stated[1]
-    elif drafts := explicit or proposed:
-        width = drafts + idle_slots
-    elif options.block_size:
-        width = options.block_size
-    elif "speculators_model_type" in config.raw:
-        width = _SPECULATORS_BLOCK_SIZE
-    else:
-        raise config.refusal("it has no block_size. Give the trained one as speculative_config.block_size.")
+    width_keys = [key for key in spellings("block_size") if key != "dspark_block_size"]
+    stated_width = _find(config, width_keys, int)
+    if stated_width is not None:
+        return stated_width.value
 
-    most = width - idle_slots
+    num_drafts = stated_gamma or proposed
+    if num_drafts:
+        return _first_drafting_position(anchor_first) + num_drafts
+    if options.block_size:
+        return options.block_size
+    if "speculators_model_type" in config.raw:
+        return _SPECULATORS_BLOCK_SIZE
+    raise config.refusal("it has no block_size. Give the trained one as speculative_config.block_size.")
+
+
+def _read_gamma(config: DrafterConfig, width: int, anchor_first: bool) -> int:
+    """Returns `dspark_block_size`, or else `speculative_tokens`, or else all the drafts that the block can make."""
+    capacity = width - _first_drafting_position(anchor_first)
     layout = "anchor-first" if anchor_first else "fill-in"
-    if most < 1 or (explicit is not None and not 1 <= explicit <= most):
-        problem = f"block_size is {width}" if explicit is None else f"dspark_block_size is {explicit}"
-        raise config.refusal(f"{problem}, but a block of {width} in the {layout} layout makes {most} drafts.")
-    if explicit is None and proposed is not None and (proposed > most or proposed == width - 1 != most):
+    block_makes = f"a block of {width} in the {layout} layout makes {capacity} drafts"
+
+    stated = config.get("dspark_block_size", int)
+    if stated is not None:
+        if not 1 <= stated <= capacity:
+            raise config.refusal(f"dspark_block_size is {stated}, but {block_makes}.")
+        return stated
+    if capacity < 1:
+        raise config.refusal(f"block_size is {width}, but {block_makes}.")
+
+    # speculators proposes all that a block makes, so its number hints at the layout that was trained.
+    proposed = config.speculative_tokens()
+    suggests_fill_in = anchor_first and proposed == width - 1
+    if proposed is not None and (proposed > capacity or suggests_fill_in):
         logger.warning(
             "%s proposes %d tokens, but its block of %d makes %d in the %s layout. If few drafts are accepted, "
             "sample_from_anchor is probably wrong.",
-            *(config.name, proposed, width, most, layout),
+            config.name,
+            proposed,
+            width,
+            capacity,
+            layout,
         )
-    gamma = explicit or max(1, min(proposed or most, most))
-    if options.block_size not in (None, width, gamma, options.max_draft_len):
-        raise ConfigError(
-            f"speculative_config.block_size is {options.block_size}, but {config.name} was trained with {width}. "
-            "Remove it; max_draft_len sets the number of drafts."
-        )
-    return width, gamma
+    return max(1, min(proposed or capacity, capacity))
 
 
-def _masks(config: DrafterConfig, layers: DecoderSpec) -> tuple[BlockMask, ...]:
-    """A speculators export gets the mask that it was trained with; a flat config the one that vLLM serves it with."""
-    if (non_causal := config.get("sliding_window_non_causal", bool)) is not None:
-        return tuple(BlockMask(window is not None and not non_causal, True) for window in layers.windows)
-    forced = _first(config, ["is_causal", "dflash_config.causal"], bool)
-    kinds = config.get("layer_types", list) or [None] * layers.num_layers
-    return tuple(BlockMask(forced[1] if forced else kind == "sliding_attention", False) for kind in kinds)
+def _read_mask_token(config: DrafterConfig, options: DFlashDecodingConfig, decoder: DecoderSpec) -> int:
+    found = _find(config, spellings("mask_token_id"), int)
+    own = None if found is None else found.value
+    return config.mask_token("mask_token_id", options.mask_token_id, own, decoder)
 
 
-def _taps(
-    config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec, target: TargetSpec
-) -> tuple[int, ...]:
-    own = _own_ids(config, layers.num_layers, target.num_layers)
-    if given := options.target_layer_ids:
-        config.override("target_layer_ids", given, own and [index + own[2] - 1 for index in own[1]])
-        return config.taps("speculative_config.target_layer_ids", given, 1, target)
-    if own is None:
-        raise config.refusal("it has no target_layer_ids. Give them as speculative_config.target_layer_ids.")
-    return config.taps(*own, target)
+# The heads.
 
 
-def _own_ids(config: DrafterConfig, count: int, depth: int) -> tuple[str, list[int], int] | None:
-    """The key, its ids, and what turns them into taps, for a drafter of `count` layers."""
-    outputs = _first(config, [key for key in spellings("target_layer_ids") if config.layer_ids(key)], list)
-    if taps := config.layer_ids(key := "aux_hidden_state_layer_ids"):
-        config.agreed({key: [tap - 1 for tap in taps]} | dict([outputs] if outputs else []))
-        return key, taps, 0
-    if outputs:
-        return *outputs, 1
-    if "DFlashDraftModel" not in config.architectures or "speculators_model_type" in config.raw:
-        return None
-    spread = [round(1 + index * (depth - 4) / (count - 1)) for index in range(count)] if count > 1 else [depth // 2]
-    return "z-lab's default for target_layer_ids", spread, 1
+class _Heads(NamedTuple):
+    """The fields of `BlockSpec` that describe DSpark's two heads."""
+
+    markov_rank: int
+    markov_type: str
+    has_confidence: bool
+    confidence_reads_markov: bool
 
 
-def _mask_token(config: DrafterConfig, options: DFlashDecodingConfig, layers: DecoderSpec) -> int:
-    found = _first(config, spellings("mask_token_id"), int)
-    return config.mask_token("mask_token_id", options.mask_token_id, found[1] if found else None, layers)
+def _read_heads(route: Route, options: DFlashDecodingConfig) -> _Heads:
+    config = route.config
+    is_dspark = route.kind is DrafterKind.DSPARK
+
+    trained_rank = _setting(config, "markov_rank", int, _DEFAULT_MARKOV_RANK) if is_dspark else 0
+    rank = trained_rank
+    head_type = _setting(config, "markov_head_type", str, "vanilla").lower()
+    if isinstance(options, DSparkDecodingConfig):
+        rank = config.override("markov_rank", options.markov_rank, rank)
+        head_type = config.override("markov_head_type", options.markov_head_type, head_type)
+    known_types = get_args(MarkovHeadType)
+    if head_type not in known_types:
+        raise config.refusal(f"markov_head_type is {head_type}, but must be one of {', '.join(known_types)}.")
+
+    # Turning the Markov head off also disables a confidence head that was trained to read its embeddings.
+    reads_markov = trained_rank > 0 and _setting(config, "confidence_head_with_markov", bool, default=True)
+    has_its_inputs = rank > 0 or not reads_markov
+    is_enabled = _setting(config, "enable_confidence_head", bool, default=is_dspark)
+    return _Heads(
+        markov_rank=rank,
+        markov_type=head_type,
+        has_confidence=is_enabled and has_its_inputs,
+        confidence_reads_markov=reads_markov,
+    )

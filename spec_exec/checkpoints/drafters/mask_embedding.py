@@ -22,7 +22,7 @@ def read_mask_embedding(checkpoint: Checkpoint, block: BlockSpec) -> Tensor | No
     embedding = fields.get("embedding")
     token = fields.get("mask_token_id", block.mask_token)
 
-    hidden_size = block.layers.hidden_size
+    hidden_size = block.decoder.hidden_size
     if not isinstance(embedding, Tensor) or embedding.numel() != hidden_size or token != block.mask_token:
         raise CheckpointError(
             f"{path} should hold one embedding of hidden_size ({hidden_size}) for mask_token_id "

@@ -1,4 +1,4 @@
-"""The multi-token prediction modules of a target, in the layout of DeepSeek-V3, Qwen3-Next or DeepSeek-V4."""
+"""Describes a target's multi-token prediction modules, in the layout of DeepSeek-V3, Qwen3-Next or DeepSeek-V4."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,12 +17,12 @@ class MtpNames(NamedTuple):
     """What a checkpoint calls the parts of one module."""
 
     layer: str
-    token_norm: str
-    state_norm: str
-    projection: str
-    norm: str
-    embedding: str  # these two are the target's if they are not stored
-    head: str
+    token_norm: str  # of the token's embedding
+    state_norm: str  # of the incoming hidden state
+    projection: str  # from both of those to the layer's input; in DeepSeek-V4, from the state alone
+    norm: str  # of the layer's output
+    embedding: str  # the target's is used if this is not stored
+    head: str  # the target's is used if this is not stored
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class MtpSpec:
 
 
 def read_mtp_spec(route: Route, target: TargetSpec) -> MtpSpec:
+    """Describes the modules that `route` leads to, and refuses any that do not suit `target`. It reads no weights."""
     config = route.config
     model_type = config.get("model_type", str)
     route.checkpoint.check_readable()
@@ -53,8 +54,10 @@ def read_mtp_spec(route: Route, target: TargetSpec) -> MtpSpec:
         raise config.refusal(
             f"the MTP layers of model_type {model_type} are not supported. Name a drafter, or set decoding_type: SA."
         )
-    text = DrafterConfig(config.get("text_config", dict) or config.raw, config.name)
-    text.check_suits(target, "num_hidden_layers", decoder.streams)  # replacement layers may be named
+
+    # The user may name another checkpoint than the target's, whose modules then replace the target's own.
+    text_config = DrafterConfig(config.get("text_config", dict) or config.raw, config.name)
+    text_config.check_suits(target, "num_hidden_layers", decoder.streams)
     return MtpSpec(decoder, tuple(modules))
 
 
