@@ -6,8 +6,9 @@ after the context's, where the next step overwrites it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,10 @@ from torch import Tensor
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
+from spec_exec.models.batch import Batch
 from spec_exec.models.layers.attention import QkvProjection
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mla import LatentAttention
 from spec_exec.models.layers.rotary import RotaryEmbedding
@@ -38,16 +41,21 @@ class BlockStates(NamedTuple):
 class BlockRows(NamedTuple):
     """The rows of every request's block, one block after another. Padding has an anchor and an end of 0."""
 
-    layout: AttentionLayout  # causal, with each row at its true position
+    causal: Batch  # with each row at its true position; its tokens are dummies
     anchors: Tensor  # [rows] the position at which the row's block starts
-    block_ends: Tensor  # [rows] one past the position at which it ends
+    width: int
+
+    def block_ends(self) -> Tensor:
+        """Returns the `key_end` with which each row sees its whole block."""
+        return (self.anchors + self.width) * self.causal.live
 
     def masked(self, mask: BlockMask) -> AttentionLayout:
         """Returns the layout in which the rows see what `mask` allows. Its positions place windows, and not RoPE."""
+        layout = self.causal.layout
         return replace(
-            self.layout,
-            key_end=self.layout.key_end if mask.causal else self.block_ends,
-            positions=self.anchors if mask.window_from_anchor else self.layout.positions,
+            layout,
+            key_end=layout.key_end if mask.causal else self.block_ends(),
+            positions=self.anchors if mask.window_from_anchor else layout.positions,
         )
 
 
@@ -57,7 +65,6 @@ class BlockBackbone(ABC):
     def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None = None) -> None:
         """A `rotation` is that of a QuaRot target, which the projection of its taps then undoes."""
         hidden_size = block.decoder.hidden_size
-        self.kernels = load.kernels
         self.block = block
         self.fc = load_tap_projection(
             load, block.taps, block.target_hidden_size, hidden_size, name=block.names.fc, rotation=rotation
@@ -75,14 +82,14 @@ class BlockBackbone(ABC):
     def _block_rows(self, batch: DraftBatch) -> BlockRows:
         """Lays out a block from each request's anchor on. That of a request which does not draft is padding."""
         width = self.block.draft_width
-        unused_tokens = batch.anchors.new_zeros(len(batch.anchors), width)
-        rows = batch.sequences.runs(unused_tokens, batch.anchors, live=batch.draft_lens > 0)
+        dummy_tokens = batch.anchors.new_zeros(len(batch.anchors), width)
+        rows = batch.sequences.runs(dummy_tokens, batch.anchors, live=batch.draft_lens > 0)
         anchors = batch.anchors[rows.layout.sequence] * rows.live
-        return BlockRows(rows.layout, anchors, block_ends=(anchors + width) * rows.live)
+        return BlockRows(rows, anchors, width)
 
     def _by_block_position(self, states: Tensor) -> Tensor:
         """Views `[rows, hidden]` states as `[block positions, requests, hidden]`."""
-        return states.unflatten(0, (-1, self.block.draft_width)).transpose(0, 1)
+        return torch.unflatten(states, 0, (-1, self.block.draft_width)).transpose(0, 1)
 
 
 class DenseBackbone(BlockBackbone):
@@ -90,8 +97,31 @@ class DenseBackbone(BlockBackbone):
 
     def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None) -> None:
         super().__init__(load, block, rotation)
+        decoder = _DenseDecoder(load, block)
+        self._distinct_masks = decoder.distinct_masks
+        self._context_pass = load.kernels.fuse(partial(decoder.context_pass, self.fc, self.context_norm))
+        self._block_pass = load.kernels.fuse(decoder.block_pass)
+
+    def cache_context(self, batch: DraftBatch) -> None:
+        self._context_pass(torch.cat(batch.taps, dim=1), batch.rows.layout, tuple(batch.caches))
+
+    def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
+        rows = self._block_rows(batch)
+        masked_layouts = [rows.masked(mask) for mask in self._distinct_masks]
+        (normed,) = self._block_pass(embedded.flatten(0, 1), rows.causal.layout, masked_layouts, tuple(batch.caches))
+        states = self._by_block_position(normed)
+        return BlockStates(for_logits=states, for_confidence=states)
+
+
+class _DenseDecoder:
+    """The layers of a `DenseBackbone`. Its methods are fused passes, in which no torch operation may touch a tensor."""
+
+    def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
         decoder = _with_anchor_in_windows(block)
         hidden_size = decoder.hidden_size
+        self.kernels = load.kernels
+        self.masks = block.masks
+        self.distinct_masks = tuple(dict.fromkeys(block.masks))
         self.rope = RotaryEmbedding(load.kernels, decoder.layers)
         self.norm = load.norm(block.names.norm, hidden_size)
 
@@ -103,20 +133,26 @@ class DenseBackbone(BlockBackbone):
             self.layers.append(layer)
             self.cache_writers.append(_load_cache_writer(load, name, layer, hidden_size))
 
-    def cache_context(self, batch: DraftBatch) -> None:
-        context = self.fc(torch.cat(batch.taps, dim=1))
-        layout = batch.rows.layout
-        for write, rotary, cache in zip(self.cache_writers, self.rope(layout), batch.caches, strict=True):
-            write(context, self.context_norm, rotary, cache, layout)
+    def context_pass(
+        self, fc: Linear, context_norm: Norm, taps: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
+    ) -> tuple[()]:
+        """Caches each layer's keys and values for the rows of `taps`, which holds all taps side by side."""
+        context = fc(taps)
+        for write, rotary, cache in zip(self.cache_writers, self.rope(layout), caches, strict=True):
+            write(context, context_norm, rotary, cache, layout)
+        return ()
 
-    def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
-        rows = self._block_rows(batch)
-        x = embedded.flatten(0, 1)
-        rotaries = self.rope(rows.layout)
-        for layer, mask, rotary, cache in zip(self.layers, self.block.masks, rotaries, batch.caches, strict=True):
-            x = layer(x, rotary, cache, rows.masked(mask))
-        states = self._by_block_position(self.kernels.rms_norm(x, self.norm))
-        return BlockStates(for_logits=states, for_confidence=states)
+    def block_pass(
+        self, x: Tensor, layout: AttentionLayout, masked_layouts: Sequence[AttentionLayout], caches: Sequence[KvCache]
+    ) -> tuple[Tensor]:
+        """Returns the `[rows, hidden]` states after the final norm.
+
+        `layout` has the true positions, for RoPE. `masked_layouts` has a layout for each of `distinct_masks`.
+        """
+        layout_by_mask = dict(zip(self.distinct_masks, masked_layouts, strict=True))
+        for layer, mask, rotary, cache in zip(self.layers, self.masks, self.rope(layout), caches, strict=True):
+            x = layer(x, rotary, cache, layout_by_mask[mask])
+        return (self.kernels.rms_norm(x, self.norm),)
 
 
 def _with_anchor_in_windows(block: BlockSpec) -> DecoderSpec:

@@ -5,6 +5,7 @@ layer caches one vector for each position. These are kept in the mode's page sta
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from torch import Tensor
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockSpec
 from spec_exec.checkpoints.drafters.mtp import MtpNames
+from spec_exec.kernels import AttentionLayout, Norm
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.hyper_connections import HyperConnectionLayer, HyperHead
+from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.layers.shared_kv_attention import Window
@@ -30,6 +33,19 @@ def floats_per_page(spec: DecoderSpec, page_size: int) -> int:
     return page_size * sum(layer.attention.head_dim for layer in spec.layers)
 
 
+class _PageState:
+    """The page state, as a constant of a fused pass. A bare tensor would be an input, of which a pass sees a copy."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PageState) and other.tensor is self.tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+
 class _Decoder:
     """What both drafters are built on: the layers `mtp.0`, `mtp.1`, ..., and the last one's head and norm."""
 
@@ -37,6 +53,7 @@ class _Decoder:
         hidden_size = spec.hidden_size
         last = spec.layers[-1]
         assert last.hyper_connections is not None
+        self.kernels = load.kernels
         self.hc_mult = last.hyper_connections.hc_mult
         self.head_dim = last.attention.head_dim
         self.window = last.attention.window or 0
@@ -49,46 +66,63 @@ class _Decoder:
         self.hc_head = HyperHead(load, f"{last_name}.hc_head", last.hyper_connections, hidden_size)
         self.norm = load.norm(f"{last_name}.norm", hidden_size)
 
-    def stores(self, batch: DraftBatch) -> tuple[Tensor, ...]:
+    def stores(self, page_state: _PageState) -> tuple[Tensor, ...]:
         """Returns each layer's cache, a `[pages + 1, page size, head_dim]` view of the page state."""
-        page_state = batch.page_state
-        return page_state.view(len(page_state), len(self.layers), -1, self.head_dim).unbind(1)
+        pages = page_state.tensor
+        return pages.view(len(pages), len(self.layers), -1, self.head_dim).unbind(1)
 
 
 class DeepseekV4Backbone(BlockBackbone):
     """DeepSeek-V4's DSpark backbone. Every block position sees the window before the anchor, and the whole block."""
 
     def __init__(self, load: WeightLoader, block: BlockSpec) -> None:
-        self.decoder = _Decoder(load, block.decoder)
+        decoder = _Decoder(load, block.decoder)
         super().__init__(load, block)
         for index in range(block.decoder.num_layers):  # the embedding and the head are the target's
             load.weights.skip(f"mtp.{index}.emb.", f"mtp.{index}.head.")
 
+        self.hc_mult = decoder.hc_mult
+        self.window = decoder.window
+        self._context_pass = load.kernels.fuse(partial(_context_pass, decoder, self.fc, self.context_norm))
+        self._block_pass = load.kernels.fuse(partial(_block_pass, decoder))
+
     def cache_context(self, batch: DraftBatch) -> None:
-        decoder = self.decoder
-        means = [tap.unflatten(1, (decoder.hc_mult, -1)).mean(1) for tap in batch.taps]  # each [rows, hidden]
-        context = self.fc(torch.cat(means, dim=1))
-        layout = batch.rows.layout
-        for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(batch), strict=True):
-            layer.attention.fill_cache(context, self.context_norm, store, layout, rotary)
+        means = [tap.unflatten(1, (self.hc_mult, -1)).mean(1) for tap in batch.taps]  # each [rows, hidden]
+        self._context_pass(torch.cat(means, dim=1), batch.rows.layout, _PageState(batch.page_state))
 
     def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
-        decoder = self.decoder
         rows = self._block_rows(batch)
-        layout = replace(rows.layout, key_end=rows.block_ends)
-        first_seen = rows.anchors - decoder.window
-        num_seen = decoder.window + self.block.draft_width
+        layout = replace(rows.causal.layout, key_end=rows.block_ends())
+        first_seen = rows.anchors - self.window
+        num_seen = self.window + self.block.draft_width
 
-        x = embedded.flatten(0, 1)[:, None].expand(-1, decoder.hc_mult, -1)  # [rows, hc_mult, hidden]
-        for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(batch), strict=True):
-            x = layer(x, Window(store, layout, rotary, first=first_seen, size=num_seen))
-        collapsed = decoder.hc_head(x)  # [rows, hidden]
-        normed = self.kernels.rms_norm(collapsed, decoder.norm)
+        x = embedded.flatten(0, 1)[:, None].expand(-1, self.hc_mult, -1)  # [rows, hc_mult, hidden]
+        collapsed, normed = self._block_pass(x, layout, first_seen, num_seen, _PageState(batch.page_state))
 
         # Unlike a dense drafter's, the confidence head reads the states before the final norm.
         return BlockStates(
             for_logits=self._by_block_position(normed), for_confidence=self._by_block_position(collapsed)
         )
+
+
+def _context_pass(
+    decoder: _Decoder, fc: Linear, context_norm: Norm, taps: Tensor, layout: AttentionLayout, page_state: _PageState
+) -> tuple[()]:
+    """Caches each layer's vectors for the rows of `taps`, which holds all taps side by side. It is a fused pass."""
+    context = fc(taps)
+    for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(page_state), strict=True):
+        layer.attention.fill_cache(context, context_norm, store, layout, rotary)
+    return ()
+
+
+def _block_pass(
+    decoder: _Decoder, x: Tensor, layout: AttentionLayout, first_seen: Tensor, num_seen: int, page_state: _PageState
+) -> tuple[Tensor, Tensor]:
+    """Returns a block's `[rows, hidden]` states, before the final norm and after it. It is a fused pass."""
+    for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(page_state), strict=True):
+        x = layer(x, Window(store, layout, rotary, first=first_seen, size=num_seen))
+    collapsed = decoder.hc_head(x)
+    return collapsed, decoder.kernels.rms_norm(collapsed, decoder.norm)
 
 
 class DeepseekV4MtpDrafter(AutoregressiveDrafter):
@@ -103,12 +137,8 @@ class DeepseekV4MtpDrafter(AutoregressiveDrafter):
         self, load: WeightLoader, spec: DecoderSpec, names: MtpNames, *, target: Target, sampler: SpecSampler
     ) -> None:
         super().__init__(sampler)
-        hidden_size = spec.hidden_size
         self.decoder = _Decoder(load, spec)
-        self.token_norm = load.norm(names.token_norm, hidden_size)
-        self.state_norm = load.norm(names.state_norm, hidden_size)
-        self.token_projection = load.linear(f"{names.layer}.e_proj", hidden_size, hidden_size)
-        self.state_projection = load.linear(names.projection, hidden_size, hidden_size)
+        self._run_layers = load.kernels.fuse(_MtpLayers(load, self.decoder, names, spec.hidden_size))
         self.vocabulary = DraftVocabulary(
             load, target, spec, spec.vocab_size, embedding=names.embedding, head=names.head
         )
@@ -123,17 +153,41 @@ class DeepseekV4MtpDrafter(AutoregressiveDrafter):
         return self.vocabulary.logits(collapsed, self.decoder.norm)
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        decoder = self.decoder
-        layout = rows.layout
+        embedded = self.vocabulary.embed(rows.tokens)
+        vectors = hidden.view(-1, embedded.shape[1])  # [rows * hc_mult, hidden]
+        first_seen = rows.layout.key_end - self.decoder.window
+        (states,) = self._run_layers(embedded, vectors, rows.layout, first_seen, _PageState(batch.page_state))
+        return states.flatten(1)
 
-        # Each of a row's `hc_mult` vectors is projected on its own, and the row's token is added to all of them.
-        tokens = self.token_projection(self.vocabulary.embed(rows.tokens), norm=self.token_norm)
-        num_rows, hidden_size = tokens.shape
-        states = self.state_projection(hidden.view(-1, hidden_size), norm=self.state_norm)
-        x = states.view(num_rows, -1, hidden_size) + tokens[:, None]  # [rows, hc_mult, hidden]
+
+class _MtpLayers:
+    """The MTP module between its embedding and its head, as a fused pass."""
+
+    def __init__(self, load: WeightLoader, decoder: _Decoder, names: MtpNames, hidden_size: int) -> None:
+        self.kernels = load.kernels
+        self.decoder = decoder
+        self.token_norm = load.norm(names.token_norm, hidden_size)
+        self.state_norm = load.norm(names.state_norm, hidden_size)
+        self.token_projection = load.linear(f"{names.layer}.e_proj", hidden_size, hidden_size)
+        self.state_projection = load.linear(names.projection, hidden_size, hidden_size)
+
+    def __call__(
+        self, embedded: Tensor, vectors: Tensor, layout: AttentionLayout, first_seen: Tensor, page_state: _PageState
+    ) -> tuple[Tensor]:
+        """Returns `[rows, hc_mult, hidden]` states, for incoming ones that are `[rows * hc_mult, hidden]` vectors."""
+        decoder = self.decoder
+        num_rows, hidden_size = embedded.shape
+        tokens = self.token_projection(embedded, norm=self.token_norm)
+        vectors = self.state_projection(vectors, norm=self.state_norm)
+        x = self.kernels.torch_call(_add_tokens, vectors, tokens, shape=(num_rows, decoder.hc_mult, hidden_size))
 
         (layer,) = decoder.layers
         (rotary,) = decoder.rope(layout)
-        (store,) = decoder.stores(batch)
-        window = Window(store, layout, rotary, first=layout.key_end - decoder.window, size=decoder.window)
-        return layer(x, window).flatten(1)
+        (store,) = decoder.stores(page_state)
+        return (layer(x, Window(store, layout, rotary, first=first_seen, size=decoder.window)),)
+
+
+def _add_tokens(vectors: Tensor, tokens: Tensor) -> Tensor:
+    """Adds each row's token to all of its vectors, and returns them as `[rows, hc_mult, hidden]`."""
+    num_rows, hidden_size = tokens.shape
+    return vectors.view(num_rows, -1, hidden_size) + tokens[:, None]

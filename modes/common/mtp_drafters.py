@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.mtp import MtpNames
-from spec_exec.kernels import KvCache, TreeMask
+from spec_exec.kernels import AttentionLayout, KvCache, TreeMask
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
@@ -27,6 +27,25 @@ class MtpModule:
     """
 
     def __init__(self, load: WeightLoader, spec: DecoderSpec, names: MtpNames, target: Target) -> None:
+        self._run_layers = load.kernels.fuse(_MtpLayers(load, spec, names))
+        self.vocabulary = DraftVocabulary(
+            load, target, spec, spec.vocab_size, embedding=names.embedding, head=names.head
+        )
+        load.weights.check_all_read(f"{names.layer}.")
+
+    def __call__(self, rows: Batch, states: Tensor, cache: KvCache) -> Tensor:
+        """Returns the `[rows, hidden]` states that follow `states`, and caches the rows."""
+        (next_states,) = self._run_layers(self.vocabulary.embed(rows.tokens), states, rows.layout, cache)
+        return next_states
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.vocabulary.logits(states)
+
+
+class _MtpLayers:
+    """A module between its embedding and its head. It is a fused pass, so no torch operation may touch its tensors."""
+
+    def __init__(self, load: WeightLoader, spec: DecoderSpec, names: MtpNames) -> None:
         hidden_size = spec.hidden_size
         self.kernels = load.kernels
         self.rope = RotaryEmbedding(load.kernels, spec.layers)
@@ -35,22 +54,14 @@ class MtpModule:
         self.norm = load.norm(names.norm, hidden_size)
         self.projection = load.linear(names.projection, 2 * hidden_size, hidden_size)
         self.layer = DecoderLayer(load, names.layer, spec.layers[0], hidden_size)
-        self.vocabulary = DraftVocabulary(
-            load, target, spec, spec.vocab_size, embedding=names.embedding, head=names.head
-        )
-        load.weights.check_all_read(f"{names.layer}.")
 
-    def __call__(self, rows: Batch, states: Tensor, cache: KvCache) -> Tensor:
-        """Returns the `[rows, hidden]` states that follow `states`, and caches the rows."""
-        tokens = self.kernels.rms_norm(self.vocabulary.embed(rows.tokens), self.token_norm)
-        states = self.kernels.rms_norm(states, self.state_norm)
-        joined = torch.cat([tokens, states], dim=1)
-        (rotary,) = self.rope(rows.layout)
-        x = self.layer(self.projection(joined), rotary, cache, rows.layout)
-        return self.kernels.rms_norm(x, self.norm)
-
-    def logits(self, states: Tensor) -> Tensor:
-        return self.vocabulary.logits(states)
+    def __call__(self, embedded: Tensor, states: Tensor, layout: AttentionLayout, cache: KvCache) -> tuple[Tensor]:
+        normed_tokens = self.kernels.rms_norm(embedded, self.token_norm)
+        normed_states = self.kernels.rms_norm(states, self.state_norm)
+        joined = self.kernels.concat([normed_tokens, normed_states])
+        (rotary,) = self.rope(layout)
+        x = self.layer(self.projection(joined), rotary, cache, layout)
+        return (self.kernels.rms_norm(x, self.norm),)
 
 
 class MtpEagleDrafter(AutoregressiveDrafter):
