@@ -1,4 +1,5 @@
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -174,3 +175,15 @@ def test_a_new_field_of_the_layout_reaches_the_pass(kernels, rows):
     fused = kernels.fuse(lambda layout: (kernels.rms_norm(layout.adapters, NORM),))
     for adapters in torch.randn(2, rows, 8):
         assert torch.equal(fused(WithAdapters(**known, adapters=adapters))[0], kernels.rms_norm(adapters, NORM))
+
+
+@replayed_and_not
+def test_tensors_in_a_named_tuple_are_refused(kernels, rows):
+    class Pair(NamedTuple):
+        x: torch.Tensor
+        size: int
+
+    fused = kernels.fuse(lambda _, pair: (kernels.rms_norm(pair.x, NORM),))
+    x = torch.randn(rows, 8)
+    with pytest.raises(TypeError, match="A Pair is a constant of a fused pass"):
+        fused(x, Pair(x, 8))

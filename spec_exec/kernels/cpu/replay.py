@@ -98,6 +98,11 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, _LAYOUTS):
         mapped = {field.name: _map_tensors(function, getattr(value, field.name)) for field in fields(value)}
         return replace(value, **mapped)
+    if isinstance(value, tuple) and any(isinstance(item, (Tensor, *_LAYOUTS)) for item in value):
+        raise TypeError(
+            f"A {type(value).__name__} is a constant of a fused pass, so its tensors would be stale at each replay. "
+            "Pass them as arguments of their own."
+        )
     return value
 
 
