@@ -17,8 +17,8 @@ from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvShape, WeightFormat, weight_format_named
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.modes.common.suffix_drafter import SuffixDrafter, default_pool_size
 from spec_exec.modes.interface import Mode, ModeSetup
-from spec_exec.modes.sa import SuffixDrafter, default_pool_size
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import pytest
 
 from spec_exec import NGramDecodingConfig, SADecodingConfig, SamplingParams
 from spec_exec.modes.common.suffix_automaton import SuffixAutomaton
-from spec_exec.modes.sa import SuffixDrafter
+from spec_exec.modes.common.suffix_drafter import SuffixDrafter
 
 from probes import record_drafts
 from tiny_models import PROMPTS
