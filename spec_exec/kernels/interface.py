@@ -229,12 +229,9 @@ class Kernels(ABC):
         read: Callable[[int], Tensor],
         *,
         gated: bool = False,
-        int8: bool = False,
         weight_format: WeightFormat = UNQUANTISED,
     ) -> GroupedWeight:
         """Packs `count` matrices of one shape, as `pack` does. `read(index)` gives them one at a time."""
-        if int8:
-            weight_format = INT8
         self._require(weight_format)
         return self._pack_grouped(count, read, gated, weight_format)
 

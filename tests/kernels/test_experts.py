@@ -49,7 +49,7 @@ def test_routing_and_mixing_match_the_reference(cpu, router):
 
 def test_a_choice_outside_the_grouped_weight_is_an_error(cpu):
     kernels = cpu(torch.float32)
-    with pytest.raises(RuntimeError, match="a chosen matrix is outside the"):
+    with pytest.raises(RuntimeError, match="a chosen matrix is outside the grouped weight"):
         kernels.grouped_linear(
             torch.ones(1, 4), kernels.pack_grouped(2, lambda _: torch.ones(4, 4)), torch.tensor([[2]])
         )

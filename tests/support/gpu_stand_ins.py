@@ -88,7 +88,9 @@ class MetaGpu(TorchDispatchMode):
         from triton.runtime import KernelInterface
 
         patch.setattr(
-            KernelInterface, "__getitem__", lambda kernel, grid: lambda *args, **_: self._launch(kernel, args)
+            KernelInterface,
+            "__getitem__",
+            lambda kernel, grid: lambda *args, **kwargs: self._launch(kernel, (args, kwargs)),
         )
 
     def _launch(self, kernel, args):

@@ -75,8 +75,8 @@ class TritonKernels(ReferenceKernels):
         if weight.bias is None and residual is None and not weight.gated:
             return y
         if residual is None:
-            return pointwise.finish_product(y, weight, None, self._result_dtype(weight))
-        return pointwise.finish_product(y, weight, residual.contiguous(), torch.float32)
+            return pointwise.matmul_epilogue(y, weight, None, self._result_dtype(weight))
+        return pointwise.matmul_epilogue(y, weight, residual.contiguous(), torch.float32)
 
     def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         grouping = None if choices is None else self._grouping(choices, len(weight.data))

@@ -35,16 +35,16 @@ class Grouping(NamedTuple):
         return cls(order, starts, num_parts=choices.shape[1])
 
 
-def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
+def grouped_linear(x: Tensor, weight: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
     """Returns `[rows, parts * out_features]`: each pair's input times the matrix that it chose.
 
     Without a grouping, part j takes matrix j. A row of `x` holds one input for all its parts, or one for each.
     """
     num_rows = len(x)
-    num_matrices = len(bank.data)
+    num_matrices = len(weight.data)
     num_parts = num_matrices if grouping is None else grouping.num_parts
     num_pairs = num_rows * num_parts
-    parts_share_input = x.shape[1] == bank.in_features
+    parts_share_input = x.shape[1] == weight.in_features
 
     block_pairs = 16 if num_pairs <= 16 * num_matrices else 64
     if grouping is None:
@@ -56,10 +56,10 @@ def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dt
         starts = grouping.starts
         num_tiles = ragged_tiles(num_pairs, num_matrices, block_pairs)
 
-    out = x.new_empty(num_rows, num_parts * bank.out_features, dtype=dtype)
-    _bank_linear[num_tiles, ceil_div(bank.out_features, _BLOCK_OUTPUTS)](
+    out = x.new_empty(num_rows, num_parts * weight.out_features, dtype=dtype)
+    _grouped_gemm[num_tiles, ceil_div(weight.out_features, _BLOCK_OUTPUTS)](
         x,
-        bank.data,
+        weight.data,
         out,
         order,
         starts,
@@ -67,12 +67,12 @@ def grouped_linear(x: Tensor, bank: GroupedWeight, grouping: Grouping | None, dt
         MATRICES=num_matrices,
         PARTS=num_parts,
         PAIRS_PER_INPUT=num_parts if parts_share_input else 1,
-        INPUTS=bank.in_features,
-        OUTPUTS=bank.out_features,
-        GATED=bank.gated,
+        INPUTS=weight.in_features,
+        OUTPUTS=weight.out_features,
+        GATED=weight.gated,
         BLOCK_PAIRS=block_pairs,
         BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
-        BLOCK_INPUTS=_BLOCK_INPUT_BYTES // bank.data.itemsize,
+        BLOCK_INPUTS=_BLOCK_INPUT_BYTES // weight.data.itemsize,
     )
     return out
 
@@ -126,7 +126,7 @@ def mix(parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
 
 
 @kernel
-def _bank_linear(
+def _grouped_gemm(
     x: tl.tensor,  # [pairs // PAIRS_PER_INPUT, INPUTS]
     matrices: tl.tensor,  # [MATRICES, OUTPUTS, INPUTS]; if `GATED`, each has the gate's rows, then the up projection's
     out: tl.tensor,  # out: [pairs, OUTPUTS]

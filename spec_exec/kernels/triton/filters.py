@@ -84,7 +84,7 @@ def filter_logits(logits: Tensor, filters: Filters) -> Tensor:
 
 
 @kernel
-def _depths(logits: tl.tensor, maximum: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+def _gaps(logits: tl.tensor, maximum: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """Returns each token's gap: how deep its score lies below 0."""
     return tl.where(logits < maximum, tl.div_rn(maximum - logits, temperature), 0)
 
@@ -146,7 +146,7 @@ def _list_candidates(
         return
 
     _, _, values = load_chunk(logits, VOCAB, CHUNK)
-    gaps = _depths(values, maximum, temperature)
+    gaps = _gaps(values, maximum, temperature)
     min_p_cut = _min_p_cut(tl.load(min_ps + row))
     tl.atomic_add(tallies + 2 * row + 1, tl.sum(tl.where(gaps <= min_p_cut, _masses(gaps), 0)))
 
@@ -248,7 +248,7 @@ def _write_scores(
     temperature = tl.load(temperatures + row)
     gaps = tl.zeros([CHUNK], tl.float32)
     if (temperature > 0) & is_finite(maximum):
-        gaps = _depths(values, maximum, temperature)
+        gaps = _gaps(values, maximum, temperature)
         is_kept = gaps <= tl.load(cuts + row)
     else:
         # A greedy row keeps its first maximum alone. A row without a finite maximum keeps nothing.

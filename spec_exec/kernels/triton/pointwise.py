@@ -31,14 +31,14 @@ def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def finish_product(y: Tensor, weight: LinearWeight, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
+def matmul_epilogue(y: Tensor, weight: LinearWeight, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Returns a matmul's result `y` after the weight's bias, its SwiGLU and the residual, wherever those apply."""
     num_rows = len(y)
     size = weight.out_features
     out = y.new_empty(num_rows, size, dtype=dtype)
     block_columns = min(_ELEMENTS_PER_PROGRAM, next_power_of_two(size))
     block_rows = _ELEMENTS_PER_PROGRAM // block_columns
-    _finish_product[ceil_div(num_rows, block_rows), ceil_div(size, block_columns)](
+    _matmul_epilogue[ceil_div(num_rows, block_rows), ceil_div(size, block_columns)](
         y,
         weight.bias,
         residual,
@@ -85,7 +85,7 @@ def _rms_norm(
 
 
 @kernel
-def _finish_product(
+def _matmul_epilogue(
     y: tl.tensor,  # [num_rows, SIZE]; if `GATED`, a row is twice as wide: the gate, then the up projection
     bias: tl.tensor | None,  # like a row of `y`
     residual: tl.tensor | None,  # [num_rows, SIZE]

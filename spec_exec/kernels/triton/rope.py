@@ -110,7 +110,7 @@ def _partners(features: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @kernel
-def _turned(
+def _rotated(
     x: tl.tensor,
     partner: tl.tensor,  # the value of each feature's partner
     rotary_ptrs: tl.tensor,  # to each pair's row of `rotary`
@@ -172,7 +172,7 @@ def _rope_and_cache(
         partner *= inverse_rms * tl.load(gain_ptrs + partners, exists, 0)
     rotary_ptrs = rotary + rows * 2 * HALF
     is_rotated = exists & ~is_value & (features < 2 * HALF)
-    x = _turned(x, partner, rotary_ptrs, features, is_rotated, HALF)
+    x = _rotated(x, partner, rotary_ptrs, features, is_rotated, HALF)
     x = _saturated(x, dtype_max)
 
     # Store each head where it belongs. `key_offsets` is right for a key, and `KV_HEADS` heads too far for a value.
@@ -229,5 +229,5 @@ def _cache_latent(
     in_ptrs = tl.where(is_key, k_pe + rows * 2 * HALF, q_pe + query_pairs * 2 * HALF)
     x = tl.load(in_ptrs + features, exists, 0)
     partner = tl.load(in_ptrs + _partners(features, HALF), exists, 0)
-    x = _turned(x, partner, rotary + rows * 2 * HALF, features, exists, HALF)
+    x = _rotated(x, partner, rotary + rows * 2 * HALF, features, exists, HALF)
     tl.store(out_ptrs + RANK + features, _saturated(x, dtype_max), exists)

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 
 from spec_exec import CheckpointError, ConfigError, SamplingParams
 from spec_exec.checkpoints.drafters.quarot import fold
+from spec_exec.kernels import INT8, UNQUANTISED
 from spec_exec.kernels.cpu import CpuKernels
 
 import foreign_models
@@ -80,9 +81,9 @@ def test_each_block_is_exactly_f_q_before_it_is_quantised(make_llm, tmp_path, mo
     rough = orthogonal(64).float() * 1.1 + 0.01
     pack, packed = CpuKernels.pack, {}
 
-    def recording(self, weight, *args, int8=False, **options):
-        packed[weight.shape] = weight, int8
-        return pack(self, weight, *args, int8=int8, **options)
+    def recording(self, weight, *args, weight_format=UNQUANTISED, **options):
+        packed[weight.shape] = weight, weight_format is INT8
+        return pack(self, weight, *args, weight_format=weight_format, **options)
 
     monkeypatch.setattr(CpuKernels, "pack", recording)
     make_llm(
