@@ -73,6 +73,7 @@ class BlockDrafter(Drafter[None]):
         if mask_embedding is None:
             mask_embedding = self.vocabulary.embed(torch.tensor([block.mask_token], device=device))
         num_masks = block.draft_width - 1
+        # The embeddings of a block's mask tokens, `[1, masks, hidden]`. `block.masks` are attention masks instead.
         self.masks = mask_embedding.to(device).view(1, 1, -1).expand(1, num_masks, -1)
 
     def ingest(self, batch: DraftBatch) -> None:
@@ -213,6 +214,7 @@ class DFlashMode(NeuralMode):
         quarot.check_pair(target, self.route.checkpoint, hidden_sizes)
 
     def _weight_bytes(self) -> int:
+        """Returns the memory to set aside for the drafter's weights on each rank, from its config alone."""
         block = self._block
         decoder = block.decoder
         hidden_size = decoder.hidden_size

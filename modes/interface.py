@@ -148,7 +148,7 @@ class DraftBatch:
     caches: Sequence[KvCache]  # one for each of `ModeNeeds.kv_layers`
     page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last entry belongs to padding
 
-    go_on: GoOn | None = None  # asked by `stops_after`; always None in a step that is captured as a graph
+    go_on: GoOn | None = None  # the planner's rule, which `stops_after` asks; always None in a graph
 
     def stops_after(self, draw: DraftDraw) -> bool:
         """Returns whether drafting should end with `draw`, because a deeper draft is not worth its time.

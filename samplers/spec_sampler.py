@@ -56,7 +56,11 @@ class SpecSampler:
         on arrival    `validate_request`
         on admission  `settings_of`, `setup_slot`
         in a step     `sample_async`; then, for the next step, `draw_drafts` or `rank_drafts`, and `record_draft_probs`
-        after a step  `update_requests`, the only method that reads the device
+        after a step  `check_accepted`
+
+    The executor has two instances. The runner's holds the tables and runs in the step, and the host's only validates
+    requests and checks counts. `update_requests`, the only method that reads the device, is for callers that drive a
+    sampler themselves: the executor reads a step's tokens in `BatchIO.collect`.
     """
 
     @dataclass(frozen=True, kw_only=True)

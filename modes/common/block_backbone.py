@@ -1,8 +1,8 @@
 """The backbone of a DSpark or DFlash drafter: the layers that turn a block into hidden states.
 
-Their context is not their own history: each layer caches keys and values projected straight from the target's
-taps. A block, the anchor and then masks, attends over that context and over itself. The block's own KV is written
-after the context's, where the next step overwrites it.
+These layers never run the committed text. Each caches keys and values projected straight from the target's taps, which
+are its *context*. A block, the anchor and then masks, attends over that context and over itself. The block's own KV is
+written after the context's, where the next step overwrites it.
 """
 
 from abc import ABC, abstractmethod
@@ -63,7 +63,7 @@ class BlockBackbone(ABC):
     """What all backbones share: the projection from taps to context, and the rows of a block."""
 
     def __init__(self, load: WeightLoader, block: BlockSpec, rotation: Tensor | None = None) -> None:
-        """A `rotation` is that of a QuaRot target, which the projection of its taps then undoes."""
+        """Loads the projection of the taps, and its norm. The projection undoes a QuaRot target's `rotation`."""
         hidden_size = block.decoder.hidden_size
         self.block = block
         self.fc = load_tap_projection(
@@ -80,7 +80,7 @@ class BlockBackbone(ABC):
         """Runs the layers over `[requests, draft_width, hidden]` embeddings."""
 
     def _block_rows(self, batch: DraftBatch) -> BlockRows:
-        """Lays out a block from each request's anchor on. That of a request which does not draft is padding."""
+        """Lays out a block from each request's anchor on. A request that does not draft gets padding rows."""
         width = self.block.draft_width
         dummy_tokens = batch.anchors.new_zeros(len(batch.anchors), width)
         rows = batch.sequences.runs(dummy_tokens, batch.anchors, live=batch.draft_lens > 0)

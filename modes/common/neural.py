@@ -1,4 +1,4 @@
-"""The base of the modes whose drafter is a neural network: it settles how the weights are sharded and quantised."""
+"""The base of the modes whose drafter is a neural network: it decides how the weights are sharded and quantised."""
 
 import logging
 from collections.abc import Iterator, Sequence

@@ -14,11 +14,11 @@ from spec_exec.models.target import Target
 
 
 class DraftVocabulary:
-    """The two tables at a drafter's ends. Neither may be used in a fused pass, since they may be sharded.
+    """A drafter's embedding and head. Neither may be used in a fused pass, since they may be sharded.
 
     Every token that goes in or comes out is a target id. Only the head's logits are in the drafter's own order.
 
-    A table that the checkpoint leaves out is the target's. So are most that it stores, and those are not held twice.
+    A table that the checkpoint leaves out is borrowed from the target. So is a stored one that equals the target's.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Runs a workload on each contender in turn, so that all see the same machine."""
+"""Runs a workload on each contender in turn, so that a change in the machine's speed affects all alike."""
 
 import asyncio
 import time

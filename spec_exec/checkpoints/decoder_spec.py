@@ -54,7 +54,7 @@ class DecoderSpec(TargetSpec):
         return head + sum(layer.active_parameters(self.hidden_size) for layer in self.layers)
 
     def shards_over(self, ranks: int) -> bool:
-        """Says whether the heads of every layer divide among this many ranks."""
+        """Returns whether the heads of every layer divide among this many ranks."""
         return all(layer.attention.shards_over(ranks) for layer in self.layers)
 
     def kv_layers(self, ranks: int) -> tuple[KvShape, ...]:

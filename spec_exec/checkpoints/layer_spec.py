@@ -35,7 +35,7 @@ class AttentionSpec:
         return 2 * hidden_size * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
 
     def shards_over(self, ranks: int) -> bool:
-        """Says whether every rank can get the same number of heads, in whole KV groups or within one group."""
+        """Returns whether every rank can get the same number of heads, in whole KV groups or within one group."""
         kv_heads = self.num_key_value_heads
         return self.num_attention_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 

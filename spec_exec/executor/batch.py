@@ -23,14 +23,14 @@ class ScheduledRequest:
     """One request's part in a step: a chunk of its prompt, or its anchor and the drafts to verify."""
 
     allocation: Allocation
-    is_context: bool  # the rows are a chunk of the prompt
+    is_context: bool  # the rows are a chunk of the prompt, which is prefill
     num_rows: int  # what it adds to the step's rows
     num_logits: int  # how many of the last rows yield tokens; 0 in the middle of a prompt
     drafts: DraftRecord | None = None  # the newest that the host had seen, including any that get no row
     why_no_drafts: DraftlessReason | None = None  # set if it decodes without a row for any draft
 
-    # Behind a step in flight, the host has not seen the drafts that will be verified. It fixes only the batch's total
-    # of rows, and the device gives this request a number from this range.
+    # Set if the request's previous step is still in flight, so that the host has not seen the drafts to be verified.
+    # The host then fixes only the batch's total of rows, and the device gives this request a number from this range.
     row_range: range | None = None
 
     # The drafter's work, which follows the verification in the same step.
@@ -77,7 +77,8 @@ class ScheduledBatch:
     released_slots: tuple[int, ...] = ()  # given back since the last batch; an entry may have taken one again
     num_admitted: int = 0
     num_preempted: int = 0
-    # If set, the drafter passes it the confidences of each drafting pass, and stops once it returns false.
+    # The planner's `EarlyStop`, which a drafter sees as `DraftBatch.go_on`. It takes the confidences of each drafting
+    # pass, and returns whether to make another.
     keep_drafting: Callable[[Sequence[float]], bool] | None = None
 
 
@@ -85,7 +86,7 @@ class ScheduledBatch:
 class RequestResult:
     """What a step computed for one request."""
 
-    num_rows: int  # that the device ran
+    num_rows: int  # the rows that the device ran for it
     tokens: Sequence[int] = ()  # the accepted drafts, then the target's own token; -1 stands for non-finite logits
     num_draft_cached: int | None = None  # positions with valid drafter KV, if the drafter ran for this request
     next_drafts: DraftRecord | None = None  # for the next step to verify

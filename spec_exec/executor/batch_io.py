@@ -1,4 +1,4 @@
-"""The border between the host's requests and the device's tensors.
+"""`BatchIO`: sends a scheduled batch to the device, and reads the step's result back.
 
 `launch` turns a `ScheduledBatch` into a command for the runner, and `collect` turns the runner's outputs into a
 `StepResult`. Neither changes a request: that is left to `Scheduler.update`.
@@ -141,7 +141,7 @@ class BatchIO:
     def _upload_host_drafts(self, updates: SlotUpdates, entry: ScheduledRequest, drafts: DraftRecord) -> None:
         """Puts the host's drafts where the drafter's would be: after the request's committed tokens."""
         slot = entry.allocation.slot
-        if self.runner.info.has_drafter:  # what it keeps of its own drafts no longer holds
+        if self.runner.info.has_drafter:  # the KV that the drafter holds for its own drafts is stale
             updates.write("num_draft_cached", slot, [entry.allocation.num_draft_cached])
             updates.host_drafted.append(slot)
         if entry.num_drafts:
@@ -200,25 +200,26 @@ def _read_drafter_results(
     num_cached = outputs.drafted.num_cached.tolist()
     drafts = outputs.drafted.drafts
     records = [None] * len(indices) if drafts is None else _read_drafts(drafts)
-    return {index: (num_cached[row], records[row]) for row, index in enumerate(indices)}
+    return {index: (num_cached[place], records[place]) for place, index in enumerate(indices)}
 
 
 def _read_drafts(drafts: Drafts) -> Sequence[DraftRecord | None]:
-    """Returns a record for each row of `drafts`, or `None` for a row without any."""
+    """Returns a record for each request in `drafts`, or `None` for one without any."""
     tokens = drafts.tokens.tolist()
     confidences = None if drafts.confidences is None else drafts.confidences.tolist()
     parents = None if drafts.parents is None else drafts.parents.tolist()
 
-    def record(row: int, length: int) -> DraftRecord:
+    def record(index: int, length: int) -> DraftRecord:
         return DraftRecord(
             source=DraftSource.DEVICE,
-            tokens=tokens[row][:length],
-            confidences=[UNSTATED_CONFIDENCE] * length if confidences is None else confidences[row][:length],
-            parents=range(length) if parents is None else parents[row][:length],
+            tokens=tokens[index][:length],
+            confidences=[UNSTATED_CONFIDENCE] * length if confidences is None else confidences[index][:length],
+            parents=range(length) if parents is None else parents[index][:length],
         )
 
     width = drafts.tokens.shape[1]
-    return [record(row, min(length, width)) if length else None for row, length in enumerate(drafts.lengths.tolist())]
+    lengths = drafts.lengths.tolist()
+    return [record(index, min(length, width)) if length else None for index, length in enumerate(lengths)]
 
 
 def _draft_depth(entries: Sequence[ScheduledRequest], outputs: StepOutputs) -> int:

@@ -1,6 +1,6 @@
 """The host's part in the middle of a step: it edits logits and takes logprobs, for the requests that ask for either.
 
-A step that has no such request never comes here, and stays one graph.
+A step that has no such request never comes here. One that does cannot be a graph.
 """
 
 from collections.abc import Sequence

@@ -32,11 +32,11 @@ class _PendingStep(NamedTuple):
     number: int
     batch: ScheduledBatch
     started_at: float
-    launched: LaunchedStep | Exception  # a launch that failed is reported in its turn, after the step before it
+    launched: LaunchedStep | Exception  # a failed launch is kept, to be reported after the step before it
 
     @property
     def uncaptured(self) -> UncapturedReason | None:
-        """Why the step is not one graph."""
+        """The reason why the step is not one graph, or `None` if it is one or failed to launch."""
         return None if isinstance(self.launched, Exception) else self.launched.uncaptured
 
 

@@ -341,8 +341,8 @@ class Kernels(ABC):
     def top_share(self, logits: Tensor, scales: Tensor, seeds: Tensor, offsets: Tensor) -> Tensor:
         """Returns each row's largest entry of `softmax(logits + scale * noise)`, with the noise of `gumbel_argmax`.
 
-        At the row's temperature, it says how clearly a draw was won, and an estimate will do. It is 0 if the logits
-        have no finite maximum.
+        With the row's temperature as its scale, it says how clearly a draw was won, and serves as a draft's confidence.
+        So an estimate will do. It is 0 if the logits have no finite maximum.
         """
 
     def gumbel_at(self, seeds: Tensor, offsets: Tensor, tokens: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ class CausalLM(Target):
         return self.embedding
 
     def _head_is_tied(self, load: WeightLoader) -> bool:
-        """Says whether the head is the embedding. As in transformers, a stored head outranks the config."""
+        """Returns whether the head is the embedding. As in transformers, a stored head outranks the config."""
         if not self.spec.tied_embeddings:
             return False
         return "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")

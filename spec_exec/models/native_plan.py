@@ -1,4 +1,4 @@
-"""The plan of a target whose family has native code."""
+"""`NativePlan`: checks the options and sizes the memory of a native target, before its weights are loaded."""
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.families import read_decoder_spec

@@ -60,7 +60,7 @@ class BlockSpec:
 
     # The block.
     mask_token: int
-    anchor_first: bool  # a block position drafts the token after its own; otherwise, in the fill-in layout, its own
+    anchor_first: bool  # block position i drafts the token at i + 1; in the fill-in layout, the token at i
     draft_width: int  # always the trained one: in a bidirectional block, the width changes every position's output
     gamma: int  # the most drafts that a block yields
 
@@ -159,7 +159,7 @@ def _read_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockN
 
 
 def _read_deepseek_v4_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
-    """Reads the layers `mtp.0`, `mtp.1`, ... of the target's own checkpoint. They are counted there if it is listed."""
+    """Reads the layers `mtp.0`, `mtp.1`, ... of the target's checkpoint. Its tensor list, if known, gives how many."""
     config = route.config
     tensors = route.checkpoint.listed_tensors() or ()
     stored_indices = {name.split(".")[1] for name in tensors if name.startswith("mtp.")}

@@ -50,12 +50,12 @@ class DrafterConfig:
             raise self.refusal(f"{key} should be a list of integers, but is {ids!r:.80}. Correct it.")
         return ids
 
-    def agreed(self, claims: dict[str, T | None]) -> T | None:
+    def agreed(self, values_by_key: dict[str, T | None]) -> T | None:
         """Returns the one value that several keys stand for, and refuses a conflict.
 
-        `claims` maps each key to what it says about that value, or to None if the key is absent.
+        `values_by_key` maps each key to what it says about that value, or to None if the key is absent.
         """
-        given = {key: value for key, value in claims.items() if value is not None}
+        given = {key: value for key, value in values_by_key.items() if value is not None}
         for first, second in itertools.pairwise(given):
             if given[first] != given[second]:
                 raise self.refusal(

@@ -82,7 +82,7 @@ class LaterDrafts:
         self._num_drafts = 0.0
 
     def probability(self, first_probability: float) -> float:
-        """Returns that probability. Without evidence it is `first_probability`, which is that of a first draft."""
+        """Returns how likely a later draft is to be right if its parent is. Its prior is `first_probability`."""
         return (self._hits + _PRIOR_LATER_DRAFTS * first_probability) / (self._num_drafts + _PRIOR_LATER_DRAFTS)
 
     def observe(self, outcomes: Sequence[DraftOutcome]) -> None:

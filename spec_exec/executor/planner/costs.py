@@ -54,7 +54,7 @@ class CostEstimate:
     """One estimate of all costs, in seconds."""
 
     def __init__(self, verify: Vector, draft: Vector) -> None:
-        """`verify` holds the coefficients of `VerifyTerms` and then a slope for each segment of rows."""
+        """Unpacks two fits. `verify` has the coefficients of `VerifyTerms`, then a slope for each segment of rows."""
         num_terms = len(_VERIFY_PRIOR)
         self.verify = VerifyTerms(*verify[:num_terms].tolist())
         self.draft = DraftTerms(*draft.tolist())
@@ -128,7 +128,7 @@ class CostModel:
         self._draft.doubt_scale(_DOUBT_PER_STEP)
 
     def observe(self, report: StepReport, verify_seconds: float, draft_seconds: float) -> None:
-        """Learns from a step's times. A step with a prompt never comes first, as it would set a scale far off."""
+        """Learns from a step's times. A fit starts only on a decoding step, as a prompt would set its scale far off."""
         only_decodes = not any(entry.is_context for entry in report.entries)
         if self._verify.is_known or only_decodes:
             self._verify.observe(_verify_features(report), verify_seconds)

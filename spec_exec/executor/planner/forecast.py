@@ -1,4 +1,4 @@
-"""Whether drafting will pay, judged before the drafts exist, and whether one more drafting pass will."""
+"""Chooses the depth of drafting: before the drafts exist (`forecast`), and between drafting passes (`EarlyStop`)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

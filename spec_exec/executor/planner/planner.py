@@ -1,8 +1,9 @@
-"""`Planner`: DSpark's confidence-scheduled verification, for every source of drafts.
+"""`Planner`: chooses how deep to draft and which drafts to verify, from confidences and measured step times.
 
-The paper maximises each step's own tokens per second. Here a choice is charged for its seconds at the batch's long-run
-rate instead. That maximises the long-run rate itself, and it also prices drafting, and drafts that share a step with a
-prompt.
+It is DSpark's confidence-scheduled verification, for every source of drafts. The paper maximises each step's own tokens
+per second. Here a choice scores the tokens that it should gain, less those that the batch would make in the same time
+at its long-run rate. That maximises the long-run rate itself. It also puts a price on drafting, and on drafts that
+share a step with a prompt.
 """
 
 import math
@@ -23,7 +24,8 @@ from spec_exec.executor.requests.allocation import Allocation, Progress
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
 
-TRIAL_STEPS = 16  # verify the drafter's first draft whatever it costs, so that a broken drafter is noticed
+# For this many steps at the start, the first draft is verified whatever it costs, so that a broken drafter is noticed.
+TRIAL_STEPS = 16
 
 _FIRST_DEPTH = 2  # until drafting has been timed
 _REFRESH_STEPS = 4  # between two samples of the costs
@@ -42,7 +44,7 @@ class _SourceKey(NamedTuple):
 
 
 class Planner:
-    """The judge of what speculation is worth.
+    """The policy that weighs the tokens that drafts may gain against the time that they take.
 
     For each batch the scheduler calls `survey`, `choose_drafts`, `choose_depth` and perhaps `early_stop`, in that
     order. After each step it calls `observe`.
@@ -73,7 +75,7 @@ class Planner:
         self._forecast: Forecast | None = None
 
     def survey(self, running: Sequence[Request], num_arriving: int) -> None:
-        """Takes stock of the load. Requests that are about to start count, as they will share the steps to come."""
+        """Sets the batch size and context length that the next choices assume. Requests about to start count too."""
         num_requests = max(1, len(running) + num_arriving)
         if num_requests == self._context.num_requests and not self._is_context_stale:
             return
@@ -175,7 +177,7 @@ class Planner:
 
     @property
     def _speed_up(self) -> float:
-        """The recent speed over that of plain decoding. That is always on offer, so the result is at least 1."""
+        """The recent speed-up over plain decoding. It is at least 1, since the planner can always stop drafting."""
         return max(1.0, self._recent_tokens / self._recent_plain_steps)
 
     def _likely_first_drafts(self) -> list[WeightedProbability]:
@@ -203,7 +205,10 @@ class Planner:
         return drafts.survival(self._calibrator(request, drafts.source))
 
     def _probability_of_use(self, entry: ScheduledRequest) -> float:
-        """Returns the probability that the device's next drafts get used. A run of the host's may go on instead."""
+        """Returns the probability that the device's next drafts get used.
+
+        If all of the host's drafts in this step are accepted, its next ones are expected to replace the device's.
+        """
         if entry.drafts is None or entry.drafts.source is DraftSource.DEVICE or not entry.num_drafts:
             return 1.0
         return 1 - self._survival(entry.request, entry.drafts)[entry.num_drafts - 1]
@@ -221,7 +226,7 @@ class Planner:
         return seconds_saved > _CATCH_UP_MARGIN * self._expected_costs.ingest(backlog, length - backlog / 2)
 
     def _learn_outcomes(self, entry: RequestReport, drafts: DraftRecord) -> None:
-        """Holds one request's drafts against the tokens that the target yielded."""
+        """Compares one request's drafts with the tokens that the target yielded, and updates the calibration."""
         request = entry.request
         calibration = self._calibrations[_SourceKey(drafts.source, request.params.is_greedy)]
         calibration.note_first_draft(_clamp_confidence(drafts.confidences[0]))

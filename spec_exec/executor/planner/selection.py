@@ -26,9 +26,11 @@ class _Draft(NamedTuple):
 def select_drafts(context: CostContext, requests: Sequence[Candidates], num_rows: int, *, is_blind: bool) -> list[int]:
     """Returns the request of each draft that gets a row, in a step that has `num_rows` already.
 
-    Rows go to the likeliest drafts first, up to where the total gain is highest. A blind choice stops at the first row
-    that loses. Looking past it would let a draft's successors, which depend on it, decide whether it is verified, and
-    under rejection sampling that changes the output's distribution.
+    Rows go to the likeliest drafts first, up to where the total gain is highest.
+
+    With `is_blind`, the search stops at the first row that costs more than it gains. Looking past that row would let a
+    draft's successors, which depend on it, decide whether it is verified. Under rejection sampling, that would change
+    the output's distribution.
     """
     cost_per_key = context.tokens_per_second * context.costs.verify.scores
     queue = []

@@ -17,7 +17,7 @@ class DraftSource(enum.Enum):
 class DraftOutcome(NamedTuple):
     """How one draft compared with the token that the target yielded in its place."""
 
-    depth: int  # 0 for a child of the anchor
+    depth: int  # counted from 0 for a child of the anchor, unlike a drafter's depths, which start at 1
     confidence: float
     was_right: bool
 

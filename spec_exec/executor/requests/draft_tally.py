@@ -24,7 +24,7 @@ class DraftTally:
     def add_step(self, *, num_drafts: int, depth: int, num_accepted: int, was_cut: bool, are_predicted: bool) -> int:
         """Counts a step that verified drafts, and returns how many of them count as drafted.
 
-        If a stop `was_cut` into the step's tokens, the drafts after the stop count as never made.
+        `was_cut` says that a stop ended the request within the step's tokens. The drafts after it count as never made.
         """
         num_entries = max(depth, num_accepted) + 1
         self._steps_by_accepted += [0] * (num_entries - len(self._steps_by_accepted))

@@ -17,7 +17,7 @@ from spec_exec.executor.runner.transfer import stage
 
 logger = logging.getLogger(__name__)
 
-USES_BEFORE_CAPTURE = 32  # a capture stalls every request for as long as many steps take, so a key has to earn it
+USES_BEFORE_CAPTURE = 32  # a capture stalls all requests for many steps' time, so only common keys get one
 MAX_GRAPHS = 512
 CAPTURE_LOCK = threading.Lock()  # held for a capture, and for whatever would break one
 

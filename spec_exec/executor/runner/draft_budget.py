@@ -1,4 +1,4 @@
-"""The sharing of a step's rows among drafts, done on the device for the overlap scheduler.
+"""Chooses on the device which drafts get a step's rows. Only the overlap scheduler needs it.
 
 A step that is launched before the host has read the last one verifies drafts that the host has not seen. So the host
 fixes only the total of rows, from older confidences, and the device decides who gets them, from the newest.
@@ -14,7 +14,7 @@ from spec_exec.kernels.walks import ancestors_of
 from spec_exec.models.batch import SlotState
 from spec_exec.modes import Drafts
 
-UNSTATED_CONFIDENCE = 0.7  # for a drafter that gives none; the planner's calibration finds the true share
+UNSTATED_CONFIDENCE = 0.7  # for a drafter that gives none; the planner's calibration finds the true rate
 
 
 class DeviceDraftBudget:

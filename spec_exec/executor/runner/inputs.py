@@ -1,4 +1,4 @@
-"""What the host tells the device for one step. It is all plain integers, so it can be sent to other ranks."""
+"""What the host tells the device for one step. It is all plain numbers, so it can be sent to other ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class StepInputs(NamedTuple, Generic[Column]):
     """A few integers for each request. Each column is a list on the host, and a tensor on the device."""
 
     slots: Column  # [requests]
-    num_rows: Column  # [requests] exact if `max_rows` is 0, and else the least
+    num_rows: Column  # [requests] the exact number if `max_rows` is 0, and otherwise the minimum
     max_rows: Column  # [requests] if it is not 0, `DeviceDraftBudget` chooses a number of rows up to it
     draft_slots: Column  # [drafting requests] the same as `slots` for a drafter with taps
     num_ingest_rows: Column  # [drafting requests] upper bounds

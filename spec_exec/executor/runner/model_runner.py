@@ -34,7 +34,9 @@ class ModelRunner(ABC):
     def launch(
         self, command: StepCommand, host_pass: HostPass | None, keep_drafting: GoOn | None
     ) -> Callable[[], StepOutputs]:
-        """Starts a step, and returns a call that waits for its outputs. That must come before the next launch but one.
+        """Starts a step, and returns a function that waits for its outputs.
+
+        At most two steps may be unread: call the function of step n before launching step n + 2.
 
         The two callbacks are the only ways in which a step can ask the host anything. A graph has neither.
         """
@@ -70,6 +72,7 @@ class LocalRunner(ModelRunner):
         return Download(outputs, device).wait
 
     def _apply(self, updates: SlotUpdates) -> None:
+        """Makes the host's changes to the slots on the device, before the step runs."""
         step = self.step
         for slot in updates.released:
             step.target.release(slot)

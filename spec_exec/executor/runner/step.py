@@ -1,9 +1,10 @@
-"""One step as one function of tensors.
+"""`Step`: the target's pass, acceptance and drafting, as one function of tensors.
 
     prepare inputs -> forward -> process logits -> sample and accept -> commit -> draft
 
-Its shapes depend on `StepSizes` alone. It reads nothing back and takes no branch on data, so a trace of it holds for
-every later step of the same sizes, and a GPU can replay it as one graph.
+Its shapes depend on `StepSizes` alone. Unless it is given a `host_pass` or `keep_drafting`, it reads nothing back and
+takes no branch on data. So a trace of it holds for every later step of the same sizes, and a GPU can replay it as one
+graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ from spec_exec.samplers import SampleState, SpecSampler, Verification
 
 
 class DrafterOutputs(NamedTuple):
-    """The drafter's part of a step's outputs. It has a row for each request that the drafter served."""
+    """The drafter's part of a step's outputs. It has an entry for each request that the drafter served."""
 
     num_cached: Tensor  # positions with valid drafter KV
     drafts: Drafts | None  # for the next step; `None` if the drafter only ingested
@@ -56,7 +57,7 @@ class StepLogits(Protocol):
 
 
 HostPass = Callable[[StepLogits], None]
-"""The host's turn at a step's logits. A step that has one cannot be a graph."""
+"""A callback in which the host reads or edits a step's logits. A step that has one cannot be a graph."""
 
 
 class _LocalLogits(NamedTuple):
@@ -83,7 +84,7 @@ class _Prepared(NamedTuple):
     num_rows: Tensor  # [requests]
     rows: Ragged  # all that the target runs
     logit_rows: Ragged  # those from each anchor on, which yield tokens
-    start: Tensor  # [requests] the position of the first row
+    start: Tensor  # [requests] the position of the first row, which is the number of tokens with KV
     anchors: Tensor  # [requests] the position of the newest committed token
     anchor_offsets: Tensor  # [requests] `anchors - start`: the number of prompt rows before the anchor's
     num_nodes: int  # the most rows that one request may have verified
@@ -295,6 +296,7 @@ class Step:
         return DrafterOutputs(num_cached, drafts)
 
     def _store_drafts(self, batch: DraftBatch, drafts: Drafts) -> None:
+        """Writes the drafts after each slot's anchor, where the next step reads them as its rows."""
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         slots = batch.sequences.slots

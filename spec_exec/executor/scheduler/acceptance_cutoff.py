@@ -55,7 +55,7 @@ class AcceptanceCutoff:
         return num_accepted / sum(entry.num_drafts for entry in entries)
 
     def _accept_length(self, entry: RequestReport) -> int:
-        """Returns a request's accept length. A draft that was right as far as the planner let it go counts in full."""
+        """Returns a request's accept length. With the planner, a step that rejects no draft counts as full length."""
         was_cut_short = self._is_planned and len(entry.tokens) > entry.num_drafts
         return entry.request.max_draft_len + 1 if was_cut_short else len(entry.tokens)
 

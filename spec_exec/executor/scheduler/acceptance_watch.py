@@ -1,4 +1,4 @@
-"""The warning about a drafter that may be misread. The output stays right, so nothing else would show that."""
+"""Warns when so few drafts are right that the drafter may have been misread, which the output would not show."""
 
 import logging
 import math

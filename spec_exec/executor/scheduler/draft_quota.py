@@ -15,7 +15,7 @@ class DraftQuota:
     progress: Progress
     num_drafts: int
     why_no_drafts: DraftlessReason  # what to report if that ends at 0
-    # Further drafts that fit, but for which the planner pays no row. Behind a step in flight the device sees newer
+    # Further drafts that fit, but that the planner gave no row. With the overlap scheduler, the device sees newer
     # confidences than the planner did, and may give them rows that it takes from other requests.
     num_spare_drafts: int = 0
 

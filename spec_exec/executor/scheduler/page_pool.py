@@ -105,7 +105,7 @@ class PagePool:
 
     def release(self, pages: list[int]) -> None:
         """Takes one holder off each page. A published page that has none left stays in the prefix cache."""
-        for page in reversed(pages):  # so that a prefix's end is evicted before its start, which is of use without it
+        for page in reversed(pages):  # a prefix's end is evicted first, since its start is still of use alone
             self._holders[page] -= 1
             if self._holders[page] > 0:
                 continue

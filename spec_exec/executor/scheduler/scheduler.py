@@ -80,7 +80,7 @@ class Scheduler:
 
         The batch is empty if every request has to wait for that step.
         """
-        # 1. Give the running requests the pages for one more step, at the cost of the last ones if need be.
+        # 1. Give the running requests the pages for one more step, preempting the last in line if need be.
         running = foresee(self.running, in_flight, self.drafting)
         num_preempted = self._capacity.grow_or_preempt(running)
         running = [progress for progress in running if not progress.allocation.is_released]
@@ -180,7 +180,7 @@ class Scheduler:
     def _drop_drafts_that_do_not_pay(
         self, planner: Planner, quotas: Sequence[DraftQuota], prefilling: Sequence[Progress], arrival: Arrival | None
     ) -> None:
-        """Lets the planner cut the drafts further. It comes before prompts get their rows, so that they gain by it."""
+        """Lets the planner cut the drafts further. Prompts get their rows later, and so can use those it frees."""
         num_prompt_rows = sum(progress.num_prompt_rows_left for progress in prefilling)
         num_arriving = 0
         if arrival is not None:
@@ -195,6 +195,7 @@ class Scheduler:
             quota.keep_likeliest(count)
 
     def _decode_entry(self, quota: DraftQuota) -> ScheduledRequest:
+        """Returns a decoding request's part in the step: a row for its anchor, and one for each draft in its quota."""
         allocation = quota.progress.allocation
         row_range = None
         if quota.progress.is_in_flight:

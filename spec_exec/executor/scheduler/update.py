@@ -18,7 +18,7 @@ def apply_result(entry: ScheduledRequest, result: RequestResult) -> RequestRepor
     allocation = entry.allocation
     request = entry.request
 
-    # What the step ran. Behind a step in flight, the host could not know this when it made the entry.
+    # What the step ran. With the overlap scheduler, the host may not have known this when it made the entry.
     start = allocation.num_cached
     drafts = allocation.drafts
     num_logits = entry.num_logits if entry.is_context else result.num_rows

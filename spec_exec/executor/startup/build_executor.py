@@ -1,4 +1,4 @@
-"""The main line of start-up: it has the models loaded, here or on ranks, and builds the host's parts around them."""
+"""`build_components`: loads the models, here or on ranks, and builds the scheduler and the host's other parts."""
 
 from dataclasses import dataclass
 

@@ -39,7 +39,7 @@ class RemoteRunner(ModelRunner):
     """The driver's end. It starts the ranks, has each build a `LocalRunner`, and forwards every step to those."""
 
     def __init__(self, args: LlmArgs, checkpoints: Sequence[Checkpoint]) -> None:
-        """`checkpoints` are the target's, and then the drafter's if it has one."""
+        """Has the ranks load the models. `checkpoints` are the target's, and then the drafter's if it has one."""
         if not isinstance(args.tokenizer, str | os.PathLike | None):  # the ranks may be unable to import its class
             lacks_own = args.skip_tokenizer_init or not has_tokenizer(checkpoints[0])
             args = args.model_copy(update={"tokenizer": None, "skip_tokenizer_init": lacks_own})

@@ -114,7 +114,7 @@ class Runtime:
         return Address(tensor.data_ptr())
 
     def checked_address(self, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> Address:
-        """Does the same for a caller's tensor, after checking that it is exactly what the C++ will read."""
+        """Returns the address of a caller's tensor and keeps it alive, after checking its dtype, shape and layout."""
         if tensor is None:
             return NULL
         tensor = buffer_of(tensor)

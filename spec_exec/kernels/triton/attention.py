@@ -1,7 +1,7 @@
 """Paged attention over ragged rows, with the online softmax of FlashAttention (Dao et al., 2022).
 
 A *pair* is one query head of one row. A program takes one KV head, and a tile of one sequence's pairs that share that
-head, so a verification reads its keys once for all its rows. If that leaves processors idle, the keys are split between
+head, so a verification reads its keys once for all its rows. If that leaves SMs idle, the keys are split between
 programs, and a second kernel merges the splits. The bounds of the splits are found on the device, so one launch, and
 one graph, serves every length of context.
 """
@@ -53,7 +53,7 @@ def attention(
     block_pairs = min(block_keys, next_power_of_two(pairs_per_sequence, at_least=_MIN_DOT))
     num_tiles = ragged_tiles(pairs_per_kv, num_sequences, block_pairs)
 
-    # Split the keys until each processor has about two programs with work to do.
+    # Split the keys until each SM has about two programs with work to do.
     num_busy_programs = max(num_sequences, pairs_per_kv // block_pairs) * num_kv_heads
     num_splits = min(_MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
 

@@ -1,4 +1,4 @@
-"""How the sampling kernels cut the vocabulary into chunks, so that even one row keeps every processor at work.
+"""How the sampling kernels cut the vocabulary into chunks, so that even one row keeps every SM busy.
 
 A first kernel runs on a (rows, chunks) grid, and leaves one value for each chunk in a `[rows, chunks]` table. A later
 kernel reads a whole row of that table.

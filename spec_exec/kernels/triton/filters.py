@@ -1,4 +1,4 @@
-"""Temperature, min-p, top-k and top-p, without a sort and with every processor at work on even one row.
+"""Temperature, min-p, top-k and top-p, without a sort, and divided so that even one row keeps every SM busy.
 
 A token's *gap* is how far its logit is below the row's maximum, divided by the temperature. Its score is `-gap`, and
 its *mass* is `exp(-gap)`. Every filter keeps the tokens up to some gap, the *cut*. Four kernels find and apply it:

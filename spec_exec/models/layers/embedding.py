@@ -72,7 +72,7 @@ class VocabParallelEmbedding:
         return padded[:, : self._vocab_size].contiguous()
 
     def equals(self, load: WeightLoader, name: str) -> bool:
-        """Says whether this rank's rows, which must not be quantised, are those of a stored table.
+        """Returns whether this rank's rows, which must not be quantised, are those of a stored table.
 
         Ranks need not agree on the answer.
         """

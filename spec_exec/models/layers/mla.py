@@ -96,7 +96,7 @@ class LatentAttention:
     def fill_cache(
         self, x: Tensor, norm: Norm | None, rotary: Tensor, cache: KvCache, layout: AttentionLayout
     ) -> Tensor:
-        """Only caches the rows, like a `QkvProjection` without queries.
+        """Caches the rows without attending, like a `QkvProjection` without queries.
 
         The kernel needs one query, for which the key stands in. The result is of no use.
         """

@@ -25,7 +25,7 @@ class AllReduce:
         self._group = group
 
     def once(self, term: Tensor | None) -> Tensor | None:
-        """Returns a term that every rank has on rank 0, and None on the others, so that the total holds it once."""
+        """Returns `term` on rank 0 and None elsewhere, so that the total holds a term that all ranks have only once."""
         return term if self._group.rank == 0 else None
 
     def __call__(self, partial: Tensor) -> Tensor:
