@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from spec_exec.checkpoints.layer_spec import LayerSpec
+from spec_exec.checkpoints.released_fields import ReleasedFields
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.kernels import KvShape
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderSpec(TargetSpec):
+class DecoderSpec(ReleasedFields, TargetSpec):
     """A native target, or the layers of a drafter. The files in `families/` build it."""
 
     layers: tuple[LayerSpec, ...]

@@ -178,12 +178,11 @@ def test_a_new_field_of_the_layout_reaches_the_pass(kernels, rows):
 
 
 @replayed_and_not
-def test_tensors_in_a_named_tuple_are_refused(kernels, rows):
+def test_tensors_in_a_named_tuple_are_inputs(kernels, rows):
     class Pair(NamedTuple):
         x: torch.Tensor
         size: int
 
-    fused = kernels.fuse(lambda _, pair: (kernels.rms_norm(pair.x, NORM),))
-    x = torch.randn(rows, 8)
-    with pytest.raises(TypeError, match="A Pair is a constant of a fused pass"):
-        fused(x, Pair(x, 8))
+    fused, x = kernels.fuse(lambda pair: (kernels.rms_norm(pair.x, NORM),)), torch.empty(rows, 8)
+    for _ in range(2):
+        assert torch.equal(fused(Pair(x.normal_(), 8))[0], kernels.rms_norm(x, NORM))

@@ -63,7 +63,7 @@ class _Inputs:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return value.shape, value.dtype
-        if type(value) in _SEQUENCES:
+        if isinstance(value, _SEQUENCES):
             if _are_constants(frozenset(map(type, value))):  # a short cut past every layer's cache
                 return tuple(value)
             return tuple(map(self._collect, value))
@@ -91,18 +91,15 @@ class _Inputs:
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Returns `value` with `function` applied to its tensors, in the order in which `_Inputs` finds them."""
-    if type(value) in _SEQUENCES:
-        return type(value)(_map_tensors(function, item) for item in value)
+    if isinstance(value, _SEQUENCES):
+        items = [_map_tensors(function, item) for item in value]
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, _LAYOUTS):
         mapped = {field.name: _map_tensors(function, getattr(value, field.name)) for field in fields(value)}
         return replace(value, **mapped)
-    if isinstance(value, tuple) and any(isinstance(item, (Tensor, *_LAYOUTS)) for item in value):
-        raise TypeError(
-            f"A {type(value).__name__} is a constant of a fused pass, so its tensors would be stale at each replay. "
-            "Pass them as arguments of their own."
-        )
     return value
 
 
