@@ -96,6 +96,11 @@ class BatchIO:
             entries=tuple(results), draft_depth=_draft_depth(entries, outputs), times=self._read_times(outputs)
         )
 
+    def why_uncaptured(self, batch: ScheduledBatch) -> UncapturedReason | None:
+        """Returns why the batch cannot be replayed as one graph, or `None` if it can."""
+        graph = self._choose_graph(batch, HostLogits.for_batch(batch))
+        return None if isinstance(graph, GraphKey) else graph
+
     def _choose_graph(self, batch: ScheduledBatch, host_logits: HostLogits | None) -> GraphKey | UncapturedReason:
         """Returns the graph to replay, or the reason why there is none."""
         if self._graphs is None:

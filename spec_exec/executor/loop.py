@@ -33,11 +33,7 @@ class _PendingStep(NamedTuple):
     batch: ScheduledBatch
     started_at: float
     launched: LaunchedStep | Exception  # a failed launch is kept, to be reported after the step before it
-
-    @property
-    def uncaptured(self) -> UncapturedReason | None:
-        """The reason why the step is not one graph, or `None` if it is one or failed to launch."""
-        return None if isinstance(self.launched, Exception) else self.launched.uncaptured
+    uncaptured: UncapturedReason | None  # why the step is not one graph
 
 
 class Loop:
@@ -120,9 +116,9 @@ class Loop:
         try:
             launched = self._batch_io.launch(batch)
         except Exception as error:
-            return _PendingStep(self._num_steps, batch, started_at, error)
+            return _PendingStep(self._num_steps, batch, started_at, error, self._batch_io.why_uncaptured(batch))
         self._num_launches[launched.uncaptured] += 1
-        return _PendingStep(self._num_steps, batch, started_at, launched)
+        return _PendingStep(self._num_steps, batch, started_at, launched, launched.uncaptured)
 
     def _may_stay_in_flight(self, step: _PendingStep) -> bool:
         """Returns whether the next step can be launched before the host has seen this one's tokens."""
@@ -146,7 +142,7 @@ class Loop:
             if isinstance(step.launched, Exception):
                 raise step.launched
             result = self._batch_io.collect(step.launched)
-            return self._scheduler.update(step.batch, result, self._cost_of(step, result))
+            return self._scheduler.update(step.batch, result, cost=lambda: self._cost_of(step, result))
         except (RankError, torch.AcceleratorError):
             raise  # no later step could succeed
         except Exception as error:

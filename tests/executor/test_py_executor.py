@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from spec_exec import ConfigError, ExecutorRequest, LlmArgs, PyExecutor, RequestError, SamplingParams
 
-from probes import assert_all_pages_free, before_each_step, ids, parts
+from probes import assert_all_pages_free, before_each_step, ids, parts, step_of
 from tiny_models import CASES, PROMPTS, TARGET, copy_model, self_drafting
 
 
@@ -88,3 +88,12 @@ def test_a_fault_on_the_device_stops_the_executor(make_llm):
     with pytest.raises(RequestError, match="The executor stopped: AcceleratorError"):
         llm.generate(PROMPTS[0])
     assert "illegal memory access" in llm._executor.status().stopped_because
+
+
+def test_a_step_that_failed_is_not_counted_as_a_graph(make_llm):
+    llm = make_llm(speculative_config=self_drafting(), enable_iter_perf_stats=True)
+    step_of(llm).drafter.ingest = lambda batch: 1 / 0
+    with pytest.raises(RequestError, match="ZeroDivisionError"):
+        llm.generate(PROMPTS[0])
+    (record,) = llm.get_stats()
+    assert (record["deviceStats"]["captured"], record["deviceStats"]["uncapturedReason"]) == (False, "no_graphs")

@@ -55,8 +55,8 @@ def after_each_step(llm, hook):
     scheduler = parts(llm).scheduler
     update = scheduler.update
 
-    def hooked(batch, *args):
-        report = update(batch, *args)
+    def hooked(batch, result, cost):
+        report = update(batch, result, cost)
         hook(batch, report)
         return report
 

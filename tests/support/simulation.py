@@ -105,7 +105,7 @@ class Simulation:
         drafting *= slowness
         seconds = slowness * self.machine.verify(sum(entry.num_rows for entry in batch.entries)) + drafting
         result = StepResult(entries=tuple(results), draft_depth=depth, times=DeviceTimes(seconds, drafting))
-        self.reports.append(self.scheduler.update(batch, result, seconds))
+        self.reports.append(self.scheduler.update(batch, result, cost=lambda: seconds))
         return seconds
 
     def _verify(self, entry):

@@ -1,6 +1,6 @@
 """`Scheduler`: `schedule` chooses who runs in a step and with how many rows, and `update` applies the step's result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.executor.batch import DeviceTimes, ScheduledBatch, ScheduledRequest, StepReport, StepResult
@@ -131,10 +131,11 @@ class Scheduler:
             keep_drafting=keep_drafting,
         )
 
-    def update(self, batch: ScheduledBatch, result: StepResult, seconds: float) -> StepReport:
+    def update(self, batch: ScheduledBatch, result: StepResult, cost: Callable[[], float]) -> StepReport:
         """Applies a step's result to its requests, learns from it, and removes the requests that have finished.
 
-        `seconds` is the time that the planner should charge for the step.
+        `cost` gives the seconds that the planner should charge for the step. It is read once the requests have been
+        updated, so that it can include the host's drafting.
         """
         entries = []
         for scheduled, own_result in zip(batch.entries, result.entries, strict=True):
@@ -149,7 +150,7 @@ class Scheduler:
         if self._cutoff is not None:
             self._cutoff.observe(report)
         if self.planner is not None:
-            self.planner.observe(report, seconds, result.times.drafting)
+            self.planner.observe(report, cost(), result.times.drafting)
 
         finished = [entry.request for entry in report.applied if entry.request.output.is_finished]
         self.remove(*finished)

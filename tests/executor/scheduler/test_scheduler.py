@@ -38,7 +38,7 @@ class Simulation:
         """Returns {request id: rows}."""
         self.batch = self.scheduler.schedule()
         result = StepResult(entries=tuple(map(self.accept_all, self.batch.entries)), times=DeviceTimes())
-        self.scheduler.update(self.batch, result, seconds=1)
+        self.scheduler.update(self.batch, result, cost=lambda: 1)
         return {entry.request.id: entry.num_rows for entry in self.batch.entries}
 
     def accept_all(self, entry):
@@ -151,7 +151,9 @@ def test_a_batch_cannot_be_changed_and_only_its_update_moves_a_request_on():
     (behind,) = sim.scheduler.schedule(batch).entries
     assert (len(request.tokens), entry.allocation.num_cached, behind.row_range) == (4, 3, range(3, 4))
 
-    report = sim.scheduler.update(batch, StepResult(entries=(sim.accept_all(entry),), times=DeviceTimes()), seconds=1)
+    report = sim.scheduler.update(
+        batch, StepResult(entries=(sim.accept_all(entry),), times=DeviceTimes()), cost=lambda: 1
+    )
     assert (len(request.tokens), entry.allocation.num_cached, entry) == (7, 6, before)
     assert (report.entries[0].start, report.entries[0].delivery) == (3, (3, 2, 2))
 
