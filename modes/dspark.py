@@ -73,8 +73,7 @@ class BlockDrafter(Drafter[None]):
         if mask_embedding is None:
             mask_embedding = self.vocabulary.embed(torch.tensor([block.mask_token], device=device))
         num_masks = block.draft_width - 1
-        # The embeddings of a block's mask tokens, `[1, masks, hidden]`. `block.masks` are attention masks instead.
-        self.masks = mask_embedding.to(device).view(1, 1, -1).expand(1, num_masks, -1)
+        self.mask_embeddings = mask_embedding.to(device).view(1, 1, -1).expand(1, num_masks, -1)
 
     def ingest(self, batch: DraftBatch) -> None:
         self.backbone.cache_context(batch)
@@ -117,7 +116,7 @@ class BlockDrafter(Drafter[None]):
     def _embed_block(self, anchor_tokens: Tensor) -> Tensor:
         """Returns each request's anchor and then its masks, as `[requests, draft_width, hidden]`."""
         anchors = self.vocabulary.embed(anchor_tokens)[:, None]
-        masks = self.masks.expand(len(anchor_tokens), -1, -1)
+        masks = self.mask_embeddings.expand(len(anchor_tokens), -1, -1)
         return torch.cat([anchors, masks], dim=1)
 
     def _draw(self, batch: DraftBatch, logits: Tensor, *, depth: int) -> DraftDraw:

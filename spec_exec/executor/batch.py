@@ -77,7 +77,7 @@ class ScheduledBatch:
     released_slots: tuple[int, ...] = ()  # given back since the last batch; an entry may have taken one again
     num_admitted: int = 0
     num_preempted: int = 0
-    # The planner's `EarlyStop`, which a drafter sees as `DraftBatch.go_on`. It takes the confidences of each drafting
+    # The planner's rule, which a drafter sees as `DraftBatch.go_on`. It takes the confidences of each drafting
     # pass, and returns whether to make another.
     keep_drafting: Callable[[Sequence[float]], bool] | None = None
 

@@ -114,15 +114,15 @@ class Sequences:
         All arguments are `[rows]`. A row that is not `live` becomes padding: token 0 at position 0, which writes no
         key and sees none.
         """
-        positions = positions * live
+        positions = positions.where(live, 0)
         layout = AttentionLayout(
             page_table=self.page_table,
             sequence=sequence,
             positions=positions,
             write_slots=self.cache_slots(sequence, positions).where(live, -1),
-            key_end=positions + live,  # one past the row's own position, or 0 for padding
+            key_end=(positions + 1).where(live, 0),
         )
-        return Batch(tokens * live, layout)
+        return Batch(tokens.where(live, 0), layout)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
         """Returns where in the KV cache each of `positions` lies, as `page * page_size + offset`."""

@@ -4,7 +4,7 @@ It learns what steps cost (`costs`) and how often drafts are right (`calibration
 """
 
 from spec_exec.executor.planner.drafting_spec import DraftingSpec
-from spec_exec.executor.planner.forecast import EarlyStop
+from spec_exec.executor.planner.forecast import KeepDrafting
 from spec_exec.executor.planner.planner import TRIAL_STEPS, Planner
 
-__all__ = ["TRIAL_STEPS", "DraftingSpec", "EarlyStop", "Planner"]
+__all__ = ["TRIAL_STEPS", "DraftingSpec", "KeepDrafting", "Planner"]

@@ -1,4 +1,4 @@
-"""Chooses the depth of drafting: before the drafts exist (`forecast`), and between drafting passes (`EarlyStop`)."""
+"""Chooses the depth of drafting: before the drafts exist (`forecast`), and between drafting passes (`KeepDrafting`)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -82,7 +82,7 @@ class GrowingChain:
     calibrate: Callable[[float], float]  # turns a confidence into a probability
 
 
-class EarlyStop:
+class KeepDrafting:
     """The rule that ends one step's drafting passes, once another is no longer worth its time."""
 
     def __init__(self, context: CostContext, chains: Sequence[GrowingChain]) -> None:

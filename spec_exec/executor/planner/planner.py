@@ -18,7 +18,7 @@ from spec_exec.executor.batch import RequestReport, ScheduledRequest, StepReport
 from spec_exec.executor.planner.calibration import MAX_PROBABILITY, Calibration, LaterDrafts, WeightedProbability
 from spec_exec.executor.planner.costs import CostModel
 from spec_exec.executor.planner.drafting_spec import DraftingSpec
-from spec_exec.executor.planner.forecast import CostContext, EarlyStop, Forecast, GrowingChain, forecast
+from spec_exec.executor.planner.forecast import CostContext, Forecast, GrowingChain, KeepDrafting, forecast
 from spec_exec.executor.planner.selection import Candidates, select_drafts
 from spec_exec.executor.requests.allocation import Allocation, Progress
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
@@ -97,7 +97,7 @@ class Planner:
         """
         counts = []
         candidates = []
-        is_blind = False
+        stop_at_first_loss = False
         for index, (allocation, max_drafts) in enumerate(decoding):
             min_drafts = self.min_drafts(allocation, max_drafts)
             counts.append(min_drafts)
@@ -105,10 +105,10 @@ class Planner:
                 request = allocation.request
                 survival = self._survival(request, allocation.drafts)
                 candidates.append(Candidates(index, len(request.tokens), survival[min_drafts:max_drafts]))
-                is_blind = is_blind or request.drafts_shape_output
+                stop_at_first_loss = stop_at_first_loss or request.drafts_shape_output
 
         num_rows = num_prompt_rows + len(decoding) + sum(counts)
-        for index in select_drafts(self._context, candidates, num_rows, is_blind=is_blind):
+        for index in select_drafts(self._context, candidates, num_rows, stop_at_first_loss=stop_at_first_loss):
             counts[index] += 1
         return counts
 
@@ -145,7 +145,7 @@ class Planner:
         drafting = [entry for entry in entries if entry.draft_len]
         return bool(drafting) and not any(entry.request.drafts_shape_output for entry in drafting)
 
-    def early_stop(self, entries: Sequence[ScheduledRequest]) -> EarlyStop:
+    def early_stop(self, entries: Sequence[ScheduledRequest]) -> KeepDrafting:
         """Returns the rule that the drafter asks between its passes."""
         chains = [
             GrowingChain(
@@ -156,7 +156,7 @@ class Planner:
             for entry in entries
             if entry.num_ingest_rows
         ]
-        return EarlyStop(self._context, chains)
+        return KeepDrafting(self._context, chains)
 
     def observe(self, report: StepReport, seconds: float, draft_seconds: float) -> None:
         """Learns from a step that took `seconds`, of which `draft_seconds` were the drafter's."""

@@ -23,14 +23,16 @@ class _Draft(NamedTuple):
     request_index: int
 
 
-def select_drafts(context: CostContext, requests: Sequence[Candidates], num_rows: int, *, is_blind: bool) -> list[int]:
+def select_drafts(
+    context: CostContext, requests: Sequence[Candidates], num_rows: int, *, stop_at_first_loss: bool
+) -> list[int]:
     """Returns the request of each draft that gets a row, in a step that has `num_rows` already.
 
     Rows go to the likeliest drafts first, up to where the total gain is highest.
 
-    With `is_blind`, the search stops at the first row that costs more than it gains. Looking past that row would let a
-    draft's successors, which depend on it, decide whether it is verified. Under rejection sampling, that would change
-    the output's distribution.
+    With `stop_at_first_loss`, the search stops at the first row that costs more than it gains. Looking past that row
+    would let a draft's successors, which depend on it, decide whether it is verified. Under rejection sampling, that
+    would change the output's distribution.
     """
     cost_per_key = context.tokens_per_second * context.costs.verify.scores
     queue = []
@@ -48,6 +50,6 @@ def select_drafts(context: CostContext, requests: Sequence[Candidates], num_rows
         if gain > best_gain:
             best_gain = gain
             best_count = index + 1
-        elif is_blind or draft.priority <= 0:
+        elif stop_at_first_loss or draft.priority <= 0:
             break
     return [draft.request_index for draft in queue[:best_count]]

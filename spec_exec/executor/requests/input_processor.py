@@ -205,7 +205,7 @@ class InputProcessor:
         if params.guided_decoding:
             preamble = self._preamble(params.guided_decoding.after, request.tokens)
             grammar = self._grammars.compile(params.guided_decoding, end_ids, preamble)
-        return LogitEditor(request.id, request.tokens, params, tables, stop_ids, grammar)
+        return LogitEditor(request.id, request.tokens, params, tables=tables, stop_ids=stop_ids, grammar=grammar)
 
     def _preamble(self, marker: str | int | None, prompt: list[int]) -> Preamble | None:
         """Returns the free text that may come before the grammar: up to the request's `marker`, or else a thought."""

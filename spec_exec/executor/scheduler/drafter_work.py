@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from spec_exec.executor.batch import ScheduledRequest
 from spec_exec.executor.messages import DraftlessReason
-from spec_exec.executor.planner import DraftingSpec, EarlyStop, Planner
+from spec_exec.executor.planner import DraftingSpec, KeepDrafting, Planner
 from spec_exec.executor.requests.allocation import Progress
 from spec_exec.executor.requests.draft_record import DraftSource
 
@@ -18,7 +18,7 @@ def add_drafter_work(
     *,
     allowed_draft_len: int,
     max_backlog: int,
-) -> tuple[list[ScheduledRequest], EarlyStop | None]:
+) -> tuple[list[ScheduledRequest], KeepDrafting | None]:
     """Returns the entries with the drafter's work filled in, and the rule that may stop its passes early.
 
     A drafter that has skipped some text catches up by at most `max_backlog` rows for the whole batch, so that one long

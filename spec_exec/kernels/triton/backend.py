@@ -115,7 +115,9 @@ class TritonKernels(ReferenceKernels):
     ) -> Tensor:
         queries = queries.to(self.dtype).contiguous()
         first_rows = self._first_rows(layout.sequence, len(layout.page_table))
-        return attention.attention(queries, cache, layout, first_rows, scale, window, self._num_processors)
+        return attention.attention(
+            queries, cache, layout, starts=first_rows, scale=scale, window=window, num_processors=self._num_processors
+        )
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
         return filter_logits(logits.contiguous(), filters)

@@ -89,7 +89,7 @@ class LatentAttention:
         """Returns `residual + attention(norm(x))`, and caches the rows' latents."""
         query = self._project_query(x, norm)
         key = self._project_key(x, norm)
-        queries = self.kernels.cache_latent(query, key, self.kv_a_norm, rotary, cache, layout)
+        queries = self.kernels.cache_latent(query, key, norm=self.kv_a_norm, rotary=rotary, cache=cache, layout=layout)
         attended = self.kernels.attention(queries, cache, layout, self.spec.scale, self.spec.window)
         return self.o_proj(self.expand_value(attended), residual=residual)
 
@@ -101,7 +101,7 @@ class LatentAttention:
         The kernel needs one query, for which the key stands in. The result is of no use.
         """
         key = self._project_key(x, norm)
-        return self.kernels.cache_latent(key, key, self.kv_a_norm, rotary, cache, layout)
+        return self.kernels.cache_latent(key, key, norm=self.kv_a_norm, rotary=rotary, cache=cache, layout=layout)
 
     def _project_query(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
         """Returns each head's query in the latent's space, and its rotary part."""
