@@ -7,7 +7,7 @@ import torch
 
 from spec_exec.errors import ConfigError
 from spec_exec.kernels.cpu import CpuKernels, library
-from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat, weight_format_named
+from spec_exec.kernels.formats import INT4, INT8, UNQUANTISED, WeightFormat, weight_format_named
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
@@ -21,10 +21,12 @@ from spec_exec.kernels.interface import (
     TreeMask,
     WeightBank,
 )
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
 
 __all__ = [
+    "INT4",
     "INT8",
     "UNQUANTISED",
     "AttentionLayout",
@@ -34,7 +36,9 @@ __all__ = [
     "KvCache",
     "KvShape",
     "LinearWeight",
+    "Matrix",
     "Norm",
+    "QuantisedMatrix",
     "Ragged",
     "Router",
     "TreeMask",

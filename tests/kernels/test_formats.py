@@ -13,7 +13,7 @@ def test_formats_are_found_by_name():
 
 def test_a_format_knows_its_size():
     assert UNQUANTISED.weight_bytes(100, torch.bfloat16) == 200
-    assert INT8.weight_bytes(100, torch.float32) == 100
+    assert INT8.weight_bytes(128, torch.float32) == 128 + 2 * 2
 
 
 def test_a_back_end_refuses_a_format_that_it_lacks():

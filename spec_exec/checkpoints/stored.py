@@ -1,0 +1,14 @@
+"""`StoredTensor`: what every kind of checkpoint gives `Weights` for each tensor that it holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spec_exec.kernels.quantised import Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A tensor that has yet to be read. A quantised matrix counts as one, however many tensors its file has for it."""
+
+    shape: tuple[int, ...]  # as the model sees it, and not as it is packed
+    read: Callable[[], Matrix]  # floats and integers may come as a view of the file
