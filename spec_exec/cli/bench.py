@@ -11,7 +11,18 @@ import typer
 from typer import Argument
 
 from spec_exec.bench.workload import DEFAULT_MAX_TOKENS, from_file, synthetic
-from spec_exec.cli.options import File, Integer, Panel, Text, Texts, json_object, llm_options
+from spec_exec.cli.options import (
+    DRAFT_HELP,
+    DRAFT_QUANTIZATION_HELP,
+    QUANTIZATION_HELP,
+    File,
+    Integer,
+    Panel,
+    Text,
+    Texts,
+    json_object,
+    llm_options,
+)
 from spec_exec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -32,11 +43,12 @@ _output = Panel("Output").flag
 def bench(
     model: Annotated[Text, Argument(help="A folder or hub id, to run in this process.")] = None,
     # In this process
-    draft: Annotated[Text, _local("draft", "A drafter of any kind; MODEL itself for MTP.")] = None,
+    draft: Annotated[Text, _local("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _local("max-draft-len", "The most drafts per step.")] = None,
+    draft_quantization: Annotated[Text, _local("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     config: Annotated[File, _local("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     dtype: Annotated[Text, _local("dtype", "auto, bfloat16, float16 or float32.")] = None,
-    quantization: Annotated[Text, _local("quantization", "int8: faster, and a little lossy.")] = None,
+    quantization: Annotated[Text, _local("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _local("device", "auto, cpu or cuda.")] = None,
     tp_size: Annotated[Integer, _local("tp-size", "Tensor-parallel ranks.", "--tensor_parallel_size", "--tp")] = None,
     num_threads: Annotated[Integer, _local("num-threads", "By default, one per core.")] = None,
@@ -86,8 +98,8 @@ def bench(
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
     if not model:
         _refuse_without("a MODEL", **model_flags)
-        _refuse_without("a MODEL", draft=draft, max_draft_len=max_draft_len, config=config)
-        _refuse_without("a MODEL", fixed=fixed, control=control)
+        _refuse_without("a MODEL", draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization)
+        _refuse_without("a MODEL", config=config, fixed=fixed, control=control)
     if not url:
         _refuse_without("--url", **server_flags)
     if not input_len:
@@ -102,7 +114,9 @@ def bench(
     if not 0 <= prefix_hit <= 1:
         raise ConfigError(f"--prefix-hit is a share, from 0 to 1, but is {prefix_hit:g}. For 90%, write 0.9.")
     _check_outputs(json, plot)
-    options = llm_options(config, draft, max_draft_len, model=model, **model_flags)
+    options = llm_options(
+        config, draft, max_draft_len, draft_quantization=draft_quantization, model=model, **model_flags
+    )
     if not options.get("speculative_config"):
         _refuse_without("a drafter", fixed=fixed)
     extra_fields = json_object("--extra-body", extra_body)

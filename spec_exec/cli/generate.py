@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from spec_exec.cli.options import File, Integer, Panel, Real, Text, Texts, as_chat, json_object, llm_options
+from spec_exec.cli.options import (
+    DRAFT_HELP,
+    DRAFT_QUANTIZATION_HELP,
+    QUANTIZATION_HELP,
+    File,
+    Integer,
+    Panel,
+    Real,
+    Text,
+    Texts,
+    as_chat,
+    json_object,
+    llm_options,
+)
 from spec_exec.cli.streaming import TimedRun, follow
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -24,8 +37,9 @@ def generate(
     model: Annotated[str, Argument(help="A checkpoint folder or a hub id.")],
     prompt: Annotated[str, Option("--prompt", "-p", help="The prompt; - reads it from standard input.")],
     # Speculation
-    draft: Annotated[Text, _speculation("draft", "A drafter of any kind; MODEL itself for MTP.")] = None,
+    draft: Annotated[Text, _speculation("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _speculation("max-draft-len", "The most drafts per step.")] = None,
+    draft_quantization: Annotated[Text, _speculation("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     compare: Annotated[bool, _speculation("compare", "Also decode plainly; compare speed and tokens.")] = False,
     # Sampling
     max_tokens: Annotated[int, _sampling("max-tokens", "The most tokens to generate.")] = 256,
@@ -41,7 +55,7 @@ def generate(
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
-    quantization: Annotated[Text, _model("quantization", "int8: faster, and a little lossy.")] = None,
+    quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
     tp_size: Annotated[Integer, _model("tp-size", "Tensor-parallel ranks.", "--tensor_parallel_size")] = None,
     num_threads: Annotated[Integer, _model("num-threads", "By default, one per core.")] = None,
@@ -51,6 +65,7 @@ def generate(
         config,
         draft,
         max_draft_len,
+        draft_quantization=draft_quantization,
         model=model,
         revision=revision,
         dtype=dtype,

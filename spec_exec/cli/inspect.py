@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from spec_exec.cli.inspect_report import InspectReport
-from spec_exec.cli.options import File, Integer, Panel, Text, Texts, json_object, llm_options
+from spec_exec.cli.options import (
+    DRAFT_QUANTIZATION_HELP,
+    QUANTIZATION_HELP,
+    File,
+    Integer,
+    Panel,
+    Text,
+    Texts,
+    json_object,
+    llm_options,
+)
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 
 if TYPE_CHECKING:
@@ -24,9 +34,10 @@ def inspect(
     draft: Annotated[Text, _model("draft", "A drafter of any kind; by default, the target's own.")] = None,
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     max_draft_len: Annotated[Integer, _model("max-draft-len", "The most drafts per step.")] = None,
+    draft_quantization: Annotated[Text, _model("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
-    quantization: Annotated[Text, _model("quantization", "int8: faster, and a little lossy.")] = None,
+    quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     # Output
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     # Probe
@@ -48,6 +59,7 @@ def inspect(
             config,
             draft,
             max_draft_len,
+            draft_quantization=draft_quantization,
             default_to_auto=True,
             model=model,
             revision=revision,

@@ -25,6 +25,11 @@ Switch = bool | None
 File = Path | None
 Texts = list[str] | None  # a flag that may be repeated
 
+# The help of the flags that several commands have.
+DRAFT_HELP = "A drafter of any kind; MODEL itself for MTP."
+DRAFT_QUANTIZATION_HELP = "The drafter's weights: auto, none, int8 or int4."
+QUANTIZATION_HELP = "int8 or int4: smaller and faster, and a little lossy."
+
 
 class Panel:
     """A titled group of flags in `--help`."""
@@ -56,29 +61,36 @@ def llm_options(
     draft: str | None,
     max_draft_len: int | None,
     *,
+    draft_quantization: str | None = None,
     default_to_auto: bool = False,
     **flags: Any,
 ) -> dict[str, Any]:
     """Returns the options for `LLM`: those of the YAML file `config`, overridden by the flags that were given.
 
-    `draft` and `max_draft_len` go into `speculative_config`. With `default_to_auto` there always is one: if none is
-    given, its mode is AUTO.
+    `draft`, `max_draft_len` and `draft_quantization` go into `speculative_config`. With `default_to_auto` there always
+    is one: if none is given, its mode is AUTO.
     """
     from_file = read_options(config) if config else {}
     options = override(from_file, flags)
     if default_to_auto and not options.get("speculative_config"):
         options["speculative_config"] = {"decoding_type": "AUTO"}
-    if draft is None and max_draft_len is None:
+    drafter_flags = {
+        "speculative_model": draft,
+        "max_draft_len": max_draft_len,
+        "draft_quantization": draft_quantization,
+    }
+    if all(value is None for value in drafter_flags.values()):
         return options
 
     speculation = as_mapping(options.get("speculative_config") or {}, "speculative_config")
     if draft is None and not speculation:
-        raise ConfigError("--max-draft-len needs a drafter. Add --draft MODEL, or a --config with speculative_config.")
+        flag = "--draft-quantization" if max_draft_len is None else "--max-draft-len"
+        raise ConfigError(f"{flag} needs a drafter. Add --draft MODEL, or a --config with speculative_config.")
     if "speculative_model_dir" in speculation:
         # This is an alias of `speculative_model`, and `--draft` has to override it too.
         aliased_model = speculation.pop("speculative_model_dir")
         speculation.setdefault("speculative_model", aliased_model)
-    options["speculative_config"] = override(speculation, {"speculative_model": draft, "max_draft_len": max_draft_len})
+    options["speculative_config"] = override(speculation, drafter_flags)
     return options
 
 

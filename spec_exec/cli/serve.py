@@ -10,7 +10,19 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from spec_exec.cli.options import File, Integer, Panel, Real, Switch, Text, Texts, hidden_flag
+from spec_exec.cli.options import (
+    DRAFT_HELP,
+    DRAFT_QUANTIZATION_HELP,
+    QUANTIZATION_HELP,
+    File,
+    Integer,
+    Panel,
+    Real,
+    Switch,
+    Text,
+    Texts,
+    hidden_flag,
+)
 from spec_exec.cli.serve_options import parse_log_level, split_options
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError, SpecExecError
@@ -65,8 +77,9 @@ def serve(
     max_logprobs: Annotated[Integer, _limit("max_logprobs", "Alternatives for each token.")] = None,
     max_queue_size: Annotated[Integer, _limit("max_queue_size", "Sequences waiting beyond a full batch.")] = None,
     # Speculation
-    draft: Annotated[Text, _speculation("draft", "A drafter of any kind; MODEL itself for MTP.")] = None,
+    draft: Annotated[Text, _speculation("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _speculation("max_draft_len", "The most drafts per step.")] = None,
+    draft_quantization: Annotated[Text, _speculation("draft_quantization", DRAFT_QUANTIZATION_HELP)] = None,
     speculative_config: Annotated[Text, _speculation("speculative_config", "As JSON, in vLLM's form.", "-sc")] = None,
     # Model
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
@@ -74,7 +87,7 @@ def serve(
     tokenizer: Annotated[Text, _model("tokenizer", "Another folder or hub id.")] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
-    quantization: Annotated[Text, _model("quantization", "int8: faster, and a little lossy.")] = None,
+    quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
     tensor_parallel_size: Annotated[Integer, _model("tensor_parallel_size", "Number of ranks.", "--tp_size")] = None,
     num_threads: Annotated[Integer, _model("num_threads", "By default, one per core.")] = None,

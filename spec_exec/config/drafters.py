@@ -29,7 +29,7 @@ class NeuralDecodingConfig(DecodingBaseConfig):
     """The options that every mode with a drafter's checkpoint has."""
 
     speculative_model: Location | None = None  # unset for a drafter that ships in the target's own files
-    draft_quantization: Literal["auto", "none", "int8"] = "auto"
+    draft_quantization: Literal["auto", "none", "int8", "int4"] = "auto"
     sa_config: SAEnhancerConfig | None = None
     # These two are the older spelling of `sa_config`.
     use_sa_spec: bool = False

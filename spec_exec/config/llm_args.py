@@ -166,7 +166,7 @@ class LlmArgs(Options):
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False  # has no effect: a checkpoint that needs its own code is always refused
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4"] | None = None
 
     # The hardware.
     device: Literal["auto", "cpu", "cuda"] = "auto"
