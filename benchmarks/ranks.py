@@ -12,7 +12,7 @@ from spec_exec import PyExecutor
 from spec_exec.bench.local import LocalContender
 from spec_exec.bench.session import Session
 from spec_exec.bench.workload import Workload, from_file
-from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.opening import open_checkpoint
 
 LAYOUTS = {
     "1 rank": {"num_threads": 2},
@@ -31,7 +31,7 @@ def resident_bytes(options: dict[str, Any]) -> list[int]:
 
 def report_memory(options: dict[str, Any]) -> None:
     """Prints the fraction of the weights that each rank holds. A rank with a toy model shows what the rest takes."""
-    weight_files = Checkpoint(options["model"]).weight_files()
+    weight_files = open_checkpoint(options["model"]).weight_files()
     checkpoint_bytes = sum(path.stat().st_size for path in weight_files)
     with tempfile.TemporaryDirectory() as scratch:
         toy_model, _ = write_pair(Path(scratch), TOY)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.checkpoints.families import read_decoder_spec
-from spec_exec.checkpoints.tokenizer import check_same_tokens, has_tokenizer, load_tokenizer
+from spec_exec.checkpoints.tokenizer import check_same_tokens
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
 from spec_exec.models.batch import Batch
@@ -60,11 +60,11 @@ class LanguageModelMode(NeuralMode):
         drafter = self.route.checkpoint
         target = self.setup.checkpoint
         tokenizer = self.setup.tokenizer
-        if tokenizer is None and has_tokenizer(target):
-            tokenizer = load_tokenizer(target.name, target.revision)
+        if tokenizer is None and target.has_tokenizer():
+            tokenizer = target.load_tokenizer()
 
-        if tokenizer is not None and has_tokenizer(drafter):
-            check_same_tokens(tokenizer, load_tokenizer(drafter.name, drafter.revision), drafter.name)
+        if tokenizer is not None and drafter.has_tokenizer():
+            check_same_tokens(tokenizer, drafter.load_tokenizer(), drafter.name)
         elif self.spec.vocab_size != self.setup.spec.vocab_size:
             raise CheckpointError(
                 f"The vocab_size of {drafter.name} is {self.spec.vocab_size}, but the target's is "

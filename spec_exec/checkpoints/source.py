@@ -1,16 +1,18 @@
-"""Finds a checkpoint's files, in a folder or on the hub, and fetches weights only when asked."""
+"""`Checkpoint`: a model's config, tokenizer and tensors in the transformers format, and the base of other formats."""
 
-import json
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
+from spec_exec.checkpoints.files import ModelFiles
+from spec_exec.checkpoints.stored import StoredTensor
+from spec_exec.checkpoints.tensor_files import open_tensor_file
+from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.errors import CheckpointError
+from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 
 MODELSLIM = "quant_model_description.json"  # where ModelSlim records how it quantised or rotated a model
 _MODELOPT = "hf_quant_config.json"  # where ModelOpt records how it quantised one
@@ -21,37 +23,37 @@ _MODELSLIM_FORMAT = re.compile(r"W\d+A\d")  # the bits of weights and activation
 
 
 class Checkpoint:
-    """A model's files, in a local folder or on the Hugging Face hub.
+    """A model's config, tokenizer and tensors, in a local folder or on the Hugging Face hub.
 
-    Opening one reads only its config.json, so that a refusal never waits for a download.
+    Opening one reads only its config.json, so that a refusal never waits for a download. `open_checkpoint` picks the
+    class. A subclass for another format sets `name`, `files` and `config` itself, and overrides the public methods.
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.revision = revision
-        path = Path(name).expanduser()
-        self.folder = path if path.is_dir() else None  # None for a checkpoint on the hub
-
         if name.endswith(".gguf"):
             raise self._quantised_error("GGUF")
-        if path.is_file():
-            raise CheckpointError(f"{name} is a file. Name the folder that holds config.json and the weights.")
-        looks_like_path = name.startswith((".", "/", "~")) or name.count("/") > 1
-        if self.folder is None and looks_like_path:
-            raise CheckpointError(f"The folder {name} does not exist. Give a checkpoint folder, or a hub id.")
-        if self.folder is not None and revision is not None:
-            raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
-
+        self.files = ModelFiles(name, revision)
         self.config = self._read_config()
+
+    @property
+    def revision(self) -> str | None:
+        """The branch, tag or commit that was asked for."""
+        return self.files.revision
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that holds the files, or None if they are on the hub."""
+        return self.files.folder
 
     def open_partner(self, name: str) -> "Checkpoint":
         """Opens the checkpoint of this target's drafter. If `name` leads here, that is this one, revision and all."""
-        if self.folder is None:
-            is_same = name == self.name
-        else:
-            path = Path(name).expanduser()
-            is_same = path.is_dir() and path.samefile(self.folder)
-        return self if is_same else Checkpoint(name)
+        from spec_exec.checkpoints.opening import open_checkpoint  # which imports this class and its subclasses
+
+        own_path = Path(self.name).expanduser()
+        path = Path(name).expanduser()
+        is_same_path = own_path.exists() and path.exists() and path.samefile(own_path)
+        return self if name == self.name or is_same_path else open_checkpoint(name)
 
     def check_readable(self) -> None:
         """Refuses a weight format that cannot be read, which is any quantised one but FP8 in blocks."""
@@ -90,32 +92,34 @@ class Checkpoint:
         formats = [value for value in modelslim.values() if isinstance(value, str) and _MODELSLIM_FORMAT.match(value)]
         return f"ModelSlim {min(formats)}" if formats else None
 
+    def stored_format(self, module: str) -> WeightFormat:
+        """Returns the format in which a module's matrix will be held, without fetching any weights.
+
+        `module` is spelt as "layers.3.mlp.down_proj", "embed_tokens" or "lm_head". Floats are `UNQUANTISED`.
+        """
+        return UNQUANTISED
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Returns every tensor by its key, as transformers spells it. This fetches the weight files."""
+        tensors: dict[str, StoredTensor] = {}
+        for path in self.weight_files():
+            tensors.update(open_tensor_file(path))
+        return tensors
+
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(self.files)
+
+    def load_tokenizer(self, *, use_fast: bool = True) -> Tokenizer:
+        """Loads the checkpoint's own tokenizer, with its chat template."""
+        return load_tokenizer(self.files, use_fast=use_fast)
+
     def find(self, filename: str) -> Path | None:
         """Returns the local path of one file, which is downloaded if need be, or None if there is no such file."""
-        if self.folder is not None:
-            path = self.folder / filename
-            return path if path.is_file() else None
-        try:
-            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
-        except hub_errors.LocalEntryNotFoundError:
-            return None  # offline, and not in the cache
-        except hub_errors.EntryNotFoundError:
-            return None
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            raise CheckpointError(self._explain_hub_error(error, filename)) from None
+        return self.files.find(filename)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """Returns the object in one of the checkpoint's JSON files, or None if there is no such file."""
-        path = self.find(filename)
-        if path is None:
-            return None
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"Cannot read {path}: {error}. Repair it, or download it again.") from None
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} should hold a JSON object. Repair it, or download it again.")
-        return content
+        return self.files.read_json(filename)
 
     def weight_files(self) -> list[Path]:
         """Returns the local paths of all the weight files, downloaded if need be. Safetensors come before pickles."""
@@ -126,7 +130,7 @@ class Checkpoint:
             shards = set(self._read_index(filename).values())
             if shards:
                 return [self._find_shard(shard) for shard in sorted(shards)]
-        raise self._missing_error(_WEIGHTS, "Save the model with transformers, or download it again.")
+        raise self.files.missing_error(_WEIGHTS, "Save the model with transformers, or download it again.")
 
     def listed_tensors(self) -> list[str] | None:
         """Returns the tensors' names, from an index or a local file's header, or None if that would need a download."""
@@ -150,7 +154,7 @@ class Checkpoint:
     def _find_shard(self, shard: str) -> Path:
         path = self.find(shard)
         if path is None:
-            raise self._missing_error(shard, "Its index lists it; download the checkpoint again.")
+            raise self.files.missing_error(shard, "Its index lists it; download the checkpoint again.")
         return path
 
     def _read_config(self) -> dict[str, Any]:
@@ -160,41 +164,10 @@ class Checkpoint:
         holds_gguf = self.folder is not None and any(self.folder.glob("*.gguf"))
         if holds_gguf or "gguf" in self.name.lower():
             raise self._quantised_error("GGUF")
-        raise self._missing_error("config.json", "Name a checkpoint in the transformers format.")
+        raise self.files.missing_error("config.json", "Name a checkpoint in the transformers format.")
 
     def _quantised_error(self, format_name: str) -> CheckpointError:
         return CheckpointError(
             f"{self.name} is in the quantised format {format_name}, which cannot be read. "
             "Use the model's bfloat16 or float16 safetensors checkpoint."
         )
-
-    def _missing_error(self, filename: str, remedy: str) -> CheckpointError:
-        """Returns the error for a file that `find` did not find, which depends on where it was looked for."""
-        if self.folder is not None:
-            return CheckpointError(f"{self.name} has no {filename}. {remedy}")
-        if hub.is_offline_mode():
-            return CheckpointError(
-                f"{filename} of {self.name} is not in the local cache, and HF_HUB_OFFLINE is set. "
-                "Unset it for one run, or name a folder."
-            )
-        return CheckpointError(
-            f"{filename} of {self.name} could not be fetched: the hub has no such file, or cannot be reached. "
-            f"Check the name and the connection. {remedy}"
-        )
-
-    def _explain_hub_error(self, error: Exception, filename: str) -> str:
-        """Returns the cause and the remedy of a failed download."""
-        if isinstance(error, hub_errors.GatedRepoError):
-            return (
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, hub_errors.RevisionNotFoundError):
-            return f"{self.name} has no revision {self.revision}. Name one of its branches, tags or commits."
-        if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-            return (
-                f"{self.name} is neither a folder nor a model on the hub. "
-                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
-            )
-        reason = str(error).strip().partition("\n")[0]
-        return f"Cannot fetch {filename} of {self.name}: {reason} Check the name, the connection and the disk."

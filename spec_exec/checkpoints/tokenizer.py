@@ -4,11 +4,13 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from spec_exec.checkpoints.source import Checkpoint
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
@@ -34,28 +36,28 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_BY_CHARACTER = _byte_level_alphabet()
 
 
-def load_tokenizer(name: str, revision: str | None = None, *, use_fast: bool = True) -> Tokenizer:
+def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
     """Loads a tokenizer from a folder or the hub, ready to be used from any thread."""
     from transformers import AutoTokenizer  # slow to import, so only once a model is loaded
 
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            str(Path(name).expanduser()), revision=revision, use_fast=use_fast, trust_remote_code=False
+            str(Path(files.name).expanduser()), revision=files.revision, use_fast=use_fast, trust_remote_code=False
         )
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
-            f"Cannot load the tokenizer of {name}: {reason} Download it again, or name another with `tokenizer`."
+            f"Cannot load the tokenizer of {files.name}: {reason} Download it again, or name another with `tokenizer`."
         ) from None
     return tokenizer
 
 
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(checkpoint.find(filename) for filename in _VOCABULARY_FILES)
+def has_tokenizer(files: ModelFiles) -> bool:
+    return any(files.find(filename) for filename in _VOCABULARY_FILES)
 
 
-def end_of_sequence_ids(checkpoint: Checkpoint, tokenizer: "Tokenizer | None") -> frozenset[int]:
+def end_of_sequence_ids(checkpoint: "Checkpoint", tokenizer: "Tokenizer | None") -> frozenset[int]:
     """Returns the tokens that end a sequence: those that the checkpoint lists, and the tokenizer's own.
 
     Chat models often end a turn with a token that only generation_config.json lists.

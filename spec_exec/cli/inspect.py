@@ -93,19 +93,18 @@ def _resolve(options: dict[str, Any], report: InspectReport) -> "ResolvedConfig"
     It adds to `report` step by step, so that a refusal comes with all that was found before it.
     """
     # These are slow to import, so only once the flags are checked.
-    from spec_exec.checkpoints.source import Checkpoint
-    from spec_exec.checkpoints.tokenizer import has_tokenizer
+    from spec_exec.checkpoints.opening import open_checkpoint
     from spec_exec.executor.startup.args import parse_args
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
-    checkpoint = Checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None  # `options` always has a speculative_config
     _add_mode_choice(report, choice)
 
-    if args.tokenizer is None and not has_tokenizer(checkpoint):
+    if args.tokenizer is None and not checkpoint.has_tokenizer():
         args = args.model_copy(update={"skip_tokenizer_init": True})  # config.json alone is enough to inspect
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
     _add_drafting(report, resolved)

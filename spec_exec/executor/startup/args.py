@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.startup.devices import resolve_device
@@ -49,7 +49,7 @@ def _speculation_problems(given: object) -> list[str]:
         return []
     try:
         with suppress(CheckpointError):
-            check_config(speculation, lambda: Checkpoint(str(given.get("model")), given.get("revision")))
+            check_config(speculation, lambda: open_checkpoint(str(given.get("model")), given.get("revision")))
     except ConfigError as error:
         return [str(error)]
     return []

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -40,7 +40,7 @@ class Components:
 def build_components(args: LlmArgs) -> Components:
     """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
     check_ranks(args.tensor_parallel_size)
-    checkpoint = Checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision)
     choice = choose_mode(args.speculative_config, checkpoint)
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
     eos_ids = end_of_sequence_ids(checkpoint, resolved.tokenizer)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.checkpoints.tokenizer import has_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.group import Group
 from spec_exec.distributed.job import Job
@@ -41,7 +41,7 @@ class RemoteRunner(ModelRunner):
     def __init__(self, args: LlmArgs, checkpoints: Sequence[Checkpoint]) -> None:
         """Has the ranks load the models. `checkpoints` are the target's, and then the drafter's if it has one."""
         if not isinstance(args.tokenizer, str | os.PathLike | None):  # the ranks may be unable to import its class
-            lacks_own = args.skip_tokenizer_init or not has_tokenizer(checkpoints[0])
+            lacks_own = args.skip_tokenizer_init or not checkpoints[0].has_tokenizer()
             args = args.model_copy(update={"tokenizer": None, "skip_tokenizer_init": lacks_own})
         self._job = Job(args.tensor_parallel_size)
         self._num_launched = 0
@@ -119,7 +119,7 @@ def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
     apply_env_overrides(args)
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
     group = join(channel.world, args.device)
-    checkpoint = Checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision)
     resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
     try:
         _check_same_kernels(group, resolved.kernels.name)

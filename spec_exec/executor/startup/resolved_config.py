@@ -8,9 +8,11 @@ from typing import Self
 import torch
 
 from spec_exec import host
+from spec_exec.checkpoints.files import ModelFiles
+from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.target_spec import TargetSpec
-from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from spec_exec.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import Group
@@ -207,14 +209,16 @@ def _choose_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | Non
         return None
     use_fast = args.tokenizer_mode == "auto"
     if args.tokenizer is None:
-        if not has_tokenizer(checkpoint):
+        if args.tokenizer_revision is not None:
+            checkpoint = open_checkpoint(args.model, args.tokenizer_revision)
+        if not checkpoint.has_tokenizer():
             raise CheckpointError(
                 f"{checkpoint.name} has no tokenizer. Name one with `tokenizer`, "
                 "or set skip_tokenizer_init and send token ids."
             )
-        return load_tokenizer(checkpoint.name, args.tokenizer_revision or args.revision, use_fast=use_fast)
+        return checkpoint.load_tokenizer(use_fast=use_fast)
     if isinstance(args.tokenizer, str | os.PathLike):
-        return load_tokenizer(os.fspath(args.tokenizer), args.tokenizer_revision, use_fast=use_fast)
+        return load_tokenizer(ModelFiles(os.fspath(args.tokenizer), args.tokenizer_revision), use_fast=use_fast)
     if not all(hasattr(args.tokenizer, name) for name in ("encode", "decode", "eos_token_id")):
         raise ConfigError(f"tokenizer: should be a folder, a hub id or a tokenizer, but is {args.tokenizer!r:.80}")
     given: Tokenizer = args.tokenizer
