@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.drafters.block import BlockSpec
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.checkpoints.weights import load_pickled
+from spec_exec.checkpoints.tensor_files import load_pickled
 from spec_exec.errors import CheckpointError
 
 
