@@ -1,25 +1,24 @@
 """`Checkpoint`: a model's config, tokenizer and tensors in the transformers format, and the base of other formats."""
 
-import re
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from spec_exec.checkpoints.files import ModelFiles
+from spec_exec.checkpoints.quantised.detection import find_settings, read_scheme, warn_of_unused_settings
+from spec_exec.checkpoints.quantised.scheme import Scheme
+from spec_exec.checkpoints.quantised.settings import Settings
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.tensor_files import open_tensor_file
 from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 
-MODELSLIM = "quant_model_description.json"  # where ModelSlim records how it quantised or rotated a model
-_MODELOPT = "hf_quant_config.json"  # where ModelOpt records how it quantised one
 _WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
-_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_MODELSLIM_FORMAT = re.compile(r"W\d+A\d")  # the bits of weights and activations, as in W8A8
 
 
 class Checkpoint:
@@ -56,12 +55,9 @@ class Checkpoint:
         return self if name == self.name or is_same_path else open_checkpoint(name)
 
     def check_readable(self) -> None:
-        """Refuses a weight format that cannot be read, which is any quantised one but FP8 in blocks."""
-        if self.fp8_block is not None:
-            return
-        format_name = self.quantisation()
-        if format_name is not None:
-            raise self._quantised_error(format_name)
+        """Refuses a weight format, bit width or layout that cannot be read, without fetching any weights."""
+        if self._scheme is not None:
+            self._scheme.check_keys(self.listed_tensors() or [])
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
@@ -73,38 +69,25 @@ class Checkpoint:
 
     def quantisation(self) -> str | None:
         """Returns the name of the quantised format that the weights are in, or None if they are plain floats."""
-        for key in _QUANTISATION_KEYS:
-            settings = self.config.get(key)
-            if not settings:
-                continue
-            if isinstance(settings, dict):
-                method = settings.get("quant_method") or settings.get("quant_algo")
-                if method:
-                    return str(method)
-            return "MLX" if "quantization" in self.config else key  # MLX names no method, but has a key of its own
-
-        modelopt = self.read_json(_MODELOPT)
-        if modelopt is not None:
-            algorithm = modelopt.get("quantization", {}).get("quant_algo", "")
-            return f"ModelOpt {algorithm}".strip()
-
-        modelslim = self.read_json(MODELSLIM) or {}
-        formats = [value for value in modelslim.values() if isinstance(value, str) and _MODELSLIM_FORMAT.match(value)]
-        return f"ModelSlim {min(formats)}" if formats else None
+        return None if self._settings is None else self._settings.format_name
 
     def stored_format(self, module: str) -> WeightFormat:
         """Returns the format in which a module's matrix will be held, without fetching any weights.
 
         `module` is spelt as "layers.3.mlp.down_proj", "embed_tokens" or "lm_head". Floats are `UNQUANTISED`.
         """
-        return UNQUANTISED
+        return UNQUANTISED if self._scheme is None else self._scheme.stored_format(module)
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Returns every tensor by its key, as transformers spells it. This fetches the weight files."""
+        scheme = self._scheme  # so that a refusal comes before the download
         tensors: dict[str, StoredTensor] = {}
         for path in self.weight_files():
             tensors.update(open_tensor_file(path))
-        return tensors
+        if scheme is None:
+            return tensors
+        warn_of_unused_settings(scheme)
+        return scheme.gather(tensors)
 
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.files)
@@ -142,6 +125,14 @@ class Checkpoint:
         if not names:
             return None
         return [name.removeprefix("model.") for name in names]
+
+    @cached_property
+    def _settings(self) -> Settings | None:
+        return find_settings(self.name, self.config, self.read_json)
+
+    @cached_property
+    def _scheme(self) -> Scheme | None:
+        return None if self._settings is None else read_scheme(self._settings, self.config)
 
     def _read_index(self, filename: str) -> dict[str, str]:
         """Returns the shard that holds each tensor, if the weights of `filename` are split over several files."""

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spec_exec.kernels.quantised import Matrix
+import torch
+
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,3 +14,7 @@ class StoredTensor:
 
     shape: tuple[int, ...]  # as the model sees it, and not as it is packed
     read: Callable[[], Matrix]  # floats and integers may come as a view of the file
+    dtype: torch.dtype | None = None  # if it comes straight from a file, in a dtype that weights may have
+    is_filler: bool = False  # whether it changes nothing, so that a model need not read it
+    # Only for a stack of quantised experts, which `read` gives as floats. This gives one of them, as `[out, in]`.
+    read_expert: Callable[[int], QuantisedMatrix] | None = None

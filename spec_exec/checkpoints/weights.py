@@ -51,6 +51,14 @@ class Weights:
             return matrix[rows].take_inputs(columns)
         return matrix[rows, columns]
 
+    def read_expert(self, name: str, index: int) -> Matrix:
+        """Returns the `[out, in]` matrix of one expert, from a stack of them all. A quantised one stays quantised."""
+        stored = self._stored(name)
+        if stored.read_expert is None:
+            return self.read(name, *stored.shape)[index]
+        self._unread.discard(name)
+        return stored.read_expert(index)
+
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Returns a float tensor that must have this whole `shape`, or only some `rows` and `columns` of it.
 
@@ -99,7 +107,7 @@ class Weights:
 
         Such a tensor means that the checkpoint is not the model that it was taken for.
         """
-        unread = sorted(name for name in self._unread if name.startswith(prefix))
+        unread = sorted(name for name in self._unread if name.startswith(prefix) and not self._tensors[name].is_filler)
         if unread:
             raise CheckpointError(
                 f"{self.name} holds {len(unread)} tensors that its config.json does not explain "

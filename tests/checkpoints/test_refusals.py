@@ -62,8 +62,8 @@ def test_too_little_memory(make_llm, monkeypatch):
         (lambda path: path.with_name("tokenizer.json").unlink(), "has no tokenizer"),
         (lambda path: path.with_name("tokenizer.json").write_text("{"), "Cannot load the tokenizer"),
         (
-            lambda path: path.with_name("hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}'),
-            "ModelOpt FP8",
+            lambda path: path.with_name("hf_quant_config.json").write_text('{"quantization": {"quant_algo": "INT8"}}'),
+            "ModelOpt INT8",
         ),
         (lambda path: save_file(load_file(path) | {"fc.weight": torch.ones(2)}, path), r"not explain \(fc.weight\)"),
         (lambda path: save_file(load_file(path) | {"model.norm.weight": torch.ones(2)}, path), r"\[2\].*\[64\]"),

@@ -129,7 +129,7 @@ def test_fp8_blocks_are_dequantised(tmp_path):
         scales = stored[f"{name}_scale_inv"] = (torch.rand(-(-rows // 16), -(-columns // 32)) + 1) / 300
         each = torch.kron(scales, torch.ones(16, 32))[:rows, :columns]
         stored[name] = (tensors[name] / each).to(torch.float8_e4m3fn)
-        tensors[name] = (stored[name].float() * each).bfloat16()
+        tensors[name] = stored[name].float() * each
     save_file(tensors, exact / "model.safetensors", {"format": "pt"})
     save_file(stored, quantised / "model.safetensors")
     for logits in our_logits(quantised), *on_ranks(2, lambda group: our_logits(quantised, group=group)):

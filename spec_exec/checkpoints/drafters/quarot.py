@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spec_exec.checkpoints.drafters.config import DrafterConfig
-from spec_exec.checkpoints.source import MODELSLIM, Checkpoint
+from spec_exec.checkpoints.quantised.detection import MODELSLIM
+from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger(__name__)

@@ -27,8 +27,14 @@ class Parts:
     def __contains__(self, part: object) -> bool:
         return part in self.tensors
 
+    def require(self, part: str) -> StoredTensor:
+        """Returns a part that must be there, without reading it."""
+        if part not in self.tensors:
+            raise CheckpointError(f"{self.checkpoint_name} lacks the tensor {self._name(part)}. {_REMEDY}")
+        return self.tensors[part]
+
     def shape(self, part: str) -> tuple[int, ...]:
-        return self._stored(part).shape
+        return self.require(part).shape
 
     def matrix_shape(self, part: str) -> tuple[int, int]:
         """Returns the stored shape of a part that must be a matrix."""
@@ -39,7 +45,7 @@ class Parts:
 
     def read(self, part: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None) -> Tensor:
         """Returns a part, which must have one of these dtypes, and this shape if one is given."""
-        tensor = self._stored(part).read()
+        tensor = self.require(part).read()
         assert isinstance(tensor, Tensor)
         if tensor.dtype not in dtypes:
             expected = " or ".join(_dtype_name(dtype) for dtype in dtypes)
@@ -67,11 +73,6 @@ class Parts:
     def error(self, part: str, problem: str) -> CheckpointError:
         """Returns the error for a part that is wrong. `problem` follows its name, as in "with a negative index"."""
         return CheckpointError(f"{self.checkpoint_name} stores {self._name(part)} {problem}. {_REMEDY}")
-
-    def _stored(self, part: str) -> StoredTensor:
-        if part not in self.tensors:
-            raise CheckpointError(f"{self.checkpoint_name} lacks the tensor {self._name(part)}. {_REMEDY}")
-        return self.tensors[part]
 
     def _name(self, part: str) -> str:
         return f"{self.prefix}{part}".removeprefix("model.")

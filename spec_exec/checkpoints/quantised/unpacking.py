@@ -56,9 +56,9 @@ def transpose_words(words: Tensor) -> Tensor:
     return torch.from_numpy(result)
 
 
-def to_unsigned(codes: Tensor) -> Tensor:
-    """Returns int8 codes as uint8, with 128 added."""
-    return torch.from_numpy(codes.view(torch.uint8).numpy() ^ 0x80)
+def to_unsigned(codes: Tensor, bits: int) -> Tensor:
+    """Returns int8 codes as uint8, with half the range of so many bits added."""
+    return torch.from_numpy(codes.view(torch.uint8).numpy() + np.uint8(1 << (bits - 1)))
 
 
 def has_e4m3_nan(codes: Tensor) -> bool:
