@@ -8,19 +8,8 @@ import torch
 from spec_exec.errors import ConfigError
 from spec_exec.kernels.cpu import CpuKernels, library
 from spec_exec.kernels.formats import INT4, INT8, UNQUANTISED, WeightFormat, weight_format_named
-from spec_exec.kernels.interface import (
-    AttentionLayout,
-    Filters,
-    GroupedWeight,
-    Kernels,
-    KvCache,
-    KvShape,
-    LinearWeight,
-    Norm,
-    Router,
-    TreeMask,
-    WeightBank,
-)
+from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Norm, Router, TreeMask
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight, WeightBank
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels

@@ -13,37 +13,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spec_exec.kernels import philox, walks
+from spec_exec.kernels import philox, rounding, walks
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.memory import lazy_zeros
-
-
-@dataclass(frozen=True, slots=True)
-class LinearWeight:
-    """A matrix in the layout of the back end that packed it."""
-
-    data: Tensor
-    scales: Tensor | None  # only if it is quantised
-    bias: Tensor | None
-    in_features: int
-    out_features: int  # of the result, so half of a gated matrix's rows
-    gated: bool  # it holds a gate and an up projection, and yields their SwiGLU
-    format: WeightFormat = UNQUANTISED
-
-
-@dataclass(frozen=True, slots=True)
-class GroupedWeight:
-    """The matrices of a grouped GEMM, one per expert or per head, stacked along the first dimension of `data`."""
-
-    data: Tensor
-    scales: Tensor | None
-    in_features: int
-    out_features: int
-    gated: bool
-    format: WeightFormat = UNQUANTISED
-
-
-WeightBank = GroupedWeight  # its released name
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, are_alike
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +119,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # of the KV cache; the inputs of matmuls may be rounded to it too
     torch_threads: int  # how many threads torch's own operations should use beside this back end
-    weight_formats: tuple[WeightFormat, ...]  # those that it can pack
+    multiplies_quantised: bool = False  # whether quantised weights save time here, and not only memory
 
     # Fused passes.
 
@@ -198,7 +172,7 @@ class Kernels(ABC):
         return torch.full((), time.perf_counter_ns(), device=self.device)
 
     def supports(self, weight_format: WeightFormat) -> bool:
-        return weight_format in self.weight_formats
+        return True
 
     @abstractmethod
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -206,48 +180,64 @@ class Kernels(ABC):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
         int8: bool = False,
         weight_format: WeightFormat = UNQUANTISED,
     ) -> LinearWeight:
-        """Returns a copy of an `[out, in]` matrix, in `weight_format` and in this back end's layout.
+        """Returns a copy of an `[out, in]` matrix in this back end's layout.
 
-        A gated matrix is the gate's rows, then the up projection's. `int8=True` is the released spelling of
-        `weight_format=INT8`.
+        Floats are rounded to `weight_format`, while a matrix that is quantised already stays as it is. A gated matrix
+        is the gate's rows, then the up projection's. `int8=True` is the released spelling of `weight_format=INT8`.
         """
         if int8:
             weight_format = INT8
-        self._require(weight_format)
-        return self._pack(weight, bias, gated, weight_format)
+        packed = self.pack_grouped(1, lambda _: weight, gated=gated, weight_format=weight_format)
+        return packed.matrix(0, None if bias is None else self._pack_bias(bias, gated))
 
     def pack_grouped(
         self,
         count: int,
-        read: Callable[[int], Tensor],
+        read: Callable[[int], Matrix],
         *,
         gated: bool = False,
         weight_format: WeightFormat = UNQUANTISED,
     ) -> GroupedWeight:
-        """Packs `count` matrices of one shape, as `pack` does. `read(index)` gives them one at a time."""
-        self._require(weight_format)
-        return self._pack_grouped(count, read, gated, weight_format)
+        """Packs `count` matrices of one shape and format, as `pack` does. `read(index)` gives them one at a time."""
 
-    def _require(self, weight_format: WeightFormat) -> None:
-        if not self.supports(weight_format):
-            raise ValueError(f"the {self.name} kernels have no {weight_format.name} weights")
+        def prepare(index: int) -> Matrix:
+            matrix = read(index)
+            if isinstance(matrix, QuantisedMatrix) or not weight_format.is_quantised:
+                return matrix
+            return rounding.round_matrix(matrix.to(self.device), weight_format, self.search_scales)
+
+        first = prepare(0)
+        grouped = self._allocate_grouped(count, first, gated)
+        self._fill(grouped.matrix(0), first)
+        for index in range(1, count):
+            matrix = prepare(index)
+            if not are_alike(first, matrix):
+                raise ValueError(f"matrix {index} of a grouped weight differs from the first in its shape or format")
+            self._fill(grouped.matrix(index), matrix)
+        return grouped
+
+    def search_scales(self, groups: Tensor, bits: int) -> Tensor:
+        """Returns the scale for rounding each group of weights to `bits`, as `rounding.search_scales` describes."""
+        return rounding.search_scales(groups, bits)
 
     @abstractmethod
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
-        """Does the work of `pack`, for a format that this back end supports."""
+    def _allocate_grouped(self, count: int, like: Matrix, gated: bool) -> GroupedWeight:
+        """Returns room for `count` matrices of the shape and format of `like`."""
 
     @abstractmethod
-    def _pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
-    ) -> GroupedWeight:
-        """Does the work of `pack_grouped`, for a format that this back end supports."""
+    def _fill(self, weight: LinearWeight, matrix: Matrix) -> None:
+        """Writes `matrix` into the room that was allocated for it."""
+
+    @abstractmethod
+    def _pack_bias(self, bias: Tensor, gated: bool) -> Tensor:
+        """Returns a copy of a bias in this back end's layout."""
 
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return shape.num_heads * (shape.head_dim + shape.value_dim) * self.dtype.itemsize
@@ -264,7 +254,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
-        """Returns the tokens' rows of an unquantised matrix. It is packed, so that a tied head can share it."""
+        """Returns the tokens' rows of a matrix, as floats. It is packed, so that a tied head can share it."""
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Returns `[rows, features]` tensors side by side, as `torch.cat(parts, dim=1)` does outside a fused pass."""
@@ -369,7 +359,7 @@ class Kernels(ABC):
 
     @property
     def supports_int8(self) -> bool:
-        return self.supports(INT8)
+        return self.multiplies_quantised
 
     def pack_bank(
         self, count: int, read: Callable[[int], Tensor], *, gated: bool = False, int8: bool = False

@@ -32,6 +32,7 @@ WHOLE_ROW = 1 << 30
 
 MIN_GROUP_SIZE = 16
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by code
+SUPER_TABLES = ("super_scales", "super_offsets")
 NO_INPUT = -1  # in `input_order`, for a column that only fills up its group
 _CHUNK_WEIGHTS = 1 << 20  # dequantised at a time, which bounds the float32 temporaries
 
@@ -137,7 +138,7 @@ class QuantisedMatrix:
 
     def inputs_per_entry(self, table_name: str) -> int:
         """Returns how many adjacent columns share one entry of a table."""
-        return self.super_size if table_name.startswith("super_") else self.group_size
+        return self.super_size if table_name in SUPER_TABLES else self.group_size
 
     @property
     def format(self) -> WeightFormat:
@@ -256,7 +257,7 @@ class QuantisedMatrix:
 
         tables = {}
         for name, table in self.tables.items():
-            size = super_size if name.startswith("super_") else self.group_size
+            size = super_size if name in SUPER_TABLES else self.group_size
             tables[name] = table[:, torch.arange(start, stop, size) // self.inputs_per_entry(name)]
         return self._with(self.codes[:, start:stop], tables, super_size=super_size)
 
@@ -304,3 +305,12 @@ class QuantisedMatrix:
 
 Matrix = Tensor | QuantisedMatrix
 """An `[out, in]` matrix as a checkpoint holds it: floats, or codes and scales."""
+
+
+def are_alike(first: Matrix, second: Matrix) -> bool:
+    """Returns whether two matrices have one shape and one format, so that they can be in one grouped GEMM."""
+    if first.shape != second.shape:
+        return False
+    if isinstance(first, QuantisedMatrix) and isinstance(second, QuantisedMatrix):
+        return first.is_like(second)
+    return isinstance(first, Tensor) and isinstance(second, Tensor)

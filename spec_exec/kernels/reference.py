@@ -4,33 +4,22 @@ No operation reads a value back or branches on one, so a step on these kernels c
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels import philox
-from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
-from spec_exec.kernels.interface import (
-    AttentionLayout,
-    Filters,
-    GroupedWeight,
-    Kernels,
-    KvCache,
-    KvShape,
-    Latent,
-    LinearWeight,
-    Norm,
-    Router,
-)
+from spec_exec.kernels import dequantising, philox
+from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Latent, Norm, Router
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 
 
 class ReferenceKernels(Kernels):
     """The back end in plain torch. A matrix is `[out, in]`, and a cache is `[cache slots, heads, features]`."""
 
     name = "reference"
-    weight_formats = (UNQUANTISED,)
 
     def __init__(self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
@@ -40,27 +29,19 @@ class ReferenceKernels(Kernels):
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         return self.dtype
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
-        data = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-        if bias is not None:
-            bias = bias.to(self.device, torch.float32, copy=True)
-        num_rows, in_features = weight.shape
-        out_features = num_rows // 2 if gated else num_rows
-        return LinearWeight(
-            data, scales=None, bias=bias, in_features=in_features, out_features=out_features, gated=gated
-        )
+    def _allocate_grouped(self, count: int, like: Matrix, gated: bool) -> GroupedWeight:
+        if isinstance(like, QuantisedMatrix):
+            return GroupedWeight.of(like, gated, *dequantising.allocate(count, like, self.device))
+        return GroupedWeight.of(like, gated, torch.empty(count, *like.shape, dtype=self.dtype, device=self.device))
 
-    def _pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
-    ) -> GroupedWeight:
-        first = self.pack(read(0), gated=gated, weight_format=weight_format)
-        data = first.data.new_empty(count, *first.data.shape)
-        data[0].copy_(first.data)
-        for index in range(1, count):
-            data[index].copy_(read(index))
-        return GroupedWeight(
-            data, scales=None, in_features=first.in_features, out_features=first.out_features, gated=gated
-        )
+    def _fill(self, weight: LinearWeight, matrix: Matrix) -> None:
+        if isinstance(matrix, QuantisedMatrix):
+            dequantising.fill(weight, matrix)
+        else:
+            weight.data.copy_(matrix)
+
+    def _pack_bias(self, bias: Tensor, gated: bool) -> Tensor:
+        return bias.to(self.device, torch.float32, copy=True)
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         num_cache_slots = num_pages * page_size + 1  # padding rows, whose write slot is -1, write to the extra one
@@ -77,6 +58,8 @@ class ReferenceKernels(Kernels):
             cache.values[destinations] = values
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
+        if table.quantisation is not None:
+            return dequantising.read_rows(table, tokens)
         return F.embedding(tokens, table.data).float()
 
     def linear(
@@ -84,7 +67,7 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         if norm is not None:
             x = self.rms_norm(x, norm)
-        y = F.linear(x.to(self.dtype), weight.data).float()
+        y = dequantising.matmul(x.to(self.dtype), weight, F.linear).float()
         if weight.bias is not None:
             y = y + weight.bias
         if weight.gated:
@@ -93,12 +76,16 @@ class ReferenceKernels(Kernels):
 
     def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
         inputs = x.view(len(x), -1, weight.in_features).to(self.dtype)  # [rows, 1 or k, in]
-        if choices is None:
-            y = torch.einsum("rki,koi->rko", inputs.expand(-1, len(weight.data), -1), weight.data)
-        else:  # every matrix is applied, since which of them are needed is data
+        count = len(weight.data)
+        if choices is not None:  # every matrix is applied, since which of them are needed is data
             y = inputs.new_zeros(*choices.shape, weight.data.shape[1])
-            for index, matrix in enumerate(weight.data):
-                y = F.linear(inputs, matrix).where(choices[..., None] == index, y)
+            for index in range(count):
+                y = dequantising.matmul(inputs, weight.matrix(index), F.linear).where(choices[..., None] == index, y)
+        elif weight.quantisation is None:
+            y = torch.einsum("rki,koi->rko", inputs.expand(-1, count, -1), weight.data)
+        else:
+            parts = enumerate(inputs.expand(-1, count, -1).unbind(1))
+            y = torch.stack([dequantising.matmul(part, weight.matrix(index), F.linear) for index, part in parts], dim=1)
         y = y.float()
         if weight.gated:
             y = _swiglu(y)

@@ -8,7 +8,6 @@ from typing import get_args, get_type_hints
 import pytest
 
 from spec_exec.kernels.cpu import commands, packing
-from spec_exec.kernels.formats import INT8
 
 SOURCES = Path(commands.__file__).with_name("csrc")
 HEADER = re.sub(r"//.*", "", (SOURCES / "commands.h").read_text())
@@ -34,15 +33,15 @@ def test_the_opcodes_are_those_that_the_runtime_dispatches_on():
     listed = re.search(r"dispatch<([\w\s,]+)>\(opcode, program", (SOURCES / "runtime.cpp").read_text())[1]
     names = [command.__name__ for command in get_args(commands.Command)]
     assert names == re.findall(r"\w+", listed)
-    assert {*names, "KvCache"} == set(STRUCTS)
+    assert {*names, "KvCache", "Table", "Weight"} == set(STRUCTS)
 
 
 def test_the_formats_and_sizes_agree():
     listed = re.search(r"enum class Format : int64_t \{(.*?)\}", HEADER)[1]
     assert [(each.value, each.name.lower()) for each in commands.Format] == list(enumerate(re.findall(r"\w+", listed)))
     assert f"kPanel = {packing.PANEL};" in HEADER
-    assert f"kGroup = {packing.GROUP};" in HEADER
-    assert INT8.group_size == packing.GROUP
+    assert f"kColumnAlignment = {packing.COLUMN_ALIGNMENT};" in HEADER
+    assert f"kRun = {packing.RUN};" in HEADER
 
 
 def test_a_misspelt_or_missing_field_raises():

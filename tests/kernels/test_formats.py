@@ -16,27 +16,18 @@ def test_a_format_knows_its_size():
     assert INT8.weight_bytes(128, torch.float32) == 128 + 2 * 2
 
 
-def test_a_back_end_refuses_a_format_that_it_lacks():
-    kernels = ReferenceKernels(torch.float32, 1)
-    assert kernels.supports(UNQUANTISED)
-    assert not kernels.supports(INT8)
-    with pytest.raises(ValueError, match="the reference kernels have no int8 weights"):
-        kernels.pack(torch.ones(2, 2), weight_format=INT8)
-    with pytest.raises(ValueError, match="the reference kernels have no int8 weights"):
-        kernels.pack_grouped(1, lambda _: torch.ones(2, 2), weight_format=INT8)
-
-
 def test_the_released_names_still_work(cpu):
     kernels = cpu(torch.float32)
     matrices = torch.randn(3, 8, 64)
     x = torch.randn(2, 64)
     assert kernels.supports_int8
+    assert not ReferenceKernels(torch.float32, 1).supports_int8
     assert WeightBank is GroupedWeight
     assert kernels.pack(matrices[0]).format is UNQUANTISED
-    assert kernels.pack(matrices[0], int8=True).format is INT8
+    assert kernels.pack(matrices[0], int8=True).format == INT8
     old = kernels.pack_bank(3, matrices.__getitem__, int8=True)
     new = kernels.pack_grouped(3, matrices.__getitem__, weight_format=INT8)
-    assert old.format is INT8
+    assert old.format == INT8
     assert torch.equal(kernels.bank_linear(x, old), kernels.grouped_linear(x, new))
     assert kernels.in_turn(torch.Tensor.zero_, x) is x
     assert not x.any()

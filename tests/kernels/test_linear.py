@@ -3,7 +3,6 @@ import torch
 from torch.testing import assert_close
 
 from spec_exec.kernels import Norm
-from spec_exec.kernels.cpu.packing import quantize
 from spec_exec.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.float32, 1)
@@ -35,19 +34,6 @@ def test_bfloat16_rounds_nothing_but_the_input(cpu):
     weight, bias, x, _, _ = random_problem(9, 300, 77, False, torch.bfloat16)
     x = x.bfloat16().float()
     assert_close(kernels.linear(x, kernels.pack(weight, bias)), x @ weight.float().T + bias, atol=2e-5, rtol=2e-5)
-
-
-@pytest.mark.parametrize("rows", [1, 3, 11])
-def test_int8_is_the_product_of_the_quantised_values(cpu, rows):
-    kernels = cpu(torch.bfloat16)
-    weight, bias, x, _, _ = random_problem(rows, 576, 70, False, torch.bfloat16)
-    x[:, 3] *= 200  # an outlier may spoil its own group only
-    values, scales = quantize(weight)
-    restored = values * scales.float().repeat_interleave(64, dim=1)
-    assert (restored - weight).abs().max() <= weight.float().abs().max() / 250
-    step = (x.view(rows, -1, 64).abs().amax(-1) / 127).repeat_interleave(64, dim=1)
-    expected = ((x / step).round() * step) @ restored.T + bias
-    assert_close(kernels.linear(x, kernels.pack(weight, bias, int8=True)), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("dtype", "int8"), [*((dtype, False) for dtype in DTYPES), (torch.bfloat16, True)])

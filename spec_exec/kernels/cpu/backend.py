@@ -7,39 +7,46 @@ from functools import partial
 import torch
 from torch import Tensor, float32, int64
 
+from spec_exec.kernels import rounding
 from spec_exec.kernels.cpu import commands, library, packing
 from spec_exec.kernels.cpu.commands import NULL, Format
 from spec_exec.kernels.cpu.replay import FusedPass
-from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
-    GroupedWeight,
     Kernels,
     KvCache,
     KvShape,
     Latent,
     Layers,
-    LinearWeight,
     Norm,
     Router,
 )
 from spec_exec.kernels.memory import Arena, lazy_zeros
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight
+from spec_exec.kernels.quantised import SUPER_TABLES, Matrix, QuantisedMatrix
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
 
-_FLOAT_FORMATS = {torch.float32: Format.F32, torch.bfloat16: Format.BF16, torch.float16: Format.F16}
-_QUANTISED_FORMATS = {INT8.name: Format.INT8}
+_FORMATS = {
+    torch.float32: Format.F32,
+    torch.bfloat16: Format.BF16,
+    torch.float16: Format.F16,
+    torch.uint8: Format.UINT8,
+    torch.int8: Format.INT8,
+    torch.float8_e4m3fn: Format.E4M3,
+    torch.float8_e8m0fnu: Format.E8M0,
+}
 
 
 class CpuKernels(Kernels):
     """The C++ back end. Each kernel allocates its output, and submits one command that fills it.
 
-    `embed`, `copy_kv` and `concat` only move data, and do so with torch.
+    `copy_kv` only moves data, and does so with torch.
     """
 
     torch_threads = 1  # torch's pool would spin on the cores that the kernels need
-    weight_formats = (UNQUANTISED, INT8)
+    multiplies_quantised = True
 
     def __init__(self, runtime: library.Runtime, dtype: torch.dtype) -> None:
         self.name = f"cpu ({runtime.isa})"
@@ -85,22 +92,58 @@ class CpuKernels(Kernels):
         # 16-bit weights stay as they are stored, since widening them as they are read loses nothing.
         return stored if stored.itemsize == 2 else self.dtype
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool, weight_format: WeightFormat) -> LinearWeight:
-        dtype = self.weight_dtype(weight.dtype)
-        return packing.pack(self._arena, weight, bias, dtype=dtype, gated=gated, weight_format=weight_format)
-
-    def _pack_grouped(
-        self, count: int, read: Callable[[int], Tensor], gated: bool, weight_format: WeightFormat
-    ) -> GroupedWeight:
-        first = read(0)
-        dtype = self.weight_dtype(first.dtype)
-        grouped = packing.allocate(
-            self._arena, count, first.shape, dtype=dtype, gated=gated, weight_format=weight_format
+    def search_scales(self, groups: Tensor, bits: int) -> Tensor:
+        num_groups, group_size = groups.shape
+        trial_peaks = rounding.trial_peaks(bits)
+        scales = self._allocate((num_groups,))
+        command = commands.SearchScales(
+            weights=self._checked(groups, float32, num_groups, group_size),
+            trial_peaks=self._checked(trial_peaks, float32, len(trial_peaks)),
+            scales=self._address(scales),
+            groups=num_groups,
+            group_size=group_size,
+            num_trials=len(trial_peaks),
+            bits=bits,
         )
-        packing.fill(grouped, 0, first)
-        for index in range(1, count):
-            packing.fill(grouped, index, read(index))
-        return grouped
+        self._submit(command)
+        return scales
+
+    def _allocate_grouped(self, count: int, like: Matrix, gated: bool) -> GroupedWeight:
+        if isinstance(like, QuantisedMatrix):
+            return packing.allocate_quantised(self._arena, count, like, gated)
+        return packing.allocate_floats(self._arena, count, like, gated, self.weight_dtype(like.dtype))
+
+    def _fill(self, weight: LinearWeight, matrix: Matrix) -> None:
+        if isinstance(matrix, QuantisedMatrix):
+            packing.fill_quantised(weight, matrix)
+        else:
+            packing.fill_floats(weight, matrix)
+
+    def _pack_bias(self, bias: Tensor, gated: bool) -> Tensor:
+        return packing.pack_bias(bias, gated)
+
+    def _describe_weight(self, weight: LinearWeight | GroupedWeight) -> commands.Weight:
+        data = self._address(weight.data)
+        quantisation = weight.quantisation
+        if quantisation is None:
+            return commands.Weight(data, NULL, _FORMATS[weight.data.dtype], weight.in_features)
+        tables = {}
+        for name, table in quantisation.tables.items():
+            tables[name] = commands.Table(
+                entries=self._address(table),
+                format=_FORMATS[table.dtype],
+                entries_per_panel=table.shape[-2],
+                columns_per_entry=quantisation.super_size if name in SUPER_TABLES else quantisation.group_size,
+            )
+        return commands.Weight(
+            data=data,
+            input_order=self._address(quantisation.input_order),
+            format=Format[quantisation.code_type.name],
+            columns=quantisation.num_columns,
+            first_panel=0,
+            zero_point=quantisation.zero_point,
+            **tables,
+        )
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         keys = self._zeros_with_slack((num_pages, shape.num_heads, shape.head_dim, page_size))
@@ -117,7 +160,39 @@ class CpuKernels(Kernels):
     # Layers.
 
     def embed(self, tokens: Tensor, table: LinearWeight) -> Tensor:
-        return self.torch_call(partial(packing.read_rows, table), tokens, shape=(tokens.shape[0], table.in_features))
+        rows = tokens.shape[0]
+        output = self._allocate((rows, table.in_features))
+        command = commands.Embed(
+            weight=self._describe_weight(table),
+            tokens=self._checked(tokens if self._runtime.is_queueing else tokens.long().contiguous(), int64, rows),
+            output=self._address(output),
+            rows=rows,
+            in_features=table.in_features,
+            out_features=table.out_features,
+        )
+        self._submit(command)
+        return output
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        if not self._runtime.is_queueing:
+            return super().concat(parts)
+        rows = parts[0].shape[0]
+        output_width = sum(part.shape[1] for part in parts)
+        output = self._allocate((rows, output_width))
+        first_column = 0
+        for part in parts:
+            width = part.shape[1]
+            command = commands.CopyColumns(
+                input=self._checked(part, float32, rows, width),
+                output=self._address(output),
+                rows=rows,
+                width=width,
+                output_width=output_width,
+                first_column=first_column,
+            )
+            self._submit(command)
+            first_column += width
+        return output
 
     def linear(
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
@@ -126,8 +201,7 @@ class CpuKernels(Kernels):
         output = self._allocate((rows, weight.out_features))
         command = commands.Linear(
             input=self._checked(x, float32, rows, weight.in_features),
-            weight=self._address(weight.data),
-            scales=self._address(weight.scales),
+            weight=self._describe_weight(weight),
             bias=self._address(weight.bias),
             norm_gain=self._checked(norm.gain, float32, weight.in_features) if norm else NULL,
             residual=self._checked(residual, float32, rows, weight.out_features),
@@ -135,7 +209,6 @@ class CpuKernels(Kernels):
             rows=rows,
             in_features=weight.in_features,
             out_features=weight.out_features,
-            format=_format_of(weight),
             gated=weight.gated,
             bf16_activations=self.dtype is torch.bfloat16,
             norm_eps=norm.eps if norm else 0.0,
@@ -149,12 +222,10 @@ class CpuKernels(Kernels):
         num_parts = num_matrices if choices is None else choices.shape[1]
         shared_input = width == weight.in_features
         inputs_per_row = 1 if shared_input else num_parts
-        num_scales = 0 if weight.scales is None else weight.scales.numel()
         output = self._allocate((rows, num_parts * weight.out_features))
         matmul = commands.Linear(
             input=self._checked(x, float32, rows, inputs_per_row * weight.in_features),
-            weight=self._address(weight.data),
-            scales=self._address(weight.scales),
+            weight=self._describe_weight(weight),
             bias=NULL,
             norm_gain=NULL,
             residual=NULL,
@@ -162,7 +233,6 @@ class CpuKernels(Kernels):
             rows=rows * num_parts,
             in_features=weight.in_features,
             out_features=weight.out_features,
-            format=_format_of(weight),
             gated=weight.gated,
             bf16_activations=self.dtype is torch.bfloat16,
             norm_eps=0.0,
@@ -173,8 +243,6 @@ class CpuKernels(Kernels):
             num_parts=num_parts,
             shared_input=shared_input,
             num_matrices=num_matrices,
-            bytes_per_matrix=weight.data.nbytes // num_matrices,
-            scales_per_matrix=num_scales // num_matrices,
         )
         self._submit(command)
         return output
@@ -338,7 +406,7 @@ class CpuKernels(Kernels):
             page_size=cache.page_size,
             head_dim=cache.shape.head_dim,
             value_dim=cache.shape.value_dim,
-            format=_FLOAT_FORMATS[cache.keys.dtype],
+            format=_FORMATS[cache.keys.dtype],
         )
 
     # Sampling.
@@ -397,12 +465,6 @@ class CpuKernels(Kernels):
             prefetch_distance=prefetch_distance,
         )
         self._submit(command)
-
-
-def _format_of(weight: LinearWeight | GroupedWeight) -> Format:
-    if weight.format.is_quantised:
-        return _QUANTISED_FORMATS[weight.format.name]
-    return _FLOAT_FORMATS[weight.data.dtype]
 
 
 def _count_query_heads(width: int, cache: KvCache) -> int:

@@ -6,6 +6,7 @@ same names, order and types.
 
 import struct
 from enum import IntEnum
+from functools import cache
 from typing import Any, NamedTuple, NewType, get_args, get_type_hints
 
 Address = NewType("Address", int)
@@ -13,20 +14,54 @@ NULL = Address(0)
 
 
 class Format(IntEnum):
-    """How the elements of a packed weight or of a KV cache are stored."""
+    """How the elements of a packed weight, of one of its tables, or of a KV cache are stored."""
 
     F32 = 0
     BF16 = 1
     F16 = 2
-    INT8 = 3
+    UINT4 = 3
+    UINT5 = 4
+    UINT6 = 5
+    UINT8 = 6
+    E2M1 = 7
+    E4M3 = 8
+    INT8 = 9
+    E8M0 = 10
+
+
+class Table(NamedTuple):
+    """A quantised weight's scales, zero points or offsets."""
+
+    entries: Address
+    format: Format
+    entries_per_panel: int
+    columns_per_entry: int
+
+
+NO_TABLE = Table(entries=NULL, format=Format.F32, entries_per_panel=0, columns_per_entry=0)
+
+
+class Weight(NamedTuple):
+    """A packed matrix, or the first of several that lie end to end."""
+
+    data: Address
+    input_order: Address
+    format: Format
+    columns: int
+    first_panel: int = 0
+    zero_point: int = 0
+    scales: Table = NO_TABLE
+    zero_points: Table = NO_TABLE
+    offsets: Table = NO_TABLE
+    super_scales: Table = NO_TABLE
+    super_offsets: Table = NO_TABLE
 
 
 class Linear(NamedTuple):
     """A matmul, with an optional RMS norm before it, and an optional bias, SwiGLU and residual after it."""
 
+    weight: Weight
     input: Address
-    weight: Address
-    scales: Address
     bias: Address
     norm_gain: Address
     residual: Address
@@ -34,7 +69,6 @@ class Linear(NamedTuple):
     rows: int
     in_features: int
     out_features: int
-    format: Format
     gated: bool
     bf16_activations: bool
     norm_eps: float
@@ -48,8 +82,40 @@ class GroupedLinear(NamedTuple):
     num_parts: int
     shared_input: bool
     num_matrices: int
-    bytes_per_matrix: int
-    scales_per_matrix: int
+
+
+class Embed(NamedTuple):
+    """Some rows of a packed matrix, as floats."""
+
+    weight: Weight
+    tokens: Address
+    output: Address
+    rows: int
+    in_features: int
+    out_features: int
+
+
+class CopyColumns(NamedTuple):
+    """A copy of each row into a part of a wider one."""
+
+    input: Address
+    output: Address
+    rows: int
+    width: int
+    output_width: int
+    first_column: int
+
+
+class SearchScales(NamedTuple):
+    """The search for each group's scale, before it is rounded to a few bits."""
+
+    weights: Address
+    trial_peaks: Address
+    scales: Address
+    groups: int
+    group_size: int
+    num_trials: int
+    bits: int
 
 
 class Route(NamedTuple):
@@ -230,6 +296,9 @@ Command = (
     | Mix
     | CacheLatent
     | TopShare
+    | Embed
+    | CopyColumns
+    | SearchScales
 )
 
 _STRUCT_CODES = {Address: "P", int: "q", bool: "q", Format: "q", float: "d"}  # all are 8 bytes wide
@@ -250,14 +319,21 @@ class _Encoder:
         self._header = struct.pack("qq", opcode, body.size)
         self._pack = body.pack
 
-        field_types = get_type_hints(command_type).values()
-        self._nested = [index for index, field_type in enumerate(field_types) if field_type not in _STRUCT_CODES]
+    def encode(self, command: tuple[Any, ...]) -> bytes:
+        return self._header + self._pack(*_flatten(command))
 
-    def encode(self, fields: tuple[Any, ...]) -> bytes:
-        # A nested struct's fields take its place. Going backwards leaves the earlier indices valid.
-        for index in reversed(self._nested):
-            fields = fields[:index] + fields[index] + fields[index + 1 :]
-        return self._header + self._pack(*fields)
+
+def _flatten(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns a struct's scalars in order. A nested struct's fields take its place."""
+    for index in _nested_fields_backwards(type(fields)):  # going backwards leaves the earlier indices valid
+        fields = fields[:index] + _flatten(fields[index]) + fields[index + 1 :]
+    return fields
+
+
+@cache
+def _nested_fields_backwards(struct_type: type) -> list[int]:
+    field_types = get_type_hints(struct_type).values()
+    return [index for index, field_type in enumerate(field_types) if field_type not in _STRUCT_CODES][::-1]
 
 
 _ENCODERS = {command_type: _Encoder(opcode, command_type) for opcode, command_type in enumerate(get_args(Command))}

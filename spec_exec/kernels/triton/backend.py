@@ -8,17 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_exec.kernels.interface import (
-    AttentionLayout,
-    Filters,
-    GroupedWeight,
-    KvCache,
-    KvShape,
-    Latent,
-    LinearWeight,
-    Norm,
-    Router,
-)
+from spec_exec.kernels import dequantising
+from spec_exec.kernels.interface import AttentionLayout, Filters, KvCache, KvShape, Latent, Norm, Router
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.kernels.triton import acceptance, attention, draws, experts, pointwise, rope
 from spec_exec.kernels.triton.filters import filter_logits
@@ -32,7 +24,8 @@ class TritonKernels(ReferenceKernels):
 
     It shares the reference's layouts of weights and caches, and these operations are still the reference's torch code:
     `embed`, `concat`, `rotary` and `copy_kv`. So is the matmul in `linear`, which is `torch.mm`; the norm before it
-    and the bias, SwiGLU and residual after it are Triton. Every other kernel is Triton.
+    and the bias, SwiGLU and residual after it are Triton. Quantised matrices, experts included, are dequantised in
+    torch as they are used. Every other kernel is Triton.
     """
 
     name = "triton"
@@ -71,7 +64,7 @@ class TritonKernels(ReferenceKernels):
         self, x: Tensor, weight: LinearWeight, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         x = x.to(self.dtype) if norm is None else pointwise.rms_norm(x.contiguous(), norm, self.dtype)
-        y = _torch_matmul(x, weight.data)
+        y = dequantising.matmul(x, weight, _torch_matmul)
         if weight.bias is None and residual is None and not weight.gated:
             return y
         if residual is None:
@@ -79,6 +72,8 @@ class TritonKernels(ReferenceKernels):
         return pointwise.matmul_epilogue(y, weight, residual.contiguous(), torch.float32)
 
     def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+        if weight.quantisation is not None:
+            return super().grouped_linear(x.contiguous(), weight, choices)
         grouping = None if choices is None else self._grouping(choices, len(weight.data))
         return experts.grouped_linear(x.contiguous(), weight, grouping, self._result_dtype(weight))
 

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
-from spec_exec.kernels.interface import GroupedWeight, Router
+from spec_exec.kernels.interface import Router
+from spec_exec.kernels.packed import GroupedWeight
 from spec_exec.kernels.triton.launch import block_of, find_tile, kernel, next_power_of_two, ragged_tiles
 from spec_exec.kernels.triton.pointwise import gated
 

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
-from spec_exec.kernels.interface import LinearWeight, Norm
+from spec_exec.kernels.interface import Norm
+from spec_exec.kernels.packed import LinearWeight
 from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
 
 _ELEMENTS_PER_PROGRAM = 1024

@@ -7,21 +7,45 @@
 
 namespace spec_exec {
 
-// How the elements of a packed weight or of a KV cache are stored.
-enum class Format : int64_t { f32, bf16, f16, int8 };
+// How the elements of a packed weight, of one of its tables, or of a KV cache are stored.
+enum class Format : int64_t { f32, bf16, f16, uint4, uint5, uint6, uint8, e2m1, e4m3, int8, e8m0 };
 
-// A packed weight is [panels][steps][kPanel outputs][4 bytes]: one step holds 1, 2 or 4 consecutive
-// inputs of each output, so a whole matrix is read as a single stream.
+// A *panel* is the weights of kPanel outputs, and a *step* is 4 bytes of each of them. A packed weight is
+// [panels][steps][kPanel][4 bytes], so a whole matrix is read as a single stream.
 constexpr int kPanel = 32;
 constexpr int kStepBytes = kPanel * 4;
-// Inputs are padded to a multiple of this, and int8 values share a scale in groups of this size.
-constexpr int kGroup = 64;
+// A step of floats holds 1 or 2 consecutive columns. Codes of b bits fill b steps with each *run* of so many columns.
+constexpr int kRun = 32;
+// Columns are padded to a multiple of this.
+constexpr int kColumnAlignment = 64;
+
+// A quantised weight's scales, zero points or offsets. `QuantisedMatrix` in `quantised.py` explains them.
+struct Table {
+  const char* entries;  // [panels][entries_per_panel][kPanel]; null if the weight has no such table
+  Format format;
+  int64_t entries_per_panel;
+  int64_t columns_per_entry;
+};
+
+// A packed matrix, or one of several that lie end to end.
+struct Weight {
+  const char* data;
+  const int64_t* input_order;  // optional [columns]: the input that each column takes, or -1 for none
+  Format format;
+  int64_t columns;
+  int64_t first_panel;  // of this matrix, in `data` and in the tables
+  int64_t zero_point;
+  Table scales;
+  Table zero_points;
+  Table offsets;
+  Table super_scales;
+  Table super_offsets;
+};
 
 // A matmul, with an optional RMS norm before it, and an optional bias, SwiGLU and residual after it.
 struct Linear {
+  Weight weight;
   const float* input;      // [rows, in_features]
-  const char* weight;      // packed
-  const uint16_t* scales;  // int8 only: bf16 [panels, groups, kPanel]
   const float* bias;       // optional, in packed order
   const float* norm_gain;  // optional [in_features]: RMS-normalise the input first
   const float* residual;   // optional [rows, out_features]: added last
@@ -29,7 +53,6 @@ struct Linear {
   int64_t rows;
   int64_t in_features;
   int64_t out_features;
-  Format format;
   int64_t gated;             // a panel is 16 gate then 16 up outputs, and yields silu(gate) * up
   int64_t bf16_activations;  // the input may be rounded to bf16
   double norm_eps;
@@ -42,8 +65,37 @@ struct GroupedLinear {
   int64_t num_parts;
   int64_t shared_input;  // all parts of a token read one input
   int64_t num_matrices;
-  int64_t bytes_per_matrix;
-  int64_t scales_per_matrix;
+};
+
+// Some rows of a packed matrix, as floats.
+struct Embed {
+  Weight weight;
+  const int64_t* tokens;  // [rows]
+  float* output;          // [rows, in_features]
+  int64_t rows;
+  int64_t in_features;
+  int64_t out_features;
+};
+
+// A copy of each row into a part of a wider one.
+struct CopyColumns {
+  const float* input;  // [rows, width]
+  float* output;       // [rows, output_width]
+  int64_t rows;
+  int64_t width;
+  int64_t output_width;
+  int64_t first_column;
+};
+
+// The search for each group's scale, before it is rounded to a few bits.
+struct SearchScales {
+  const float* weights;      // [groups, group_size]
+  const float* trial_peaks;  // [num_trials]
+  float* scales;             // [groups]
+  int64_t groups;
+  int64_t group_size;
+  int64_t num_trials;
+  int64_t bits;
 };
 
 // The choice of each row's experts, and of their weights. `Router` in `interface.py` explains the settings.

@@ -5,15 +5,17 @@
 #include "isa.h"
 
 #include "attention.h"
+#include "embed.h"
 #include "linear.h"
 #include "rope.h"
+#include "rounding.h"
 #include "scan.h"
 
 namespace spec_exec {
 
 const Isa SPEC_EXEC_ISA = {
-    staged_bytes, stage_row, multiply_panel, rms_norm,      rope_and_cache, cache_latent,
-    attend,       maximum,   sum_exp,        find_at_least, read_memory,
+    staged_bytes,   stage_row,    multiply_panel, embed_row, search_scales, rms_norm,
+    rope_and_cache, cache_latent, attend,         maximum,   sum_exp,       find_at_least, read_memory,
 };
 
 }  // namespace spec_exec

@@ -12,6 +12,9 @@ constexpr int kMaxTileQueries = 6;
 // Floats past the last key that a row of attention scores must have room for.
 constexpr int kScoreSlack = 64;
 
+// No instruction set has more lanes than this.
+constexpr int kMaxLanes = 16;
+
 // Consecutive queries of one sequence and one KV head. Query q is row q / group, head q % group.
 struct QueryTile {
   int64_t first;
@@ -23,6 +26,10 @@ struct Isa {
   int64_t (*staged_bytes)(const Linear&);
   void (*stage_row)(const Linear&, const float* input, int64_t row, float* scratch, char* staged);
   void (*multiply_panel)(const Linear&, int64_t panel, const char* staged, const int64_t* output_rows);
+  // embed.h
+  void (*embed_row)(const Weight&, int64_t row, float* output);
+  // rounding.h
+  void (*search_scales)(const SearchScales&, int64_t begin, int64_t end, float* scratch);
   // norm.h
   void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
   // rope.h

@@ -79,7 +79,7 @@ class Runtime {
       const auto [opcode, size] = header;
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory,
-               GroupedLinear, Route, Mix, CacheLatent, TopShare>(opcode, program, size);
+               GroupedLinear, Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales>(opcode, program, size);
       program += size;
     }
   }
@@ -120,13 +120,16 @@ class Runtime {
       call.output += first * call.out_features;
       if (call.residual) call.residual += first * call.out_features;
       char* staged = staged_.reserve<char>(isa_.staged_bytes(call));
-      for_each(call.rows, call.rows * call.in_features >= kParallelElements, call.in_features + kGroup,
+      for_each(call.rows, call.rows * call.in_features >= kParallelElements, staging_floats(call),
                [&](int64_t row, float* scratch) {
                  isa_.stage_row(call, call.input + row * call.in_features, row, scratch, staged);
                });
       pool_.run(count_panels(call), [&](int64_t panel, int) { isa_.multiply_panel(call, panel, staged, nullptr); });
     }
   }
+
+  // Returns the size of the scratch that `stage_row` needs.
+  static int64_t staging_floats(const Linear& call) { return call.in_features + call.weight.columns + kColumnAlignment; }
 
   static int64_t count_panels(const Linear& call) {
     return ceil_div(call.out_features, call.gated ? kPanel / 2 : kPanel);
@@ -138,7 +141,7 @@ class Runtime {
     char* staged = staged_.reserve<char>(plan_slabs(call));
     const int64_t slabs = slabs_.size();
     const int64_t panels = count_panels(whole);
-    for_each(slabs, whole.rows * whole.in_features >= kParallelElements, whole.in_features + kGroup,
+    for_each(slabs, whole.rows * whole.in_features >= kParallelElements, staging_floats(whole),
              [&](int64_t index, float* scratch) {
                const Slab& slab = slabs_[index];
                for (int64_t row = 0; row < slab.matmul.rows; ++row) {
@@ -169,13 +172,33 @@ class Runtime {
       for (size_t first = 0; first < rows.size(); first += kMaxSlabRows) {
         Linear matmul = call.matmul;
         matmul.rows = std::min<int64_t>(kMaxSlabRows, rows.size() - first);
-        matmul.weight += matrix * call.bytes_per_matrix;
-        if (matmul.scales) matmul.scales += matrix * call.scales_per_matrix;
+        matmul.weight.first_panel = matrix * count_panels(matmul);
+        if (matmul.weight.input_order) matmul.weight.input_order += matrix * matmul.weight.columns;
         slabs_.push_back({matmul, &rows[first], bytes});
         bytes += ceil_div(isa_.staged_bytes(matmul), 64) * 64;
       }
     }
     return bytes;
+  }
+
+  void execute(const Embed& call) {
+    for (int64_t row = 0; row < call.rows; ++row)
+      require(call.tokens[row] >= 0 && call.tokens[row] < call.out_features, "a token is outside the embedding");
+    for_each(call.rows, call.rows > 1, 0, [&](int64_t row, float*) {
+      isa_.embed_row(call.weight, call.tokens[row], call.output + row * call.in_features);
+    });
+  }
+
+  void execute(const CopyColumns& call) {
+    for (int64_t row = 0; row < call.rows; ++row)
+      std::copy_n(call.input + row * call.width, call.width, call.output + row * call.output_width + call.first_column);
+  }
+
+  void execute(const SearchScales& call) {
+    constexpr int64_t kGroupsPerTask = 16 * kMaxLanes;
+    for_each(ceil_div(call.groups, kGroupsPerTask), true, call.group_size * kMaxLanes, [&](int64_t task, float* scratch) {
+      isa_.search_scales(call, task * kGroupsPerTask, std::min(call.groups, (task + 1) * kGroupsPerTask), scratch);
+    });
   }
 
   void execute(const Route& call) {

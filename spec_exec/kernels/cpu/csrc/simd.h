@@ -35,6 +35,8 @@ using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
+using Bytes16 = uint8_t __attribute__((vector_size(16)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -71,18 +73,29 @@ ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
-ALWAYS_INLINE Floats max_lanes(Floats a, Floats b) { return select(a < b, b, a); }
+ALWAYS_INLINE Floats max_lanes(Floats a, Floats b) { return a < b ? b : a; }
+ALWAYS_INLINE Floats min_lanes(Floats a, Floats b) { return b < a ? b : a; }
+ALWAYS_INLINE Floats abs_lanes(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
+
+// Combines all lanes into one value, by folding the upper half onto the lower again and again.
+template <class Vector, class Combine> ALWAYS_INLINE auto fold(Vector values, Combine combine) {
+  using Element = __typeof__(+values[0]);
+  if constexpr (sizeof(Vector) == 2 * sizeof(Element)) {
+    return combine(values[0], values[1]);
+  } else {
+    typedef Element Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    Half halves[2];
+    store(halves, values);
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
 
 ALWAYS_INLINE float reduce_max(Floats values) {
-  float best = values[0];
-  for (int lane = 1; lane < kLanes; ++lane) best = max(best, values[lane]);
-  return best;
+  return fold(values, [](auto a, auto b) { return a < b ? b : a; });
 }
 
 template <class Vector> ALWAYS_INLINE auto reduce_sum(Vector values) {
-  auto sum = values[0];
-  for (int lane = 1; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
+  return fold(values, [](auto a, auto b) { return a + b; });
 }
 
 ALWAYS_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -186,30 +199,42 @@ struct F16 {
   }
 };
 
-// Each lane of `sums` gains the dot product of its four signed bytes of `weights` and `inputs`, plus
-// kWeightOffset times the sum of those inputs, which the caller takes off again.
-#if defined(__AVX512VNNI__)
-constexpr int kWeightOffset = 128;
-ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)(weights ^ 0x80808080), (__m512i)inputs);
-}
+// Returns kLanes unsigned bytes, one in each lane.
+ALWAYS_INLINE Ints widen_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepu8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
-constexpr int kWeightOffset = 0;
-ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
-  __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_inputs);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
 #else
-constexpr int kWeightOffset = 0;
-ALWAYS_INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs) {
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-  auto low = [](Words bytes) { return (Shorts)(bytes << 8) >> 8; };
-  auto high = [](Words bytes) { return (Shorts)bytes >> 8; };
-  Ints pairs = (Ints)(low(weights) * low(inputs) + high(weights) * high(inputs));  // 2 * 127^2 fits
-  return sums + (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
-}
+  return __builtin_convertvector(load<LaneBytes>(from), Ints);
 #endif
+}
+
+// Writes kLanes signed bytes, from lanes that are within their range.
+ALWAYS_INLINE void store_low_bytes(void* to, Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  store(to, __builtin_convertvector(values, LaneBytes));
+#endif
+}
+
+// Replaces each byte of `indices`, which must be below 16, by that entry of `table`.
+ALWAYS_INLINE Words look_up_bytes(Bytes16 table, Words indices) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)indices);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)indices);
+#elif defined(__aarch64__) && SPEC_EXEC_GENERIC_LANES == 4
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+#else
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+#endif
+}
 
 // Calls `body(Constant<count>())` for a count in 1..Max that is known only at run time.
 template <int N> struct Constant { static constexpr int value = N; };
