@@ -141,7 +141,7 @@ def load_tap_projection(
 def _draft_weight_format(config: NeuralDecodingConfig, kernels: Kernels) -> WeightFormat:
     """Returns the format of the drafter's matrices. Drafts are verified, so quantising them costs no exactness."""
     if config.draft_quantization == "auto":
-        if kernels.supports(INT8) and kernels.dtype is not torch.float32:
+        if kernels.multiplies_quantised and kernels.dtype is not torch.float32:
             return INT8
         return UNQUANTISED
 

@@ -10,7 +10,7 @@ from tiny_models import PROMPTS, TARGET, oracle
 
 def test_an_int8_target_stays_near_transformers(make_llm):
     llm = make_llm(quantization="int8")
-    assert step_of(llm).target.head.weight.data.dtype is torch.int8
+    assert step_of(llm).target.head.weight.format.name == "int8"
     for output in llm.generate(PROMPTS[:4], SamplingParams(max_tokens=20, logprobs=0)):
         tokens, sample = output.prompt_token_ids + output.outputs[0].token_ids, output.outputs[0]
         exact = oracle(TARGET)(torch.tensor([tokens[:-1]])).logits[0, -sample.length :].log_softmax(-1)
@@ -30,9 +30,6 @@ def test_speculation_and_batching_change_none_of_its_tokens(make_llm, mode):
     assert accept_length(outputs[::2]) > 1.8
 
 
-@pytest.mark.parametrize(
-    "options", [{"quantization": "int4"}, {"quantization": "int8", "backend_kernels": "reference"}]
-)
-def test_what_cannot_be_quantised_is_refused(make_llm, no_weights_fetched, options):
+def test_an_unknown_format_is_refused(make_llm, no_weights_fetched):
     with pytest.raises(ConfigError, match="quantization"):
-        make_llm(**options)
+        make_llm(quantization="int3")

@@ -51,14 +51,14 @@ def test_a_linear_knows_its_tensors_and_its_format(spec, kernels):
     load = WeightLoader.open(CHECKPOINT, spec, kernels, ALONE, INT8)
     linear = DecoderLayer(load, "layers.1", spec.layers[1], spec.hidden_size).attention.qkv.qkv_proj
     assert linear.names == tuple(f"layers.1.self_attn.{part}_proj" for part in "qkv")
-    assert (linear.weight_format, linear.weight.data.dtype) == (INT8, torch.int8)
+    assert (linear.weight_format, linear.weight.format) == (INT8, INT8)
 
 
 def test_the_released_way_to_borrow_the_head(spec, kernels):
     model = CausalLM(CHECKPOINT, spec, kernels)
     assert model.lend_head(int8=False) is model.lend_head_as(UNQUANTISED) is model.head
     assert model.lend_head(True) is model.lend_head_as(INT8)
-    assert model.lend_head(True).weight.data.dtype is torch.int8
+    assert model.lend_head(True).weight.format == INT8
 
 
 def test_an_unknown_quantization_is_never_taken_for_int8():

@@ -46,7 +46,7 @@ def test_the_target_accepts_all_its_own_drafts(make_llm, settings):
 
 def test_int8_is_the_default_and_keeps_the_accept_length(make_llm, drafter):
     lengths = {}
-    for dtype, weights in ("auto", torch.int8), ("float32", torch.bfloat16):
+    for dtype, weights in ("auto", torch.uint8), ("float32", torch.bfloat16):
         llm = make_llm(dtype=dtype, speculative_config={"speculative_model": drafter})
         assert step_of(llm).drafter.model.head.weight.data.dtype == weights
         lengths[dtype] = accept_length(llm.generate(PROMPTS, SamplingParams(max_tokens=64)))

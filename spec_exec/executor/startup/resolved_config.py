@@ -19,7 +19,7 @@ from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
 from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
-from spec_exec.kernels import Kernels, create_kernels, weight_format_named
+from spec_exec.kernels import Kernels, create_kernels
 from spec_exec.models import plan_target
 from spec_exec.models.target import TargetPlan
 from spec_exec.modes import Mode, ModeNeeds, ModeSetup
@@ -64,11 +64,6 @@ class ResolvedConfig:
         dtype = target.spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
         kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
-        if not kernels.supports(weight_format_named(args.quantization)):
-            raise ConfigError(
-                f"quantization: the {kernels.name} kernels have no {args.quantization}. "
-                "Remove it, or use the C++ kernels, on device cpu."
-            )
 
         filled_in = {
             "dtype": str(dtype).removeprefix("torch."),
