@@ -4,14 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-
+from spec_exec.checkpoints.hub import HubRepository, file_sizes, open_repository
 from spec_exec.errors import CheckpointError
 
 
 class ModelFiles:
-    """The files in a local folder, or in a repository on the Hugging Face hub. It knows nothing of what they hold.
+    """The files in a local folder, or in one commit of a repository on the hub. It knows nothing of what they hold.
 
     Files are named by their paths within the folder or the repository, with forward slashes.
     """
@@ -30,28 +28,53 @@ class ModelFiles:
         if self.folder is not None and revision is not None:
             raise CheckpointError(f"{name} is a folder, so it has no revision {revision}. Remove the revision.")
 
+        self._source = open_repository(name, revision) if self.folder is None else _Folder(name, self.folder)
+
+    @property
+    def commit(self) -> str | None:
+        """The commit from which every file comes, or None for a folder."""
+        return self._source.commit if isinstance(self._source, HubRepository) else None
+
+    @property
+    def local_folder(self) -> Path:
+        """The folder in which `find` leaves the files."""
+        return self._source.snapshot if isinstance(self._source, HubRepository) else self._source.path
+
     def find(self, filename: str) -> Path | None:
         """Returns the local path of one file, which is downloaded if need be, or None if there is no such file."""
+        return self._source.find(filename)
+
+    def has(self, filename: str) -> bool:
+        """Returns whether `find` can supply a file, without downloading it."""
         if self.folder is not None:
-            path = self.folder / filename
-            return path if path.is_file() else None
-        try:
-            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
-        except hub_errors.EntryNotFoundError:
-            return None
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            raise CheckpointError(self._explain_hub_error(error, filename)) from None
+            return self.find(filename) is not None
+        return filename in self.names()
+
+    def names(self) -> list[str]:
+        """Returns the name of every file. Without the hub, that is every file in its cache."""
+        return self._source.names()
 
     def sizes(self) -> dict[str, int]:
-        """Returns the size in bytes of every file, by name, without downloading any."""
-        if self.folder is not None:
-            paths = [path for path in sorted(self.folder.rglob("*")) if path.is_file()]
-            return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in paths}
-        try:
-            entries = list(hub.list_repo_tree(self.name, recursive=True, revision=self.revision))
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            raise CheckpointError(self._explain_hub_error(error, "the list of files")) from None
-        return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        """Returns the size in bytes of each of those files, without downloading any."""
+        return self._source.sizes()
+
+    def size(self, filename: str) -> int | None:
+        """Returns the size in bytes of one file, without downloading it, or None if there is no such file."""
+        if isinstance(self._source, HubRepository) and self._source.needs_download(filename):
+            return self._source.fetch_size(filename)
+        path = self.find(filename)
+        return None if path is None else path.stat().st_size
+
+    def read_range(self, filename: str, start: int, stop: int) -> bytes:
+        """Returns bytes `start` to `stop` of a file, without downloading the rest of it."""
+        if isinstance(self._source, HubRepository) and self._source.needs_download(filename):
+            return self._source.fetch_range(filename, start, stop)
+        path = self.find(filename)
+        if path is None:
+            raise self.missing_error(filename, "Download the model again.")
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """Returns the object in a JSON file, or None if there is no such file."""
@@ -68,31 +91,25 @@ class ModelFiles:
 
     def missing_error(self, filename: str, remedy: str) -> CheckpointError:
         """Returns the error for a file that `find` did not find, which depends on where it was looked for."""
-        if self.folder is not None:
-            return CheckpointError(f"{self.name} has no {filename}. {remedy}")
-        if hub.is_offline_mode():
-            return CheckpointError(
-                f"{filename} of {self.name} is not in the local cache, and HF_HUB_OFFLINE is set. "
-                "Unset it for one run, or name a folder."
-            )
-        return CheckpointError(
-            f"{filename} of {self.name} could not be fetched: the hub has no such file, or cannot be reached. "
-            f"Check the name and the connection. {remedy}"
-        )
+        return self._source.missing_error(filename, remedy)
 
-    def _explain_hub_error(self, error: Exception, filename: str) -> str:
-        """Returns the cause and the remedy of a failed download."""
-        if isinstance(error, hub_errors.GatedRepoError):
-            return (
-                f"{self.name} is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, hub_errors.RevisionNotFoundError):
-            return f"{self.name} has no revision {self.revision}. Name one of its branches, tags or commits."
-        if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-            return (
-                f"{self.name} is neither a folder nor a model on the hub. "
-                "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
-            )
-        reason = str(error).strip().partition("\n")[0]
-        return f"Cannot fetch {filename} of {self.name}: {reason} Check the name, the connection and the disk."
+
+class _Folder:
+    """The files of a local folder, behind the methods that `HubRepository` has."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self.path = path
+
+    def find(self, filename: str) -> Path | None:
+        path = self.path / filename
+        return path if path.is_file() else None
+
+    def names(self) -> list[str]:
+        return list(self.sizes())
+
+    def sizes(self) -> dict[str, int]:
+        return file_sizes(self.path)
+
+    def missing_error(self, filename: str, remedy: str) -> CheckpointError:
+        return CheckpointError(f"{self.name} has no {filename}. {remedy}")

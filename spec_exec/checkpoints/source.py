@@ -21,6 +21,11 @@ _WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 
 
+def has_whole_weights(files: ModelFiles) -> bool:
+    """Returns whether there are a whole model's weights among these files, without fetching any."""
+    return any(files.has(name) or files.has(f"{name}.index.json") for name in (_WEIGHTS, _PICKLED_WEIGHTS))
+
+
 class Checkpoint:
     """A model's config, tokenizer and tensors, in a local folder or on the Hugging Face hub.
 
@@ -49,10 +54,13 @@ class Checkpoint:
         """Opens the checkpoint of this target's drafter. If `name` leads here, that is this one, revision and all."""
         from spec_exec.checkpoints.opening import open_checkpoint  # which imports this class and its subclasses
 
+        return self if self.is_named(name) else open_checkpoint(name)
+
+    def is_named(self, name: str) -> bool:
+        """Returns whether `name` is this checkpoint's, or another path to the same file or folder."""
         own_path = Path(self.name).expanduser()
         path = Path(name).expanduser()
-        is_same_path = own_path.exists() and path.exists() and path.samefile(own_path)
-        return self if name == self.name or is_same_path else open_checkpoint(name)
+        return name == self.name or (own_path.exists() and path.exists() and path.samefile(own_path))
 
     def check_readable(self) -> None:
         """Refuses a weight format, bit width or layout that cannot be read, without fetching any weights."""

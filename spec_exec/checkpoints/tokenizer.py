@@ -1,7 +1,7 @@
 """Loads tokenizers, turns text into tokens and tokens into bytes, and checks that two vocabularies agree."""
 
 import re
-from pathlib import Path
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, TypeAlias
 
 from spec_exec.checkpoints.files import ModelFiles
@@ -15,6 +15,24 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_NAMED_TEMPLATES = "additional_chat_templates/"
+_USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+# Patterns for the other files that one of transformers' tokenizers may read.
+_OTHER_FILES = (
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "added_tokens.json",
+    "bpe.codes",
+    "config.json",
+    "dict.txt",
+    "emoji.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer.*",
+    "vocab.*",
+)
 _CUT_MARGIN = 256  # tokens next to a cut, which may differ from those of the whole text
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess
 _BYTE_FALLBACK_PIECE = re.compile("<0x([0-9A-F]{2})>")  # how SentencePiece spells a single byte
@@ -40,9 +58,10 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
     """Loads a tokenizer from a folder or the hub, ready to be used from any thread."""
     from transformers import AutoTokenizer  # slow to import, so only once a model is loaded
 
+    location = _fetch_tokenizer(files)
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            str(Path(files.name).expanduser()), revision=files.revision, use_fast=use_fast, trust_remote_code=False
+            location, revision=files.commit, local_files_only=True, use_fast=use_fast, trust_remote_code=False
         )
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
@@ -51,6 +70,33 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
             f"Cannot load the tokenizer of {files.name}: {reason} Download it again, or name another with `tokenizer`."
         ) from None
     return tokenizer
+
+
+def _fetch_tokenizer(files: ModelFiles) -> str:
+    """Fetches a tokenizer's files, and returns the name under which transformers finds them without the hub.
+
+    Left to fetch them itself, it would take a failed request for a file that does not exist.
+    """
+    if files.folder is not None:
+        return str(files.folder)
+    names = files.names()
+    templates = [name for name in names if name.startswith(_NAMED_TEMPLATES)]
+    others = [name for name in names if "/" not in name and any(fnmatchcase(name, each) for each in _OTHER_FILES)]
+    for name in (*_USUAL_FILES, *templates, *others):
+        files.find(name)
+
+    # transformers picks some tokenizers' classes by the repository's name, but finds unusual files only in a folder.
+    is_usual = "tokenizer.json" in names and not templates
+    return files.name if is_usual else str(files.local_folder)
+
+
+def read_chat_template(files: ModelFiles) -> str | None:
+    """Returns the chat template among these files, if there is one. They need not hold a whole tokenizer."""
+    path = files.find("chat_template.jinja")
+    if path is not None:
+        return path.read_text(encoding="utf-8", errors="replace")
+    template = (files.read_json("tokenizer_config.json") or {}).get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def has_tokenizer(files: ModelFiles) -> bool:

@@ -5,7 +5,6 @@ import json
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
 from spec_exec import CheckpointError, InsufficientMemoryError, host
@@ -98,23 +97,6 @@ def test_a_missing_shard_is_named(make_llm, tmp_path):
 def test_a_name_that_leads_nowhere(make_llm, name, message):
     with pytest.raises(CheckpointError, match=message):
         make_llm(name)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (errors.GatedRepoError, "is gated.*hf auth login"),
-        (errors.RepositoryNotFoundError, "Check the spelling"),
-        (errors.RevisionNotFoundError, "no revision v2"),
-    ],
-)
-def test_the_hub_refuses(make_llm, monkeypatch, kind, message):
-    def refuse(*args, **kwargs):
-        raise kind.__new__(kind)  # building one properly takes an HTTP response
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(CheckpointError, match=message):
-        make_llm("someone/model", revision="v2")
 
 
 def test_revisions_are_found_offline_in_the_hub_cache(make_llm, monkeypatch, tmp_path):

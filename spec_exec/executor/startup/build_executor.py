@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from spec_exec.checkpoints.hub import pinned_commits
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 from spec_exec.config.llm_args import LlmArgs
@@ -37,6 +38,7 @@ class Components:
     streamed_bytes: int  # of the target's weights, for one token
 
 
+@pinned_commits()
 def build_components(args: LlmArgs) -> Components:
     """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
     check_ranks(args.tensor_parallel_size)

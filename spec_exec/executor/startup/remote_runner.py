@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.hub import Repositories, pinned_commits
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.llm_args import LlmArgs
@@ -46,7 +47,8 @@ class RemoteRunner(ModelRunner):
         self._job = Job(args.tensor_parallel_size)
         self._num_launched = 0
         try:
-            self._job.send(partial(_open_session, args, os.getcwd()))
+            with pinned_commits() as repositories:  # the ranks read the commits that the driver has found
+                self._job.send(partial(_open_session, args, os.getcwd(), repositories))
             self._job.receive()  # raises unless the weights will fit
             for checkpoint in checkpoints:  # the driver downloads them, since here the progress can be seen
                 checkpoint.weight_files()
@@ -110,7 +112,7 @@ def _call(job: Job, method: str, *arguments: object) -> Any:
     return job.receive()
 
 
-def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
+def _open_session(args: LlmArgs, folder: str, repositories: Repositories, channel: "Channel") -> "Session":
     """Loads the models on one rank, in step with `RemoteRunner.__init__`, and returns what takes the later messages."""
     from spec_exec.distributed.collectives import join
 
@@ -119,8 +121,9 @@ def _open_session(args: LlmArgs, folder: str, channel: "Channel") -> "Session":
     apply_env_overrides(args)
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
     group = join(channel.world, args.device)
-    checkpoint = open_checkpoint(args.model, args.revision)
-    resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
+    with pinned_commits(repositories):
+        checkpoint = open_checkpoint(args.model, args.revision)
+        resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
     try:
         _check_same_kernels(group, resolved.kernels.name)
         capacity = resolved.capacity()
