@@ -14,6 +14,7 @@ from spec_exec.bench.workload import DEFAULT_MAX_TOKENS, from_file, synthetic
 from spec_exec.cli.options import (
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
+    LORA_HELP,
     QUANTIZATION_HELP,
     File,
     Integer,
@@ -47,6 +48,7 @@ def bench(
     max_draft_len: Annotated[Integer, _local("max-draft-len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _local("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     config: Annotated[File, _local("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
+    lora: Annotated[Text, _local("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _local("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _local("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _local("device", "auto, cpu or cuda.")] = None,
@@ -80,6 +82,7 @@ def bench(
     concurrencies = _parse_numbers("--concurrency", concurrency)
     fixed_lengths = _parse_numbers("--fixed", fixed) if fixed else []
     model_flags: dict[str, Any] = {
+        "lora": lora,
         "dtype": dtype,
         "quantization": quantization,
         "device": device,

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from spec_exec.cli.options import (
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
+    LORA_HELP,
     QUANTIZATION_HELP,
     File,
     Integer,
@@ -54,6 +55,7 @@ def generate(
     chat_template_kwargs: Annotated[Text, _model("chat-template-kwargs", "The template's variables, as JSON.")] = None,
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
+    lora: Annotated[Text, _model("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
@@ -68,6 +70,7 @@ def generate(
         draft_quantization=draft_quantization,
         model=model,
         revision=revision,
+        lora=lora,
         dtype=dtype,
         quantization=quantization,
         device=device,

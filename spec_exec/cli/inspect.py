@@ -7,6 +7,7 @@ from typer import Argument, Option
 from spec_exec.cli.inspect_report import InspectReport
 from spec_exec.cli.options import (
     DRAFT_QUANTIZATION_HELP,
+    LORA_HELP,
     QUANTIZATION_HELP,
     File,
     Integer,
@@ -36,6 +37,7 @@ def inspect(
     max_draft_len: Annotated[Integer, _model("max-draft-len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _model("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
+    lora: Annotated[Text, _model("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     # Output
@@ -63,6 +65,7 @@ def inspect(
             default_to_auto=True,
             model=model,
             revision=revision,
+            lora=lora,
             dtype=dtype,
             quantization=quantization,
         )
@@ -99,7 +102,7 @@ def _resolve(options: dict[str, Any], report: InspectReport) -> "ResolvedConfig"
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
-    checkpoint = open_checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None  # `options` always has a speculative_config
     _add_mode_choice(report, choice)

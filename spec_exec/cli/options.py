@@ -28,6 +28,7 @@ Texts = list[str] | None  # a flag that may be repeated
 # The help of the flags that several commands have.
 DRAFT_HELP = "A drafter of any kind; MODEL itself for MTP."
 DRAFT_QUANTIZATION_HELP = "The drafter's weights: auto, none, int8 or int4."
+LORA_HELP = "A LoRA adapter to merge in: a folder or a hub id."
 QUANTIZATION_HELP = "int8 or int4: smaller and faster, and a little lossy."
 
 

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from spec_exec.cli.options import (
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
+    LORA_HELP,
     QUANTIZATION_HELP,
     File,
     Integer,
@@ -86,6 +87,7 @@ def serve(
     assignments: Annotated[Texts, _model("set", "PATH=YAML_VALUE; repeatable. Outranks all else.")] = None,
     tokenizer: Annotated[Text, _model("tokenizer", "Another folder or hub id.")] = None,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
+    lora: Annotated[Text, _model("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,

@@ -130,6 +130,9 @@ _MUST_BE_OFF = Unsupported(neutral=(False, {}))
 _ONLY_TENSOR_PARALLELISM = Unsupported(
     neutral=(1,), remedy="set it to 1, and spread the model with tensor_parallel_size"
 )
+_ONLY_MERGED_LORA = Unsupported(
+    neutral=(False, {}), remedy="requests cannot choose adapters; remove it, and name the one to merge with `lora`"
+)
 _UNSUPPORTED = {
     "backend": Unsupported(neutral=("pytorch",)),
     "checkpoint_format": Unsupported(neutral=("HF",)),
@@ -140,12 +143,12 @@ _UNSUPPORTED = {
     "batched_logits_processor": _MUST_BE_OFF,
     "cache_transceiver_config": _MUST_BE_OFF,
     "custom_tokenizer": _MUST_BE_OFF,
-    "enable_lora": _MUST_BE_OFF,
+    "enable_lora": _ONLY_MERGED_LORA,
     "encode_only": _MUST_BE_OFF,
     "force_dynamic_quantization": _MUST_BE_OFF,
     "kv_cache_compression_config": _MUST_BE_OFF,
     "kv_connector_config": _MUST_BE_OFF,
-    "lora_config": _MUST_BE_OFF,
+    "lora_config": _ONLY_MERGED_LORA,
     "model_kwargs": _MUST_BE_OFF,
     "orchestrator_type": _MUST_BE_OFF,
     "post_processor_hook": _MUST_BE_OFF,
@@ -160,6 +163,7 @@ class LlmArgs(Options):
     # The model and its tokenizer.
     model: Location
     revision: str | None = None
+    lora: Location | None = None  # an adapter to merge into the model
     tokenizer: Any = None  # a folder, a hub id or a transformers tokenizer
     tokenizer_revision: str | None = None
     tokenizer_mode: Literal["auto", "slow"] = "auto"

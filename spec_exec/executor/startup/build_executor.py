@@ -42,7 +42,7 @@ class Components:
 def build_components(args: LlmArgs) -> Components:
     """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
     check_ranks(args.tensor_parallel_size)
-    checkpoint = open_checkpoint(args.model, args.revision)
+    checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
     eos_ids = end_of_sequence_ids(checkpoint, resolved.tokenizer)

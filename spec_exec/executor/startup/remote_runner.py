@@ -122,7 +122,7 @@ def _open_session(args: LlmArgs, folder: str, repositories: Repositories, channe
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
     group = join(channel.world, args.device)
     with pinned_commits(repositories):
-        checkpoint = open_checkpoint(args.model, args.revision)
+        checkpoint = open_checkpoint(args.model, args.revision, args.lora)
         resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
     try:
         _check_same_kernels(group, resolved.kernels.name)

@@ -205,7 +205,7 @@ def _choose_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | Non
     use_fast = args.tokenizer_mode == "auto"
     if args.tokenizer is None:
         if args.tokenizer_revision is not None:
-            checkpoint = open_checkpoint(args.model, args.tokenizer_revision)
+            checkpoint = open_checkpoint(args.model, args.tokenizer_revision, args.lora)
         if not checkpoint.has_tokenizer():
             raise CheckpointError(
                 f"{checkpoint.name} has no tokenizer. Name one with `tokenizer`, "
