@@ -10,6 +10,7 @@ from torch import Tensor
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.checkpoints.lora.settings import ADAPTER_CONFIG, LoraSettings
 from spec_exec.checkpoints.stored import StoredTensor
+from spec_exec.checkpoints.target_spec import MODEL_DTYPES
 from spec_exec.checkpoints.tensor_files import open_tensor_file
 from spec_exec.errors import CheckpointError
 
@@ -67,7 +68,13 @@ class Update:
 def read_floats(stored: StoredTensor) -> Tensor:
     """Returns a float32 copy of a tensor, which is dequantised if need be."""
     tensor = stored.read()
-    return tensor.to(torch.float32, copy=True) if isinstance(tensor, Tensor) else tensor.dequantise()
+    if not isinstance(tensor, Tensor):
+        return tensor.dequantise()
+    if tensor.dtype not in MODEL_DTYPES:
+        raise CheckpointError(
+            f"An adapter cannot be merged with {tensor.dtype} codes that no config explains. Use 16-bit checkpoints."
+        )
+    return tensor.to(torch.float32, copy=True)
 
 
 class Adapter:
@@ -123,6 +130,11 @@ class Adapter:
                 raise CheckpointError(
                     f"The adapter {self.name} {_describe_mismatch(f'{module}.{part}', found, expected.get(part))}. "
                     f"Check that its weights and its {ADAPTER_CONFIG} belong together."
+                )
+            if not read_floats(parts[part]).isfinite().all():
+                raise CheckpointError(
+                    f"The adapter {self.name} has NaN or infinite values in {module}.{part}, as when training has "
+                    "diverged. Use an earlier checkpoint of it."
                 )
 
         is_transposed_layer = self._family in _TRANSPOSED_FAMILIES and module != "lm_head"

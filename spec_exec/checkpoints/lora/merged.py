@@ -196,7 +196,8 @@ class MergedCheckpoint(Checkpoint):
         return config
 
     def _warn_of_lost_quantisation(self) -> None:
-        replaced = {name.removesuffix(".weight") for name in self._adapter.whole_tensors() if name.endswith(".weight")}
+        whole_tensors = self._adapter.whole_tensors()
+        replaced = {name.removesuffix(".weight") for name, tensor in whole_tensors.items() if len(tensor.shape) == 2}
         changed = replaced | self._adapter.updates.keys()
         num_widened = sum(self._base.stored_format(module).is_quantised for module in changed)
         if num_widened:
