@@ -20,10 +20,12 @@ def open_checkpoint(name: str, revision: str | None = None, lora: str | None = N
     If `name` is an adapter's, the result is its base model with that adapter merged in.
     """
     checkpoint = _open_adapter(name, revision) or _open_whole_model(name, revision)
-    if lora is not None:
-        adapter_files = ModelFiles(lora)
-        return MergedCheckpoint(checkpoint, adapter_files, LoraSettings.read(adapter_files))
-    return checkpoint
+    if lora is None:
+        return checkpoint
+    if isinstance(checkpoint, MergedCheckpoint) and checkpoint.is_named(lora):
+        raise CheckpointError(f"{name} is both the model and `lora`, and would be merged twice. Remove `lora`.")
+    adapter_files = ModelFiles(lora)
+    return MergedCheckpoint(checkpoint, adapter_files, LoraSettings.read(adapter_files))
 
 
 def _open_adapter(name: str, revision: str | None) -> MergedCheckpoint | None:

@@ -281,7 +281,9 @@ def test_tensors_that_have_no_place_are_refused(adapter, tmp_path, change, messa
         open_checkpoint(str(altered(adapter, tmp_path / "bad", change))).tensors()
 
 
-def test_options_that_cannot_be_honoured_point_the_way(make_llm, random_model):
+def test_options_that_cannot_be_honoured_point_the_way(make_llm, random_model, adapter):
+    with pytest.raises(CheckpointError, match="merged twice"):
+        make_llm(adapter, lora=adapter)
     with pytest.raises(CheckpointError, match=r"has no adapter_config\.json"):
         make_llm(random_model, lora=random_model)
     for options in {"enable_lora": True}, {"lora_config": {"lora_dir": ["adapter"]}}:
