@@ -7,10 +7,12 @@ It reads the committed tokens that it has not yet seen, and then each of its own
     output                  draft 1   draft 2   draft 3
 
 It needs only tokens, and none of the target's states. The KV of accepted drafts stays valid, so the next step does not
-read those again. The loop around these passes is in common/autoregressive.py.
+read those again.
 """
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -19,11 +21,14 @@ from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.tokenizer import check_same_tokens
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
+from spec_exec.kernels import AttentionLayout, KvCache
+from spec_exec.kernels.interface import Layers
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import CausalLM, weight_bytes
-from spec_exec.modes import DraftBatch, ModeNeeds, ModeSetup, SpecSampler, Target, chain_length
-from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
+from spec_exec.modes import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, SpecSampler, Target, chain_length
+from spec_exec.modes.common.autoregressive import ChainLayouts
 from spec_exec.modes.common.neural import NeuralMode
+from spec_exec.samplers.draft_drawer import DraftDrawer, DrawSettings
 
 logger = logging.getLogger(__name__)
 
@@ -90,22 +95,62 @@ class DraftTargetMode(LanguageModelMode):
         return LanguageModelDrafter(self.load_model(), sampler)
 
 
-class LanguageModelDrafter(AutoregressiveDrafter):
-    """Draft_Target's drafter. All that it carries from one pass to the next is in its KV cache."""
+class LanguageModelDrafter(Drafter[Tensor]):
+    """Draft_Target's drafter. All that it carries from one pass to the next is in its KV cache.
+
+    A small model's pass is so short that Python's time shows. So all that lies between one draft and the next, from
+    the embedding to the draw, is one fused pass.
+    """
+
+    stops_early = True
 
     def __init__(self, model: CausalLM, sampler: SpecSampler) -> None:
-        super().__init__(sampler)
         self.model = model
+        self.sampler = sampler
+        self._draw: Layers = partial(_draw, model, sampler.drawer)
+        self._read_and_draw: Layers = partial(_read_and_draw, model, sampler.drawer)
+        if model.group.size == 1:  # a sharded embedding or head cannot be in a fused pass
+            self._draw = model.kernels.fuse(self._draw)
+            self._read_and_draw = model.kernels.fuse(self._read_and_draw)
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         hidden = read_rows(self.model, batch, batch.rows)
         return hidden[batch.last_rows]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)
+    def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
+        drawer = self.sampler.drawer
+        first_positions = batch.anchors + 1
+        layouts = ChainLayouts(batch, first_positions)
+        settings = self.sampler.draw_settings(batch.sequences.slots, first_positions)
+        draws = [drawer.finish(self._draw(ingested, settings))]
+        for depth in range(1, batch.draft_len):
+            if batch.stops_after(draws[-1]):
+                break
+            settings = settings.at_next_position()
+            outputs = self._read_and_draw(draws[-1].tokens, layouts.at(depth), batch.caches, settings)
+            draws.append(drawer.finish(outputs))
 
-    def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        return read_rows(self.model, batch, rows)
+        drafts = Drafts.chain(batch, draws)
+        num_fed_back = (drafts.lengths - 1).clamp(min=0)
+        return drafts._replace(num_cached=num_fed_back)
+
+
+def _draw(model: CausalLM, drawer: DraftDrawer, hidden: Tensor, settings: DrawSettings) -> tuple[Tensor, ...]:
+    """Draws a draft from each `[requests, hidden]` state. This is a fused pass."""
+    return drawer.run(model.logits(hidden), settings)
+
+
+def _read_and_draw(
+    model: CausalLM,
+    drawer: DraftDrawer,
+    drafts: Tensor,
+    layout: AttentionLayout,
+    caches: Sequence[KvCache],
+    settings: DrawSettings,
+) -> tuple[Tensor, ...]:
+    """Feeds each request's newest draft back, and draws the next. This is a fused pass."""
+    hidden = model.forward(Batch(drafts, layout), caches).hidden
+    return _draw(model, drawer, hidden, settings)
 
 
 def read_rows(model: CausalLM, batch: DraftBatch, rows: Batch) -> Tensor:

@@ -106,8 +106,6 @@ class EagleMode(Eagle3Mode):
 class Eagle3Drafter(AutoregressiveDrafter):
     """Eagle3's drafter. Ingesting and advancing are one fused pass each, between the embedding and the head."""
 
-    shift = 1
-
     def __init__(self, load: WeightLoader, eagle: EagleSpec, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
         self.eagle = eagle

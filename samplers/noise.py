@@ -23,8 +23,8 @@ def draft_offsets(positions: Tensor, rejection_sampling: bool) -> Tensor:
     Exact matching wants the target's own noise, which makes the two draws agree as often as it can. Rejection
     sampling needs other noise: recovery would otherwise reuse the noise under which the rejected draft won.
     """
-    stream = DRAFT_STREAM if rejection_sampling else 0
-    return target_offsets(positions) + stream
+    offsets = target_offsets(positions)
+    return offsets + DRAFT_STREAM if rejection_sampling else offsets
 
 
 def sample_seed(seed: int | None, index: int = 0) -> int:

@@ -22,13 +22,13 @@ from dataclasses import dataclass
 from typing import final
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError, SpecExecError
 from spec_exec.kernels import Filters, Kernels
 from spec_exec.samplers import noise
+from spec_exec.samplers.draft_drawer import DraftDrawer, DrawSettings
 from spec_exec.samplers.interface import (
     DraftDraw,
     SampledRequest,
@@ -100,7 +100,6 @@ class SpecSampler:
         self._kernels = kernels
         self._vocab_size = vocab_size
         self._relaxed = relaxed
-        self._with_confidences = with_confidences
 
         # Each table has one entry for each slot. The last slot belongs to padding.
         self.padding_slot = args.max_num_sequences
@@ -117,6 +116,13 @@ class SpecSampler:
         self._draft_probs: Tensor | None = None
         if use_rejection_sampling and args.max_draft_len > 0:
             self._draft_probs = kernels.zeros((num_slots, args.max_draft_len, vocab_size), torch.float32)
+
+        self.drawer = DraftDrawer(
+            kernels=kernels,
+            vocab_size=vocab_size,
+            uses_rejection_sampling=self._uses_rejection_sampling,
+            with_confidences=with_confidences,
+        )
 
     # Admitting a request
 
@@ -252,26 +258,20 @@ class SpecSampler:
 
         Every mode draws through this, and so with its request's filters and from the right stream of noise.
         """
-        logits = self._as_wide_as_target(logits)
+        outputs = self.drawer.run(logits, self.draw_settings(slots, positions))
+        return self.drawer.finish(outputs)
+
+    def draw_settings(self, slots: Tensor, positions: Tensor) -> DrawSettings:
+        """Returns what `drawer` needs for a draft at each of `positions`. It is for a drafter that fuses its draws."""
         filters = self._filters(slots)
-        scores = self._kernels.filter_logits(logits, filters)
-        seeds = self._seeds[slots]
-        offsets = noise.draft_offsets(positions, self._uses_rejection_sampling)
-        tokens = self._kernels.gumbel_argmax(scores, seeds, offsets)
-
-        confidences = None
-        if self._with_confidences:
-            noise_scales = filters.temperature
-            if self._uses_rejection_sampling:
-                # The planner drops drafts by their confidence. If that depended on the draw, the drafts that remain
-                # would not follow `probs`, and the output would be biased.
-                noise_scales = torch.zeros_like(noise_scales)
-            confidences = self._kernels.top_share(logits, noise_scales, seeds, offsets)
-
-        # Non-finite logits yield -1. Token 0 in its place only wastes a row: it counts as absent, or fails to match.
-        tokens = tokens.clamp(min=0)
-        probs = scores.softmax(-1) if self._uses_rejection_sampling else None
-        return DraftDraw(tokens, probs, confidences)
+        return DrawSettings(
+            temperature=filters.temperature,
+            top_k=filters.top_k,
+            top_p=filters.top_p,
+            min_p=filters.min_p,
+            seeds=self._seeds[slots],
+            offsets=noise.draft_offsets(positions, self._uses_rejection_sampling),
+        )
 
     def rank_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Returns the best `count` guesses at each of `positions`, and their log-probabilities of being right.
@@ -280,7 +280,7 @@ class SpecSampler:
         noise that is known beforehand, so the guesses are ranked under that same noise.
         """
         num_candidates = min(self._vocab_size, max(_MIN_CANDIDATES, count))
-        logprobs, candidates = self._as_wide_as_target(logits).log_softmax(-1).topk(num_candidates)
+        logprobs, candidates = self.drawer.as_wide_as_target(logits).log_softmax(-1).topk(num_candidates)
 
         # Add the target's noise, but do not let it lift a token that the request's filters exclude.
         gumbel = self._kernels.gumbel_at(self._seeds[slots], noise.target_offsets(positions), candidates)
@@ -308,13 +308,6 @@ class SpecSampler:
         """Drops a slot's recorded distributions, because drafts from the host have replaced its drafts."""
         if self._uses_rejection_sampling:
             self._has_draft_probs[slot].fill_(False)
-
-    def _as_wide_as_target(self, logits: Tensor) -> Tensor:
-        """Pads or cuts a drafter's logits to the target's width, as the two vocabularies may be padded differently."""
-        missing = self._vocab_size - logits.shape[1]
-        if missing == 0:
-            return logits
-        return F.pad(logits, (0, missing), value=-torch.inf)  # a negative amount cuts
 
     # Handing a step's tokens to the requests
 

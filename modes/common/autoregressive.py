@@ -1,14 +1,41 @@
 """The drafting loop of the modes that take one forward pass per draft."""
 
 from abc import abstractmethod
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from spec_exec.kernels import AttentionLayout
 from spec_exec.models.batch import Batch
 from spec_exec.modes.interface import DraftBatch, Drafter, Drafts
 from spec_exec.samplers import SpecSampler
+
+
+class ChainLayouts:
+    """The layouts of the passes that feed a chain's drafts back, each with one row for each request.
+
+    They do not depend on the drafts, so all are worked out at once.
+    """
+
+    def __init__(self, batch: DraftBatch, first_positions: Tensor) -> None:
+        """Lays out each request's rows from `first_positions`, that of the row which reads its first draft."""
+        device = batch.anchors.device
+        depths = torch.arange(1, batch.draft_len, device=device)[:, None]  # the last draft is never fed back
+        positions = (first_positions - 1) + depths  # [depths, requests]
+        goes_deeper = depths < batch.draft_lens  # the other requests' rows are padding
+        requests = torch.arange(len(batch.anchors), device=device)
+        self._layouts = batch.sequences.causal_layout(requests, positions, live=goes_deeper)
+
+    def at(self, depth: int) -> AttentionLayout:
+        """Returns the layout of the pass that reads the drafts of `depth`, counted from 1."""
+        layouts = self._layouts
+        return AttentionLayout(
+            page_table=layouts.page_table,
+            sequence=layouts.sequence,
+            positions=layouts.positions[depth - 1],
+            write_slots=layouts.write_slots[depth - 1],
+            key_end=layouts.key_end[depth - 1],
+        )
 
 
 class AutoregressiveDrafter(Drafter[Tensor]):
@@ -16,13 +43,11 @@ class AutoregressiveDrafter(Drafter[Tensor]):
 
     A subclass supplies the model, as `ingest`, `logits` and `advance`. Its `ingest` returns each request's newest
     hidden state, `[requests, hidden]`, from which the first draft is drawn.
+
+    It is in the style of EAGLE: the row at a position pairs the target's state there with the next token. So the rows
+    of drafts are computed again once the target's true states are known.
     """
 
-    # How far a row's token lies ahead of the row's position:
-    #   0  in a language model, which keeps the KV of its accepted drafts.
-    #   1  in the style of EAGLE, where the row at a position pairs the target's state there with the next token. The
-    #      rows of drafts are computed again once the target's true states are known.
-    shift: ClassVar[int] = 0
     stops_early = True
 
     def __init__(self, sampler: SpecSampler) -> None:
@@ -41,7 +66,7 @@ class AutoregressiveDrafter(Drafter[Tensor]):
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
         slots = batch.sequences.slots
-        row_sequences = torch.arange(len(slots), device=slots.device)  # each pass has one row for each request
+        layouts = ChainLayouts(batch, first_positions=batch.anchors)
         hidden = ingested
         draws = []
         for depth in range(1, batch.draft_len + 1):
@@ -49,14 +74,5 @@ class AutoregressiveDrafter(Drafter[Tensor]):
             draws.append(draw)
             if depth == batch.draft_len or batch.stops_after(draw):
                 break  # nothing follows the last draft, so it is never fed back
-
-            positions = batch.anchors + (depth - self.shift)
-            goes_deeper = depth < batch.draft_lens  # [requests]; the other requests' rows are padding
-            rows = batch.sequences.causal_rows(draw.tokens, row_sequences, positions, live=goes_deeper)
-            hidden = self.advance(batch, rows, hidden)
-
-        drafts = Drafts.chain(batch, draws)
-        if self.shift == 0:
-            num_fed_back = (drafts.lengths - 1).clamp(min=0)
-            return drafts._replace(num_cached=num_fed_back)
-        return drafts
+            hidden = self.advance(batch, Batch(draw.tokens, layouts.at(depth)), hidden)
+        return Drafts.chain(batch, draws)

@@ -131,8 +131,6 @@ class DeepseekV4MtpDrafter(AutoregressiveDrafter):
     The states that it takes and gives are `[rows, hc_mult * hidden]`, and have not been through a final norm.
     """
 
-    shift = 1
-
     def __init__(
         self, load: WeightLoader, spec: DecoderSpec, names: MtpNames, *, target: Target, sampler: SpecSampler
     ) -> None:

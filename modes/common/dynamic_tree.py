@@ -177,7 +177,7 @@ class TreeDrafter(Drafter[Tensor]):
 
         Levels lie one after another in the cache, but all the rows of a level share one position.
         """
-        tree_start = batch.anchors + (1 - self.chain.shift)  # [requests]
+        tree_start = batch.anchors  # [requests]
         level_start = tree_start + (depth - 1) * self.branching
         rows = batch.sequences.runs(tokens, level_start, live=depth < batch.draft_lens)
 

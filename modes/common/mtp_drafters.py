@@ -67,8 +67,6 @@ class _MtpLayers:
 class MtpEagleDrafter(AutoregressiveDrafter):
     """The Eagle-style drafter: one module with one cache, fed its own output again and again."""
 
-    shift = 1
-
     def __init__(self, module: MtpModule, target: Target, sampler: SpecSampler) -> None:
         super().__init__(sampler)
         self.module = module

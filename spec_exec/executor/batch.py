@@ -64,6 +64,13 @@ class ScheduledRequest:
         return self.num_drafts if is_predicted else 0
 
     @property
+    def may_branch(self) -> bool:
+        """Whether the drafts that have a row may be other than a chain."""
+        if self.row_range is not None:  # the host has not seen them
+            return True
+        return self.drafts is not None and not self.drafts.is_chain_up_to(self.num_drafts)
+
+    @property
     def backlog(self) -> int:
         """The number of rows that the drafter ingests beyond the step's own."""
         return max(0, self.num_ingest_rows - self.num_rows)

@@ -192,6 +192,8 @@ def _step_sizes(entries: Sequence[ScheduledRequest]) -> StepSizes:
         num_ingest_rows=num_ingest_rows,
         draft_len=max(entry.draft_len for entry in entries),
         max_predicted=max(entry.num_predicted for entry in entries),
+        has_prompt_rows=any(entry.is_context for entry in entries),
+        may_branch=any(entry.may_branch for entry in entries),
     )
 
 

@@ -114,15 +114,18 @@ class Sequences:
         All arguments are `[rows]`. A row that is not `live` becomes padding: token 0 at position 0, which writes no
         key and sees none.
         """
+        return Batch(tokens.where(live, 0), self.causal_layout(sequence, positions, live))
+
+    def causal_layout(self, sequence: Tensor, positions: Tensor, live: Tensor) -> AttentionLayout:
+        """Returns the layout of `causal_rows`. With `[passes, rows]` positions, it lays out several passes at once."""
         positions = positions.where(live, 0)
-        layout = AttentionLayout(
+        return AttentionLayout(
             page_table=self.page_table,
             sequence=sequence,
             positions=positions,
             write_slots=self.cache_slots(sequence, positions).where(live, -1),
             key_end=(positions + 1).where(live, 0),
         )
-        return Batch(tokens.where(live, 0), layout)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
         """Returns where in the KV cache each of `positions` lies, as `page * page_size + offset`."""

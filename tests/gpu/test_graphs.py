@@ -175,11 +175,11 @@ def test_uncaptured_steps_are_counted_by_reason(make_llm, with_graphs, random_mo
 
 @pytest.mark.skipif(ON_GPU, reason="a failed capture leaves CUDA unusable")
 def test_a_planted_read_of_the_device_fails_the_capture(make_llm, with_graphs, random_model, monkeypatch):
-    advance = LanguageModelDrafter.advance
+    ingest = LanguageModelDrafter.ingest
 
-    def peeking(self, batch, rows, hidden):
-        return advance(self, batch, rows, hidden) if batch.draft_lens.max() > 1 else hidden
+    def peeking(self, batch):
+        return ingest(self, batch) * (1 if batch.draft_lens.max() > 1 else 2)
 
-    monkeypatch.setattr(LanguageModelDrafter, "advance", peeking)
+    monkeypatch.setattr(LanguageModelDrafter, "ingest", peeking)
     with pytest.raises(RuntimeError, match="reads the device"):
         make_llm(random_model, speculative_config=self_drafting(2, random_model), **with_graphs | SMALL)

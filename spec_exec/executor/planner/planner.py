@@ -9,7 +9,6 @@ share a step with a prompt.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -189,17 +188,14 @@ class Planner:
         total = sum(weight for _, weight in classes)
         return [WeightedProbability(probability, weight / total) for probability, weight in classes]
 
-    def _probability(self, request: Request, source: DraftSource, confidence: float) -> float:
-        """Returns the probability that one of this request's drafts is right, if its parent is.
+    def _calibrator(self, request: Request, source: DraftSource) -> Callable[[float], float]:
+        """Returns a function from a draft's confidence to the probability that it is right, if its parent is.
 
         Some requests are harder than their drafter thinks, such as those under a grammar, so each has its own scale.
         """
         scale = (request.draft_hits + _PRIOR_REQUEST_HITS) / (request.expected_draft_hits + _PRIOR_REQUEST_HITS)
         calibration = self._calibrations[_SourceKey(source, request.params.is_greedy)]
-        return min(MAX_PROBABILITY, scale * calibration.probability(_clamp_confidence(confidence)))
-
-    def _calibrator(self, request: Request, source: DraftSource) -> Callable[[float], float]:
-        return partial(self._probability, request, source)
+        return lambda confidence: min(MAX_PROBABILITY, scale * calibration.probability(_clamp_confidence(confidence)))
 
     def _survival(self, request: Request, drafts: DraftRecord) -> list[float]:
         return drafts.survival(self._calibrator(request, drafts.source))

@@ -38,6 +38,10 @@ class DraftRecord:
         confidences = [(length + 0.5) / (length + 3) for length in lengths]
         return cls(source, tokens, confidences, parents=range(len(tokens)))
 
+    def is_chain_up_to(self, count: int) -> bool:
+        """Returns whether each of the first `count` drafts follows the one before it."""
+        return list(self.parents[:count]) == list(range(count))
+
     def survival(self, calibrate: Callable[[float], float]) -> list[float]:
         """Returns each draft's probability of being accepted, which needs all of its ancestors to be right too.
 

@@ -84,6 +84,7 @@ class CudaGraphs:
             num_pages=step.state.page_table.shape[1],
             num_ingest_rows=key.num_ingest_rows,
             draft_len=key.draft_len,
+            has_prompt_rows=False,
         )
         padding = self._staged(padding_inputs(key.num_requests, step.state.padding_slot))
         static_inputs = padding.to(step.kernels.device, non_blocking=True)

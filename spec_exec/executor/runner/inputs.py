@@ -32,6 +32,9 @@ class StepSizes(NamedTuple):
     num_ingest_rows: int
     draft_len: int
     max_predicted: int = 0  # the most drafts that a request has from its prediction
+    # A step skips the work that these two rule out.
+    has_prompt_rows: bool = True  # false if every request decodes, so that all its rows yield tokens
+    may_branch: bool = True  # false if the drafts to verify are known to be chains, even if the mode drafts trees
 
 
 class GraphKey(NamedTuple):

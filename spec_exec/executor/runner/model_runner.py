@@ -69,6 +69,8 @@ class LocalRunner(ModelRunner):
         else:
             assert self.graphs is not None
             outputs = self.graphs.replay(command.sizes, command.inputs)
+        if device.type == "cpu" and self.step.draft_budget is None:
+            return lambda: outputs  # without overlap, they are read before another step could overwrite them
         return Download(outputs, device).wait
 
     def _apply(self, updates: SlotUpdates) -> None:

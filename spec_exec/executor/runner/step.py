@@ -155,16 +155,19 @@ class Step:
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         stored = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
         num_nodes = max(self.sampler.wire_width, sizes.max_predicted + 1)
-        tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree else None
+        tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree and sizes.may_branch else None
         layout = tree.arrange(stored.layout, anchors) if tree else stored.layout
 
         anchor_offsets = anchors - start
-        num_logits = (rows.lengths - anchor_offsets).clamp(min=0).where(rows.lengths > 0, 0)
+        logit_rows = rows
+        if sizes.has_prompt_rows:
+            num_logits = (rows.lengths - anchor_offsets).clamp(min=0).where(rows.lengths > 0, 0)
+            logit_rows = Ragged.of(num_logits, sizes.num_logits)
         return _Prepared(
             sequences=sequences,
             num_rows=num_rows,
             rows=rows,
-            logit_rows=Ragged.of(num_logits, sizes.num_logits),
+            logit_rows=logit_rows,
             start=start,
             anchors=anchors,
             anchor_offsets=anchor_offsets,
@@ -176,9 +179,12 @@ class Step:
 
     def _process_logits(self, prepared: _Prepared, hidden: Tensor, host_pass: HostPass | None) -> Tensor:
         """Returns the logits of the rows that yield tokens, after any edits by the host."""
-        sequence = prepared.logit_rows.sequence
-        offsets = prepared.anchor_offsets[sequence] + prepared.logit_rows.offset
-        logits = self.target.logits(hidden[prepared.rows.row(sequence, offsets)])
+        yielding = hidden
+        if prepared.logit_rows is not prepared.rows:
+            sequence = prepared.logit_rows.sequence
+            offsets = prepared.anchor_offsets[sequence] + prepared.logit_rows.offset
+            yielding = hidden[prepared.rows.row(sequence, offsets)]
+        logits = self.target.logits(yielding)
         if host_pass is not None:
             host_pass(_LocalLogits(self.target, hidden, logits))
         return logits
@@ -211,7 +217,7 @@ class Step:
 
         state = self.state
         slots = prepared.sequences.slots
-        num_tokens = state.num_tokens[slots]
+        num_tokens = prepared.anchors + 1
         state.write_tokens(slots, num_tokens, sampled.tokens.clamp(min=0), sampled.counts)
         num_tokens = num_tokens + sampled.counts
         num_cached = torch.minimum(prepared.start + prepared.rows.lengths, num_tokens - 1).clamp(min=0)

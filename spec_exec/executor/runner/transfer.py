@@ -24,7 +24,7 @@ def stage(columns: Iterable[Iterable[int]], device: torch.device) -> Tensor:
 def send(columns: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
     """Returns a tensor on `device` for each column. They all travel in one copy."""
     joined = stage(columns, device).to(device, non_blocking=True)
-    return torch.split(joined, [len(column) for column in columns])
+    return joined.split_with_sizes([len(column) for column in columns])
 
 
 class Upload:

@@ -102,7 +102,7 @@ def test_the_counter_example_of_the_dspark_paper(rejection, share_of_a):
     sim, emitted = Simulation(Machine()), 0
     sim.run(1, 1)  # past the drafter's trial
     sim.planner._context = CostContext(costs=PapersPrices(), tokens_per_second=1, num_requests=1)
-    sim.planner._probability = lambda request, source, confidence: confidence
+    sim.planner._calibrator = lambda request, source: lambda confidence: confidence
     request = sim.decodes[0].request
     request.drafts_shape_output, request.params = rejection, SamplingParams(temperature=1)
     for second_confidence, a_if_verified in (0.9, 1), (0, 1 - 0.3 / 0.5):  # after A, after B
