@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from spec_exec.checkpoints.files import ModelFiles
+from spec_exec.checkpoints.gguf.file_names import list_models, names_gguf
 from spec_exec.checkpoints.hub import pinned_commits
 from spec_exec.checkpoints.lora.merged import MergedCheckpoint
 from spec_exec.checkpoints.lora.settings import ADAPTER_CONFIG, LoraSettings
@@ -30,7 +31,7 @@ def open_checkpoint(name: str, revision: str | None = None, lora: str | None = N
 
 def _open_adapter(name: str, revision: str | None) -> MergedCheckpoint | None:
     """Opens an adapter on the base model that its config names. The result is None if `name` is not an adapter's."""
-    if name.endswith(".gguf"):
+    if names_gguf(name):
         return None
     files = ModelFiles(name, revision)
     if not files.has(ADAPTER_CONFIG):
@@ -54,4 +55,13 @@ def _open_adapter(name: str, revision: str | None) -> MergedCheckpoint | None:
 
 def _open_whole_model(name: str, revision: str | None) -> Checkpoint:
     """Opens a checkpoint that has all of a model's weights, as an adapter does not."""
-    return Checkpoint(name, revision)
+    if not names_gguf(name) and not _holds_only_gguf(ModelFiles(name, revision)):
+        return Checkpoint(name, revision)
+    from spec_exec.checkpoints.gguf.checkpoint import GgufCheckpoint  # so that only a GGUF model imports `gguf`
+
+    return GgufCheckpoint(name, revision)
+
+
+def _holds_only_gguf(files: ModelFiles) -> bool:
+    """Returns whether the only weights among these files are GGUF. A config.json often lies beside such files."""
+    return not has_whole_weights(files) and bool(list_models(files))

@@ -14,7 +14,6 @@ from spec_exec.checkpoints.quantised.settings import Settings
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.tensor_files import open_tensor_file
 from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
-from spec_exec.errors import CheckpointError
 from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 
 _WEIGHTS = "model.safetensors"
@@ -35,8 +34,6 @@ class Checkpoint:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        if name.endswith(".gguf"):
-            raise self._quantised_error("GGUF")
         self.files = ModelFiles(name, revision)
         self.config = self._read_config()
 
@@ -158,15 +155,8 @@ class Checkpoint:
 
     def _read_config(self) -> dict[str, Any]:
         config = self.read_json("config.json")
-        if config is not None:
-            return config
-        holds_gguf = self.folder is not None and any(self.folder.glob("*.gguf"))
-        if holds_gguf or "gguf" in self.name.lower():
-            raise self._quantised_error("GGUF")
-        raise self.files.missing_error("config.json", "Name a checkpoint in the transformers format.")
-
-    def _quantised_error(self, format_name: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} is in the quantised format {format_name}, which cannot be read. "
-            "Use the model's bfloat16 or float16 safetensors checkpoint."
-        )
+        if config is None:
+            raise self.files.missing_error(
+                "config.json", "Name a checkpoint in the transformers format, or a GGUF file."
+            )
+        return config

@@ -72,7 +72,8 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
 
     parameters = config.rope_parameters
     rope_type = parameters.get("rope_type", "default")
-    if rope_type not in _ROPE_TYPES:
+    is_fixed_longrope = rope_type == "longrope" and parameters["short_factor"] == parameters["long_factor"]
+    if rope_type not in _ROPE_TYPES and not is_fixed_longrope:
         raise ValueError(f"its RoPE is of type {rope_type}, and only {', '.join(_ROPE_TYPES)} are supported.")
 
     fraction = parameters.get("partial_rotary_factor", 1)

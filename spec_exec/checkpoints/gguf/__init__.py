@@ -1,0 +1,12 @@
+"""GGUF, the format of llama.cpp, in which one file holds a model's settings, its tokenizer and its tensors.
+
+`GgufCheckpoint` presents such a file as if it were a checkpoint in the transformers format.
+
+    file_names.py   which files a name such as `repo:Q4_K_M` stands for
+    header.py       the start of a file: its metadata, and where each tensor lies
+    metadata.py     typed access to the metadata
+    config.py       the metadata as a config.json and a generation_config.json
+    tensors.py      the tensors, with the names and the layouts that transformers gives them
+    blocks.py       the bytes of each quantised type, as a `QuantisedMatrix`
+    tokenizer.py    the metadata as a tokenizer, which cuts text into words as `splitters.py` says
+"""

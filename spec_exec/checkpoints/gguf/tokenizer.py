@@ -1,0 +1,182 @@
+"""Builds the tokenizer that a GGUF file describes: byte-level BPE, or SentencePiece's BPE."""
+
+import re
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from spec_exec.checkpoints.gguf.metadata import Metadata, StringArray
+from spec_exec.checkpoints.gguf.splitters import SPLITTERS
+from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.errors import CheckpointError
+
+_REMEDY = "Name the original model's tokenizer with --tokenizer."
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells one
+_FILLER = re.compile(r"\[PAD\d+\]")  # it stands for a row of the embedding that has no token
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_UNSUPPORTED_FLAGS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
+_SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+
+def has_tokenizer(metadata: Metadata) -> bool:
+    return metadata.get("tokenizer.ggml.tokens", StringArray) is not None
+
+
+def build_tokenizer(metadata: Metadata) -> Tokenizer:
+    """Returns the file's tokenizer, with its special tokens and chat templates, ready to be used from any thread."""
+    from transformers import PreTrainedTokenizerFast  # slow to import, so only once a model is loaded
+
+    if not has_tokenizer(metadata):
+        raise CheckpointError(f"{metadata.model_name} holds no tokenizer. {_REMEDY}")
+    vocabulary = _Vocabulary(metadata.under("tokenizer.ggml"))
+    try:
+        tokenizer: Tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+            tokenizer_object=vocabulary.build(),
+            chat_template=_read_chat_templates(metadata),
+            clean_up_tokenization_spaces=False,
+            name_or_path=metadata.model_name,
+            **vocabulary.pieces_by_role,
+        )
+        tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
+    except CheckpointError:
+        raise
+    except Exception as error:  # the tokenizers library raises bare exceptions
+        reason = " ".join(str(error).split())[:300]
+        raise CheckpointError(f"The tokenizer in {metadata.model_name} is damaged ({reason}). {_REMEDY}") from None
+    return tokenizer
+
+
+def read_token_types(settings: Metadata, num_tokens: int) -> list[int]:
+    """Returns the `TokenType` of each token. `settings` are those under `tokenizer.ggml`."""
+    return _read_for_each_token(settings, "token_type", num_tokens, default=TokenType.NORMAL)
+
+
+def _read_for_each_token(settings: Metadata, key: str, num_tokens: int, default: float) -> list[Any]:
+    values = settings.get(key, np.ndarray)
+    if values is None:
+        return [default] * num_tokens
+    if len(values) != num_tokens:
+        raise CheckpointError(
+            f"{settings.model_name} has {num_tokens} tokens, but {len(values)} values under {settings.prefix}{key}. "
+            "Convert the model again."
+        )
+    return list(values.tolist())
+
+
+def _read_chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
+    """Returns the one template, or all of them by name."""
+    default = metadata.get("tokenizer.chat_template", str)
+    names = metadata.get("tokenizer.chat_templates", StringArray)
+    if names is None:
+        return default
+    templates = {name: metadata.require(f"tokenizer.chat_template.{name}", str) for name in names}
+    if default is not None:
+        templates["default"] = default
+    return templates
+
+
+class _Vocabulary:
+    """The tokens of a file, and the settings that say how a text becomes them. A *piece* is a token's spelling."""
+
+    def __init__(self, settings: Metadata) -> None:
+        self._settings = settings
+        self._pieces = list(settings.require("tokens", StringArray))
+        self._types = read_token_types(settings, len(self._pieces))
+        self._ids: dict[str, int] = {}
+        for token, piece in enumerate(self._pieces):
+            is_filler = self._types[token] != TokenType.NORMAL and _FILLER.fullmatch(piece)
+            if not is_filler:
+                self._ids.setdefault(piece, token)
+
+        self.pieces_by_role: dict[str, str] = {}  # as the keywords of a transformers tokenizer
+        for role, name in _ROLES.items():
+            role_token = settings.get(f"{name}_token_id", int, -1)
+            if 0 <= role_token < len(self._pieces) and self._pieces[role_token] in self._ids:
+                self.pieces_by_role[role] = self._pieces[role_token]
+
+    def build(self) -> tokenizers.Tokenizer:
+        for key in _UNSUPPORTED_FLAGS:
+            if self._settings.get(key, bool):
+                raise self._settings.unsupported(key, _REMEDY)
+        if self._settings.get("precompiled_charsmap", object) is not None:
+            raise self._settings.unsupported("precompiled_charsmap", _REMEDY)
+
+        match self._settings.get("model", str):
+            case "gpt2":
+                tokenizer = self._byte_level()
+            case "llama":
+                tokenizer = self._sentencepiece()
+            case _:
+                raise self._settings.unsupported("model", _REMEDY)
+
+        # These are matched in the text before it is cut into words. Only the special ones are left out of an output.
+        for piece, token in self._ids.items():
+            if self._types[token] in (*_SPECIAL_TYPES, TokenType.USER_DEFINED):
+                is_special = self._types[token] in _SPECIAL_TYPES
+                tokenizer.add_tokens([AddedToken(piece, special=is_special, normalized=False)])
+        return tokenizer
+
+    def _byte_level(self) -> tokenizers.Tokenizer:
+        splitter = SPLITTERS.get(self._settings.get("pre", str, ""))
+        if splitter is None:
+            raise self._settings.unsupported("pre", _REMEDY)
+        if self._settings.get("add_space_prefix", bool):
+            raise self._settings.unsupported("add_space_prefix", _REMEDY)
+
+        merges = [tuple(merge.split(" ")) for merge in self._settings.require("merges", StringArray)]
+        tokenizer = tokenizers.Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitter.prefers_whole_words))
+        if self._settings.get("normalizer.nfc", bool, splitter.composes):
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), behavior="isolated") for pattern in splitter.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.post_processor = self._ends(adds_bos_by_default=splitter.adds_bos)
+        return tokenizer
+
+    def _sentencepiece(self) -> tokenizers.Tokenizer:
+        unknown = self.pieces_by_role.get("unk_token")
+        model = models.BPE(self._ids, self._merges_by_score(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        tokenizer = tokenizers.Tokenizer(model)
+        if self._settings.get("normalizer.nfc", bool):
+            tokenizer.normalizer = normalizers.NFC()
+
+        # As in transformers, a space goes before the start of a text, and not after each special token.
+        default_scheme = "first" if self._settings.get("add_space_prefix", bool, True) else "never"
+        scheme = self._settings.get("metaspace.prepend_scheme", str, default_scheme)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if scheme != "never":
+            steps.append(decoders.Strip(" ", left=1))
+        tokenizer.decoder = decoders.Sequence(steps)
+        tokenizer.post_processor = self._ends(adds_bos_by_default=True)
+        return tokenizer
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """Returns SentencePiece's rule as merges: of all adjacent pairs, join the one whose piece scores highest."""
+        scores = _read_for_each_token(self._settings, "scores", len(self._pieces), default=0.0)
+        ordinary = {piece: token for piece, token in self._ids.items() if self._types[token] == TokenType.NORMAL}
+        merges = []
+        for piece in sorted(ordinary, key=lambda each: -scores[ordinary[each]]):
+            pairs = ((piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1))
+            merges += [(left, right) for left, right in pairs if left in ordinary and right in ordinary]
+        return merges
+
+    def _ends(self, *, adds_bos_by_default: bool) -> processors.TemplateProcessing:
+        """Returns the step that puts BOS before a text and EOS after it, where the file asks for them."""
+        template = ["$A"]
+        if self._settings.get("add_bos_token", bool, adds_bos_by_default):
+            template.insert(0, "bos_token")
+        if self._settings.get("add_eos_token", bool):
+            template.append("eos_token")
+
+        added = []
+        for role in set(template) & _ROLES.keys():
+            if role not in self.pieces_by_role:
+                raise self._settings.unsupported(f"{role}_id", _REMEDY)
+            piece = self.pieces_by_role[role]
+            added.append({"id": role, "ids": [self._ids[piece]], "tokens": [piece]})
+        return processors.TemplateProcessing(single=template, special_tokens=added)
