@@ -24,7 +24,7 @@ from spec_exec.errors import CheckpointError
 from spec_exec.kernels import AttentionLayout, KvCache
 from spec_exec.kernels.interface import Layers
 from spec_exec.models.batch import Batch
-from spec_exec.models.causal_lm import CausalLM, weight_bytes
+from spec_exec.models.causal_lm import CausalLM
 from spec_exec.modes import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, SpecSampler, Target, chain_length
 from spec_exec.modes.common.autoregressive import ChainLayouts
 from spec_exec.modes.common.neural import NeuralMode
@@ -52,13 +52,12 @@ class LanguageModelMode(NeuralMode):
             max_total_draft_tokens=max_total_draft_tokens,
             kv_layers=self.plan.kv_layers,
             draft_width=draft_len,  # the anchor, and a row for every draft but the last
-            weight_bytes=weight_bytes(self.spec, self.setup.kernels, self.plan.group, self.weight_format),
+            weight_bytes=self.plan.language_model_bytes(),
         )
 
-    def load_model(self) -> CausalLM:
-        return CausalLM(
-            self.route.checkpoint, self.spec, self.setup.kernels, self.plan.group, weight_format=self.weight_format
-        )
+    def load_model(self, target: Target | None = None) -> CausalLM:
+        """Loads the drafter. Given the `target`, one that is loaded from the same checkpoint shares its tables."""
+        return self.plan.load_language_model(target)
 
     def _check_tokens(self) -> None:
         """Refuses a drafter whose token ids are not the target's. Without both tokenizers, it compares only sizes."""
@@ -92,7 +91,7 @@ class DraftTargetMode(LanguageModelMode):
         self.needs = self.chain_needs(draft_len, max_total_draft_tokens=draft_len)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "LanguageModelDrafter":
-        return LanguageModelDrafter(self.load_model(), sampler)
+        return LanguageModelDrafter(self.load_model(target), sampler)
 
 
 class LanguageModelDrafter(Drafter[Tensor]):

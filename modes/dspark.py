@@ -33,11 +33,13 @@ from spec_exec.checkpoints.drafters import quarot
 from spec_exec.checkpoints.drafters.block import BlockNames, BlockSpec, read_block_spec
 from spec_exec.checkpoints.drafters.mask_embedding import read_mask_embedding
 from spec_exec.checkpoints.drafters.routing import DrafterKind
+from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import KvShape
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.sizes import embedding_matrix
 from spec_exec.models.target import Target
 from spec_exec.modes.common.block_backbone import BlockBackbone, DenseBackbone
 from spec_exec.modes.common.deepseek_v4 import DeepseekV4Backbone, floats_per_page
@@ -217,19 +219,20 @@ class DFlashMode(NeuralMode):
         block = self._block
         decoder = block.decoder
         hidden_size = decoder.hidden_size
+        layers = decoder.layer_matrices(prefix=block.names.scope.removesuffix(".") or "layers")
 
         # Each layer holds its K and V projections a second time, for the context.
-        kv_features = sum(
-            2 * layer.attention.num_key_value_heads * layer.attention.head_dim for layer in decoder.layers
-        )
-        layers = decoder.layer_parameters + kv_features * hidden_size
-        fc = len(block.taps) * block.target_hidden_size * hidden_size
+        for_context = [matrix for matrix in layers if matrix.name.endswith(("k_proj", "v_proj"))]
+        fc = MatrixSpec(block.names.fc, len(block.taps) * block.target_hidden_size * hidden_size)
 
-        # The Markov head adds `markov_rank` features to each row of the head, and of the embedding.
-        row_width = hidden_size + block.markov_rank
-        heads = block.draft_vocab_size * row_width
-        table_rows = decoder.vocab_size * row_width // hidden_size
-        return self._plan.weight_bytes(matrices=layers + fc + heads, table_rows=table_rows)
+        markov_head = block.names.markov_head
+        tables = [
+            embedding_matrix(decoder),
+            MatrixSpec("lm_head", block.draft_vocab_size * hidden_size),
+            MatrixSpec(f"{markov_head}.markov_w1", decoder.vocab_size * block.markov_rank, may_be_rounded=False),
+            MatrixSpec(f"{markov_head}.markov_w2", block.draft_vocab_size * block.markov_rank),
+        ]
+        return self._plan.weight_bytes([*layers, *for_context, fc, *tables])
 
     def _load_backbone(self, load: WeightLoader) -> BlockBackbone:
         block = self._block

@@ -23,6 +23,7 @@ from torch import Tensor
 from spec_exec.checkpoints.drafters import quarot
 from spec_exec.checkpoints.drafters.eagle import EagleSpec, read_eagle_spec
 from spec_exec.checkpoints.drafters.routing import DrafterKind
+from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
@@ -31,6 +32,7 @@ from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
+from spec_exec.models.sizes import embedding_matrix
 from spec_exec.modes import DraftBatch, Drafter, ModeNeeds, ModeSetup, SpecSampler, Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.dynamic_tree import DraftShape
@@ -62,7 +64,7 @@ class Eagle3Mode(NeuralMode):
             self._shape = DraftShape.read(config, eagle.trained_len or DEFAULT_DRAFT_LEN, windows)
 
         self._plan = self.plan_drafter(eagle.decoder)
-        weight_bytes = self._plan.weight_bytes(matrices=_matrix_parameters(eagle), table_rows=eagle.decoder.vocab_size)
+        weight_bytes = self._plan.weight_bytes(_matrices(eagle))
         self.needs = ModeNeeds(
             max_draft_len=self._shape.depth,
             max_total_draft_tokens=self._shape.nodes,
@@ -192,16 +194,17 @@ class Eagle3Model:
         return (x,)
 
 
-def _matrix_parameters(eagle: EagleSpec) -> int:
-    """Returns the size of the drafter's matrices, which are all of its weights but the embedding and the norms."""
-    size = eagle.decoder.hidden_size
-    fc = size * len(eagle.taps) * eagle.target_hidden_size
-    head = size * eagle.draft_vocab_size
+def _matrices(eagle: EagleSpec) -> list[MatrixSpec]:
+    """Returns the drafter's matrices, with the tables that it may turn out to borrow."""
+    decoder = eagle.decoder
+    size = decoder.hidden_size
+    fc = MatrixSpec("fc", size * len(eagle.taps) * eagle.target_hidden_size)
+    head = MatrixSpec("lm_head", size * eagle.draft_vocab_size)
 
     # The first layer's input is twice as wide as an ordinary layer's, so its QKV projection counts once more.
-    attention = eagle.decoder.layers[0].attention
-    qkv = size * (attention.num_attention_heads + 2 * attention.num_key_value_heads) * attention.head_dim
-    return fc + qkv + eagle.decoder.layer_parameters + head
+    first_layer = decoder.layers[0].matrices("layers.0", size)
+    qkv = [matrix for matrix in first_layer if matrix.name.endswith(("q_proj", "k_proj", "v_proj"))]
+    return [embedding_matrix(decoder), fc, *qkv, *decoder.layer_matrices(), head]
 
 
 def _static_tree(config: Eagle3DecodingConfig, paths: Sequence[Sequence[int]]) -> DraftShape:

@@ -14,11 +14,13 @@ depth a stage with a cache of its own, as in training. It is used if it is asked
 import logging
 from typing import Any
 
-from spec_exec.checkpoints.drafters.mtp import read_mtp_spec
+from spec_exec.checkpoints.drafters.mtp import MtpNames, read_mtp_spec
 from spec_exec.checkpoints.drafters.routing import DrafterKind
+from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import KvShape
+from spec_exec.models.sizes import embedding_matrix
 from spec_exec.models.target import Target
 from spec_exec.modes.common.deepseek_v4 import DeepseekV4MtpDrafter, floats_per_page
 from spec_exec.modes.common.dynamic_tree import DraftShape
@@ -69,7 +71,7 @@ class MTPMode(NeuralMode):
             draft_width=self._shape.cached_rows,
             lookahead=1,
             page_state=page_state,
-            weight_bytes=len(self._used_modules) * self._module_bytes(),
+            weight_bytes=sum(self._module_bytes(names) for names in self._used_modules),
         )
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
@@ -100,12 +102,16 @@ class MTPMode(NeuralMode):
                 f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
             )
 
-    def _module_bytes(self) -> int:
+    def _module_bytes(self, names: MtpNames) -> int:
         decoder = self._decoder
-        projection = 2 * decoder.hidden_size * decoder.hidden_size
-        head = decoder.vocab_size * decoder.hidden_size
-        matrices = decoder.layer_parameters + projection + head
-        return self._plan.weight_bytes(matrices=matrices, table_rows=decoder.vocab_size)
+        hidden_size = decoder.hidden_size
+        matrices = [
+            embedding_matrix(decoder, names.embedding),
+            MatrixSpec(names.projection, 2 * hidden_size * hidden_size),
+            *decoder.layers[0].matrices(names.layer, hidden_size),
+            MatrixSpec(names.head, decoder.vocab_size * hidden_size),
+        ]
+        return self._plan.weight_bytes(matrices)
 
 
 def _relaxed_acceptance(config: MTPDecodingConfig, vocab_size: int) -> RelaxedAcceptance | None:

@@ -41,7 +41,7 @@ class PARDMode(LanguageModelMode):
         self.needs = self.chain_needs(draft_len, max_total_draft_tokens=padded_drafts)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "ParallelDrafter":
-        return ParallelDrafter(self.load_model(), self._mask_token, sampler)
+        return ParallelDrafter(self.load_model(target), self._mask_token, sampler)
 
     def describe(self) -> dict[str, Any]:
         return {"mask_token_id": self._mask_token}

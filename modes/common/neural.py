@@ -1,22 +1,30 @@
 """The base of the modes whose drafter is a neural network: it decides how the weights are sharded and quantised."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters import quarot
+from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.speculative import MAX_POOL_MATCH
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvShape, WeightFormat, weight_format_named
+from spec_exec.kernels.quantised import QuantisedMatrix
+from spec_exec.models.causal_lm import CausalLM
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.matrices import widen
+from spec_exec.models.sizes import WeightSizes
+from spec_exec.models.tables import TablesLoader, borrow_tables, load_drafter_tables
+from spec_exec.models.target import Target
 from spec_exec.modes.common.suffix_drafter import SuffixDrafter, default_pool_size
 from spec_exec.modes.interface import Mode, ModeSetup
 
@@ -31,24 +39,46 @@ class DrafterPlan:
     spec: DecoderSpec
     kernels: Kernels
     group: Group  # the ranks over which the layers are sharded
-    weight_format: WeightFormat
+    weight_format: WeightFormat  # to which floats are rounded
+    is_in_target_checkpoint: bool
 
     @property
     def kv_layers(self) -> tuple[KvShape, ...]:
         return self.spec.kv_layers(self.group.size)
 
-    def weight_bytes(self, *, matrices: int, table_rows: int) -> int:
-        """Returns the most that each rank holds of `matrices` weights, and of tables, which are never quantised.
+    def weight_bytes(self, matrices: Iterable[MatrixSpec]) -> int:
+        """Returns the most that each rank holds of these matrices.
 
         It may be less, because a table that turns out to be the target's is shared.
         """
-        dtype = self.kernels.weight_dtype(self.spec.dtype)
-        matrix_bytes = self.weight_format.weight_bytes(matrices, dtype)
-        table_bytes = UNQUANTISED.weight_bytes(table_rows * self.spec.hidden_size, dtype)
-        return (matrix_bytes + table_bytes) // self.group.size
+        return self._sizes().held_bytes(matrices) // self.group.size
+
+    def language_model_bytes(self) -> int:
+        """Returns the size of what `load_language_model` loads, on each rank."""
+        sizes = self._sizes()
+        total = sizes.borrower_bytes(self.spec) if self.is_in_target_checkpoint else sizes.drafter_bytes(self.spec)
+        return total // self.group.size
+
+    def load_language_model(self, target: Target | None) -> CausalLM:
+        """Loads a drafter that is a whole language model. A copy of the `target` shares its tables."""
+        load_tables: TablesLoader = load_drafter_tables
+        if target is not None and self.is_in_target_checkpoint:
+            load_tables = partial(borrow_tables, target)
+        return CausalLM(
+            self.checkpoint,
+            self.spec,
+            self.kernels,
+            self.group,
+            weight_format=self.weight_format,
+            load_tables=load_tables,
+        )
 
     def open_weights(self) -> WeightLoader:
         return WeightLoader.open(self.checkpoint, self.spec, self.kernels, self.group, self.weight_format)
+
+    def _sizes(self) -> WeightSizes:
+        dtype = self.kernels.weight_dtype(self.spec.dtype)
+        return WeightSizes(checkpoint=self.checkpoint, dtype=dtype, weight_format=self.weight_format)
 
 
 class NeuralMode(Mode):
@@ -62,7 +92,7 @@ class NeuralMode(Mode):
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")
         self.route = setup.route
         self.setup = setup
-        self.weight_format = _draft_weight_format(config, setup.kernels)
+        self.weight_format = _draft_weight_format(config, self.route.checkpoint, setup.kernels)
 
         enhancer = config.enhancer
         if enhancer and enhancer.enable_global_pool and enhancer.threshold > MAX_POOL_MATCH:
@@ -97,6 +127,7 @@ class NeuralMode(Mode):
             kernels=self.setup.kernels,
             group=group,
             weight_format=self.weight_format,
+            is_in_target_checkpoint=self.route.checkpoint is self.setup.checkpoint,
         )
 
     def neighbouring_layer_ids(self) -> Iterator[list[int]]:
@@ -121,6 +152,7 @@ def load_tap_projection(
     """Loads the matrix that projects the joined `taps`, of `target_size` features each, onto `size` features.
 
     A QuaRot `rotation` is folded into the freshly read weights, before they are quantised, so it never applies twice.
+    Weights that are stored quantised have to be widened for that, and then stay floats.
     """
     key = f"{name}.weight"
     in_features = len(taps) * target_size
@@ -132,22 +164,27 @@ def load_tap_projection(
                 f"at the target's hidden_size ({target_size}) make {in_features}. Check the layer ids and the target."
             )
 
-    weight = load.weights.read(key, size, in_features)
+    weight = load.weights.read_matrix(key, size, in_features)
+    weight_format = load.weight_format
     if rotation is not None:
-        weight = quarot.fold(weight, rotation)
-    return Linear(load.kernels, [name], weight, load.weight_format)
+        if isinstance(weight, QuantisedMatrix):
+            weight_format = UNQUANTISED
+        weight = quarot.fold(widen(weight), rotation)
+    return Linear(load.kernels, [name], weight, weight_format)
 
 
-def _draft_weight_format(config: NeuralDecodingConfig, kernels: Kernels) -> WeightFormat:
-    """Returns the format of the drafter's matrices. Drafts are verified, so quantising them costs no exactness."""
+def _draft_weight_format(config: NeuralDecodingConfig, checkpoint: Checkpoint, kernels: Kernels) -> WeightFormat:
+    """Returns the format to which the drafter's floats are rounded. Drafts are verified, so that costs no exactness."""
     if config.draft_quantization == "auto":
         if kernels.multiplies_quantised and kernels.dtype is not torch.float32:
             return INT8
         return UNQUANTISED
 
     weight_format = weight_format_named(config.draft_quantization)
-    if not kernels.supports(weight_format):
+    stored_format = checkpoint.quantisation()
+    if weight_format.is_quantised and stored_format is not None:
         raise ConfigError(
-            f"speculative_config.draft_quantization: the {kernels.name} kernels have no {weight_format.name}; use auto"
+            f"speculative_config.draft_quantization: {checkpoint.name} is already quantised ({stored_format}), and is "
+            f"never rounded again to {weight_format.name}. Use auto, which keeps its weights as they are stored."
         )
     return weight_format

@@ -76,7 +76,7 @@ def _load_embedding(load: WeightLoader, name: str, target: Target, hidden_size: 
 
 
 def _load_head(load: WeightLoader, name: str, target: Target, size: int, hidden_size: int) -> VocabParallelEmbedding:
-    """Returns the target's head in the drafter's weight format, unless the checkpoint has a different one."""
+    """Returns the target's head in the drafter's format or its stored one, unless the checkpoint has another."""
     if size == target.vocab_size and hidden_size == target.hidden_size:
         if f"{name}.weight" not in load.weights:
             return target.lend_head_as(load.weight_format)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from spec_exec.checkpoints.layer_spec import LayerSpec
+from spec_exec.checkpoints.layer_spec import LayerSpec, MatrixSpec
 from spec_exec.checkpoints.released_fields import ReleasedFields
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.kernels import KvShape
@@ -40,7 +40,7 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     @property
     def layer_parameters(self) -> int:
         """The size of the matrices in all the layers. Norms and biases are too small to matter."""
-        return sum(layer.num_parameters(self.hidden_size) for layer in self.layers)
+        return sum(matrix.count * matrix.num_weights for matrix in self.layer_matrices())
 
     @property
     def num_parameters(self) -> int:
@@ -52,7 +52,14 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     def active_parameters(self) -> int:
         """How many parameters one token is multiplied by: neither the embedding, nor the experts that it skips."""
         head = self.vocab_size * self.hidden_size
-        return head + sum(layer.active_parameters(self.hidden_size) for layer in self.layers)
+        return head + sum(matrix.active_count * matrix.num_weights for matrix in self.layer_matrices())
+
+    def layer_matrices(self, prefix: str = "layers") -> list[MatrixSpec]:
+        """Returns the matrices of all the layers, which are stored as `prefix.0`, `prefix.1` and so on."""
+        matrices = []
+        for index, layer in enumerate(self.layers):
+            matrices += layer.matrices(f"{prefix}.{index}", self.hidden_size)
+        return matrices
 
     def shards_over(self, ranks: int) -> bool:
         """Returns whether the heads of every layer divide among this many ranks."""

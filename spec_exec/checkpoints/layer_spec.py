@@ -5,9 +5,27 @@ give them. The files in `families/` build these specs, and those in `models/laye
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from spec_exec.kernels import KvShape, Router
+
+_MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """The name and the size of one weight matrix, or of like ones in all experts. Memory is planned from these."""
+
+    name: str  # of its module in the checkpoint; for experts, the first one's
+    num_weights: int  # of one matrix
+    count: int = 1
+    active_count: int = 1  # how many of them one token is multiplied by
+    may_be_rounded: bool = True  # false if its floats stay floats when the model is quantised as it loads
+    is_transposed: bool = False  # it is multiplied the other way round, which stored codes do not allow
+
+    def within(self, module: str) -> Self:
+        """Returns a copy whose name starts with that of the module around it."""
+        return replace(self, name=f"{module}.{self.name}")
 
 
 @dataclass(frozen=True)
@@ -30,9 +48,16 @@ class AttentionSpec:
     rope: RopeSpec
     window: int | None = None  # how many keys a row sees, its own included; None for all
 
-    def num_parameters(self, hidden_size: int) -> int:
-        """Returns the size of the query, key, value and output matrices."""
-        return 2 * hidden_size * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        """Returns the matrices, by their names within the attention's module."""
+        query_weights = hidden_size * self.num_attention_heads * self.head_dim
+        key_weights = hidden_size * self.num_key_value_heads * self.head_dim
+        return [
+            MatrixSpec("q_proj", query_weights),
+            MatrixSpec("k_proj", key_weights),
+            MatrixSpec("v_proj", key_weights),
+            MatrixSpec("o_proj", query_weights),
+        ]
 
     def shards_over(self, ranks: int) -> bool:
         """Returns whether every rank can get the same number of heads, in whole KV groups or within one group."""
@@ -55,6 +80,14 @@ class GqaSpec(AttentionSpec):
     value_is_key: bool = False  # there is no `v_proj`: the values come from `k_proj` too, and need `value_norm`
     output_gate: bool = False  # in `q_proj`, a gate follows each head's query. Its sigmoid scales that head's output
 
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        query, key, value, output = super().matrices(hidden_size)
+        if self.output_gate:
+            query = replace(query, num_weights=2 * query.num_weights)
+        if self.value_is_key:
+            return [query, key, output]
+        return [query, key, value, output]
+
 
 @dataclass(frozen=True, kw_only=True)
 class MlaSpec(AttentionSpec):
@@ -75,14 +108,22 @@ class MlaSpec(AttentionSpec):
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
 
-    def num_parameters(self, hidden_size: int) -> int:
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         heads = self.num_attention_heads
         query_size = heads * self.qk_head_dim
-        queries = self.q_lora_rank * (hidden_size + query_size) if self.q_lora_rank else hidden_size * query_size
-        kv_down = hidden_size * (self.kv_lora_rank + self.qk_rope_head_dim)
-        kv_up = self.kv_lora_rank * heads * (self.qk_nope_head_dim + self.v_head_dim)
-        output = hidden_size * heads * self.v_head_dim
-        return queries + kv_down + kv_up + output
+        queries = [MatrixSpec("q_proj", hidden_size * query_size)]
+        if self.q_lora_rank:
+            queries = [
+                MatrixSpec("q_a_proj", hidden_size * self.q_lora_rank),
+                MatrixSpec("q_b_proj", self.q_lora_rank * query_size),
+            ]
+        return [
+            *queries,
+            MatrixSpec("kv_a_proj_with_mqa", hidden_size * (self.kv_lora_rank + self.qk_rope_head_dim)),
+            MatrixSpec("kv_b_proj", self.kv_lora_rank * heads * self.qk_nope_head_dim, is_transposed=True),  # for keys
+            MatrixSpec("kv_b_proj", self.kv_lora_rank * heads * self.v_head_dim),  # for values
+            MatrixSpec("o_proj", hidden_size * heads * self.v_head_dim),
+        ]
 
     def shards_over(self, ranks: int) -> bool:
         return self.num_attention_heads % ranks == 0
@@ -96,12 +137,22 @@ class MlaSpec(AttentionSpec):
 class SharedKvSpec(AttentionSpec):
     """Windowed attention with sinks, over one vector for each position that is both key and value for all heads.
 
-    The queries and the output are projected at low rank, so `num_parameters` is only an estimate.
+    The queries and the output are projected at low rank.
     """
 
     q_lora_rank: int
     o_groups: int  # the heads' outputs are projected down in this many groups
     o_lora_rank: int  # of each group
+
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        query_size = self.num_attention_heads * self.head_dim
+        return [
+            MatrixSpec("wq_a", hidden_size * self.q_lora_rank),
+            MatrixSpec("wq_b", self.q_lora_rank * query_size),
+            MatrixSpec("wkv", hidden_size * self.head_dim),
+            MatrixSpec("wo_a", query_size * self.o_lora_rank),
+            MatrixSpec("wo_b", self.o_groups * self.o_lora_rank * hidden_size),
+        ]
 
     def shards_over(self, ranks: int) -> bool:
         return ranks == 1
@@ -115,12 +166,9 @@ class MlpSpec:
     bias: bool = False
     activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
 
-    def num_parameters(self, hidden_size: int) -> int:
-        return 3 * hidden_size * self.intermediate_size
-
-    def active_parameters(self, hidden_size: int) -> int:
-        """Returns how many parameters one token is multiplied by."""
-        return self.num_parameters(hidden_size)
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        """Returns the matrices, by their names within the MLP's module."""
+        return [MatrixSpec(name, hidden_size * self.intermediate_size) for name in _MLP_PROJECTIONS]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,18 +181,23 @@ class MoeSpec:
     shared_expert_intermediate_size: int = 0  # of the MLP that every token takes as well; 0 for none
     shared_expert_gate: bool = False  # a sigmoid of the input scales that MLP's output
     shared_expert_name: str = "shared_experts"
+    projections: ClassVar[tuple[str, ...]] = _MLP_PROJECTIONS  # what the checkpoint calls an expert's matrices
 
-    def num_parameters(self, hidden_size: int) -> int:
-        return self._parameters(hidden_size, self.num_experts)
-
-    def active_parameters(self, hidden_size: int) -> int:
-        """Returns how many parameters one token is multiplied by, which leaves out the experts that it passes over."""
-        return self._parameters(hidden_size, self.router.top_k)
-
-    def _parameters(self, hidden_size: int, num_routed: int) -> int:
-        intermediate_size = num_routed * self.moe_intermediate_size + self.shared_expert_intermediate_size
-        router = hidden_size * self.num_experts
-        return 3 * hidden_size * intermediate_size + router
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        """Returns the matrices, by their names within the mixture's module."""
+        matrices = [MatrixSpec("gate", hidden_size * self.num_experts, may_be_rounded=False)]  # the router
+        for projection in self.projections:
+            routed = MatrixSpec(
+                name=f"experts.0.{projection}",
+                num_weights=hidden_size * self.moe_intermediate_size,
+                count=self.num_experts,
+                active_count=self.router.top_k,
+            )
+            matrices.append(routed)
+            if self.shared_expert_intermediate_size > 0:
+                shared_weights = hidden_size * self.shared_expert_intermediate_size
+                matrices.append(MatrixSpec(f"{self.shared_expert_name}.{projection}", shared_weights))
+        return matrices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +205,7 @@ class ClampedMoeSpec(MoeSpec):
     """A mixture whose experts clamp the inputs of SwiGLU, and whose router scores with `sqrt(softplus(logit))`."""
 
     swiglu_limit: float
+    projections: ClassVar[tuple[str, ...]] = ("w1", "w3", "w2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,12 +238,11 @@ class LayerSpec:
     hyper_connections: HyperConnectionSpec | None = None  # None for one plain residual stream
     names: LayerNames = field(default_factory=LayerNames)
 
-    def num_parameters(self, hidden_size: int) -> int:
-        return self.attention.num_parameters(hidden_size) + self.mlp.num_parameters(hidden_size)
-
-    def active_parameters(self, hidden_size: int) -> int:
-        """Returns how many parameters one token is multiplied by."""
-        return self.attention.num_parameters(hidden_size) + self.mlp.active_parameters(hidden_size)
+    def matrices(self, name: str, hidden_size: int) -> list[MatrixSpec]:
+        """Returns the matrices of the layer that is stored as `name`. Norms and biases are too small to matter."""
+        attention = [matrix.within(self.names.attention) for matrix in self.attention.matrices(hidden_size)]
+        mlp = [matrix.within(self.names.mlp) for matrix in self.mlp.matrices(hidden_size)]
+        return [matrix.within(name) for matrix in attention + mlp]
 
     def with_attention(self, **changes: Any) -> Self:
         """Returns a copy whose attention has these fields changed."""

@@ -171,9 +171,6 @@ class Kernels(ABC):
         """Returns the time in nanoseconds at which the device gets this far. A graph reads it anew at each replay."""
         return torch.full((), time.perf_counter_ns(), device=self.device)
 
-    def supports(self, weight_format: WeightFormat) -> bool:
-        return True
-
     @abstractmethod
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """Returns the dtype in which an unquantised matrix is held, given its dtype in the checkpoint."""

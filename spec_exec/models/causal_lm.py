@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -15,16 +16,8 @@ from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
+from spec_exec.models.tables import TablesLoader, load_head, load_target_tables
 from spec_exec.models.target import Forward, Target
-
-
-def weight_bytes(spec: DecoderSpec, kernels: Kernels, group: Group, weight_format: WeightFormat) -> int:
-    """Returns the size of a `CausalLM` on each rank. The few matrices that several ranks hold are counted once."""
-    dtype = kernels.weight_dtype(spec.dtype)
-    total = weight_format.weight_bytes(spec.num_parameters, dtype)
-    if weight_format.is_quantised:  # the embedding never is
-        total += UNQUANTISED.weight_bytes(spec.vocab_size * spec.hidden_size, dtype)
-    return total // group.size
 
 
 class CausalLM(Target):
@@ -38,7 +31,9 @@ class CausalLM(Target):
         group: Group = ALONE,
         *,
         weight_format: WeightFormat = UNQUANTISED,
+        load_tables: TablesLoader = load_target_tables,
     ) -> None:
+        """Loads the weights. Floats are rounded to `weight_format`, and quantised matrices stay as they are stored."""
         self.spec = spec
         self.kernels = kernels
         self.group = group
@@ -49,11 +44,9 @@ class CausalLM(Target):
         load = WeightLoader.open(checkpoint, spec, kernels, group, weight_format)
 
         # The two tables go first, while there is most room for the copy that is being read.
-        self.embedding = VocabParallelEmbedding.read(
-            load.unquantised, "embed_tokens", spec.vocab_size, spec.hidden_size
-        )
-        self.head = self._load_head(load)
-        self._heads = {weight_format: self.head}  # drafters may borrow it in other formats
+        self.embedding, self.head = load_tables(load, spec)
+        # The head in each format in which a drafter holds it.
+        self._heads = WeakValueDictionary({self.head.weight.format: self.head})
         self.norm = load.norm("norm", spec.hidden_size)
 
         with tqdm(spec.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as progress:
@@ -80,26 +73,17 @@ class CausalLM(Target):
         return self.embedding
 
     def lend_head_as(self, weight_format: WeightFormat) -> VocabParallelEmbedding:
-        if weight_format not in self._heads:
+        if self.head.is_stored_quantised:
+            return self.head
+        head = self._heads.get(weight_format)
+        if head is None:
             load = WeightLoader.open(self._checkpoint, self.spec, self.kernels, self.group, weight_format)
-            self._heads[weight_format] = self._load_head(load)
-        return self._heads[weight_format]
+            head = load_head(load, self.spec, self.embedding)
+            self._heads[weight_format] = head
+        return head
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         self.kernels.copy_kv(caches, sources, destinations)
-
-    def _load_head(self, load: WeightLoader) -> VocabParallelEmbedding:
-        if not self._head_is_tied(load):
-            return VocabParallelEmbedding.read(load, "lm_head", self.vocab_size, self.hidden_size)
-        if load.weight_format.is_quantised:
-            return VocabParallelEmbedding.read(load, "embed_tokens", self.vocab_size, self.hidden_size)
-        return self.embedding
-
-    def _head_is_tied(self, load: WeightLoader) -> bool:
-        """Returns whether the head is the embedding. As in transformers, a stored head outranks the config."""
-        if not self.spec.tied_embeddings:
-            return False
-        return "lm_head.weight" not in load.weights or self.embedding.equals(load, "lm_head")
 
 
 def _run_layers(

@@ -7,7 +7,8 @@ from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.group import Group
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import Kernels, weight_format_named
-from spec_exec.models.causal_lm import CausalLM, weight_bytes
+from spec_exec.models.causal_lm import CausalLM
+from spec_exec.models.sizes import WeightSizes
 from spec_exec.models.target import TargetPlan
 
 
@@ -21,6 +22,12 @@ class NativePlan(TargetPlan):
         self.spec = read_decoder_spec(checkpoint)
         self._checkpoint = checkpoint
         self._weight_format = weight_format_named(args.quantization)
+        stored_format = checkpoint.quantisation()
+        if self._weight_format.is_quantised and stored_format is not None:
+            raise ConfigError(
+                f"quantization: {checkpoint.name} is already quantised ({stored_format}), and rounding it again to "
+                f"{args.quantization} would lose accuracy. Remove it, or name the model's 16-bit checkpoint."
+            )
         if args.device_map is not None:
             raise ConfigError(
                 f"device_map: is for models that run on transformers, and {checkpoint.name} runs on native code. "
@@ -29,16 +36,20 @@ class NativePlan(TargetPlan):
         _check_shards_over(self.spec, args.tensor_parallel_size)
 
     def weight_bytes(self, kernels: Kernels, group: Group) -> int:
-        return weight_bytes(self.spec, kernels, group, self._weight_format)
+        return self._sizes(kernels).target_bytes(self.spec) // group.size
 
     def streamed_bytes(self, kernels: Kernels) -> int:
-        return self._weight_format.weight_bytes(self.spec.active_parameters, kernels.weight_dtype(self.spec.dtype))
+        return self._sizes(kernels).streamed_bytes(self.spec)
 
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         return sum(kernels.kv_bytes_per_token(shape) for shape in self.spec.kv_layers(group.size))
 
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> CausalLM:
         return CausalLM(self._checkpoint, self.spec, kernels, group, weight_format=self._weight_format)
+
+    def _sizes(self, kernels: Kernels) -> WeightSizes:
+        dtype = kernels.weight_dtype(self.spec.dtype)
+        return WeightSizes(checkpoint=self._checkpoint, dtype=dtype, weight_format=self._weight_format)
 
 
 def _check_shards_over(spec: DecoderSpec, ranks: int) -> None:

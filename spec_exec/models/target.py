@@ -52,7 +52,10 @@ class Target(ABC):
 
     @abstractmethod
     def lend_head_as(self, weight_format: WeightFormat) -> VocabParallelEmbedding:
-        """Returns the head for a drafter to use. It is a copy if the target's own is in another format."""
+        """Returns the head for a drafter to use. It is a copy if the target's own is in another format.
+
+        A native target's head that is stored quantised is lent as it is, whatever the format asked for.
+        """
 
     def lend_head(self, int8: bool) -> VocabParallelEmbedding:
         """The released spelling of `lend_head_as`, which plug-ins call."""

@@ -69,7 +69,7 @@ class RandomWeights:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         return 0.2 * torch.randn(shape, generator=generator)[(rows, columns)[: len(shape)]]
 
-    read_vector = read
+    read_matrix = read_vector = read
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=str)

@@ -62,6 +62,6 @@ def test_the_released_way_to_borrow_the_head(spec, kernels):
 
 
 def test_an_unknown_quantization_is_never_taken_for_int8():
-    unchecked = LlmArgs(model=TARGET).model_copy(update={"quantization": "int4"})
-    with pytest.raises(ValueError, match="no weight format 'int4'"):
+    unchecked = LlmArgs(model=TARGET).model_copy(update={"quantization": "int3"})
+    with pytest.raises(ValueError, match="no weight format 'int3'"):
         NativePlan(CHECKPOINT, unchecked)

@@ -198,7 +198,9 @@ def test_fp8_and_fp4_weights_in_the_target_and_its_drafter(load, tmp_path):
     llms = [load(folder, speculative_config={}) for folder in (exact, quantised)]
     drafts = [record_proposals(llm)[0] for llm in llms]
     assert ids(llms[0].generate(PROMPTS, PARAMS)) == ids(llms[1].generate(PROMPTS, PARAMS))
-    assert drafts[0] == drafts[1] != {}
+    # The drafter's matrices stay quantised, and so their inputs are rounded too, which may tip a near tie.
+    same = [step for step, tokens in drafts[0].items() if drafts[1].get(step) == tokens]
+    assert len(same) > 0.8 * len(drafts[0]) > 0
 
 
 @pytest.mark.usefixtures("no_weights_fetched")

@@ -1,7 +1,16 @@
 """The activations that no kernel computes. Layers run them through `Kernels.torch_call`."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`, for a gate and an up projection that cannot share a matrix.
+
+    `F.silu` would not be row-invariant: it rounds the last few elements of a tensor in another way than the rest.
+    """
+    return gate / (1 + torch.exp(-gate)) * up
 
 
 def geglu(gate_up: Tensor) -> Tensor:
@@ -10,11 +19,10 @@ def geglu(gate_up: Tensor) -> Tensor:
     return F.gelu(gate, approximate="tanh") * up
 
 
-def clamped_swiglu(gate_up: Tensor, *, size: int, limit: float) -> Tensor:
-    """Returns `silu(gate) * up` with both clamped, for rows that hold `size` features of each, expert by expert."""
-    gate, up = gate_up.unflatten(1, (-1, 2, size)).unbind(2)
+def clamped_swiglu(gate: Tensor, up: Tensor, *, limit: float) -> Tensor:
+    """Returns `silu(gate) * up`, with both clamped."""
     activated: Tensor = F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-    return activated.flatten(1)
+    return activated
 
 
 def scale_by_sigmoid(x: Tensor, logits: Tensor) -> Tensor:

@@ -3,14 +3,15 @@
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.kernels import Kernels, LinearWeight, Norm, WeightFormat
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.matrices import pad_rows, widen
 
 _ROWS_COMPARED_AT_ONCE = 2048
 
@@ -25,25 +26,26 @@ class VocabParallelEmbedding:
         self,
         kernels: Kernels,
         name: str,
-        rows: Tensor,
+        rows: Matrix,
         vocab_size: int,
         weight_format: WeightFormat,
         group: Group = ALONE,
     ) -> None:
         """Packs `rows`, which are this rank's shard of a table of `vocab_size` rows."""
+        self.is_stored_quantised = isinstance(rows, QuantisedMatrix)  # if so, it can be had in no other format
         self._group = group
         self._vocab_size = vocab_size
         self._hidden_size = rows.shape[1]
         self._shard = _vocab_shard(vocab_size, group)
         num_padding = self._shard.stop - self._shard.start - len(rows)
         if num_padding > 0:
-            rows = F.pad(rows, (0, 0, 0, num_padding))
+            rows = pad_rows(rows, num_padding)
         self._linear = Linear(kernels, [name], rows, weight_format)
 
     @classmethod
     def read(cls, load: WeightLoader, name: str, size: int, width: int) -> Self:
         """Loads this rank's shard of a stored table, which has `size` rows of `width` features."""
-        rows = load.weights.read(f"{name}.weight", size, width, rows=_vocab_shard(size, load.group))
+        rows = load.weights.read_matrix(f"{name}.weight", size, width, rows=_vocab_shard(size, load.group))
         return cls(load.kernels, name, rows, size, load.weight_format, group=load.group)
 
     @property
@@ -52,7 +54,7 @@ class VocabParallelEmbedding:
         return self._linear.weight
 
     def look_up(self, tokens: Tensor) -> Tensor:
-        """Returns the tokens' embeddings. The table must not be quantised."""
+        """Returns the tokens' embeddings."""
         if self._group.size == 1:
             return self._linear.look_up(tokens)
         # Each rank yields zeros for the tokens that another holds.
@@ -72,14 +74,14 @@ class VocabParallelEmbedding:
         return padded[:, : self._vocab_size].contiguous()
 
     def equals(self, load: WeightLoader, name: str) -> bool:
-        """Returns whether this rank's rows, which must not be quantised, are those of a stored table.
+        """Returns whether this rank's rows are those of a stored table.
 
         Ranks need not agree on the answer.
         """
-        stored = load.weights.read(f"{name}.weight", self._vocab_size, self._hidden_size, rows=self._shard)
+        stored = load.weights.read_matrix(f"{name}.weight", self._vocab_size, self._hidden_size, rows=self._shard)
         indices = torch.arange(len(stored), device=self._linear.kernels.device)
         for chunk in indices.split(_ROWS_COMPARED_AT_ONCE):
-            if not torch.equal(self._linear.look_up(chunk).cpu(), stored[chunk.cpu()].float()):
+            if not torch.equal(self._linear.look_up(chunk).cpu(), widen(stored[chunk.cpu()]).float()):
                 return False
         return True
 

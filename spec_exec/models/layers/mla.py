@@ -8,8 +8,10 @@ from torch import Tensor
 from spec_exec.checkpoints.layer_spec import MlaSpec
 from spec_exec.checkpoints.weights import ALL
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
-from spec_exec.models.layers.linear import Linear
+from spec_exec.kernels.quantised import QuantisedMatrix
+from spec_exec.models.layers.linear import Linear, SplitLinear
 from spec_exec.models.layers.loader import Projection, WeightLoader, heads_projection
+from spec_exec.models.layers.matrices import widen
 from spec_exec.models.layers.parallel import head_features
 from spec_exec.models.layers.rotary import rope_feature_order
 
@@ -40,7 +42,7 @@ class LatentAttention:
             self.q_a_proj = load.linear(f"{name}.q_a_proj", hidden_size, spec.q_lora_rank, bias=spec.bias)
             self.q_a_norm = load.norm(f"{name}.q_a_layernorm", spec.q_lora_rank)
 
-        def query_part(features: Tensor) -> Linear:
+        def query_part(features: Tensor) -> Linear | SplitLinear:
             stored = f"{name}.q_b_proj" if spec.q_lora_rank else f"{name}.q_proj"
             projection = heads_projection(stored, num_heads, spec.qk_head_dim, heads, features)
             return load.column_parallel_linear([projection], spec.q_lora_rank or hidden_size)
@@ -49,7 +51,7 @@ class LatentAttention:
         self.q_pe_proj = query_part(nope_dim + rope_order)
 
         # The latent and the key's rotary part, which are what is cached.
-        def key_part(features: Tensor) -> Linear:
+        def key_part(features: Tensor) -> Linear | SplitLinear:
             out_features = spec.kv_lora_rank + spec.qk_rope_head_dim
             projection = Projection(f"{name}.kv_a_proj_with_mqa", out_features, ALL, features)
             return load.column_parallel_linear([projection], hidden_size, bias=spec.bias)
@@ -61,12 +63,17 @@ class LatentAttention:
         # In `kv_b_proj`, each head has the rows that make its key, and then those that make its value.
         kv_b_name = f"{name}.kv_b_proj"
         kv_b_width = nope_dim + spec.v_head_dim
-        kv_b = load.weights.read(
+        kv_b = load.weights.read_matrix(
             f"{kv_b_name}.weight", num_heads * kv_b_width, spec.kv_lora_rank, rows=head_features(heads, kv_b_width)
         )
-        by_head = kv_b.split(kv_b_width)
-        self.absorb_key = load.grouped_linear(kv_b_name, len(by_head), lambda head: by_head[head][:nope_dim].T)
+        by_head = [kv_b[first : first + kv_b_width] for first in range(0, len(kv_b), kv_b_width)]
         self.expand_value = load.grouped_linear(kv_b_name, len(by_head), lambda head: by_head[head][nope_dim:])
+
+        # The key's half is multiplied transposed. Stored scales would then lie along its outputs, so it is widened.
+        key_load = load.unquantised if isinstance(kv_b, QuantisedMatrix) else load
+        self.absorb_key = key_load.grouped_linear(
+            kv_b_name, len(by_head), lambda head: widen(by_head[head][:nope_dim]).T
+        )
 
         self.o_proj = load.row_parallel_linear(
             f"{name}.o_proj",

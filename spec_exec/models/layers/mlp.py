@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import MlpSpec
+from spec_exec.checkpoints.weights import ALL
 from spec_exec.kernels import Norm
 from spec_exec.models.layers.activations import geglu
 from spec_exec.models.layers.loader import Projection, WeightLoader
-from spec_exec.models.layers.parallel import mlp_shard
+from spec_exec.models.layers.parallel import mlp_shard, take_mlp_shard
 
 
 class Mlp:
@@ -15,11 +16,15 @@ class Mlp:
     def __init__(self, load: WeightLoader, name: str, spec: MlpSpec, hidden_size: int) -> None:
         self.kernels = load.kernels
         size = spec.intermediate_size
-        shard = mlp_shard(load.group, size)
-        halves = [Projection(f"{name}.gate_proj", size, shard), Projection(f"{name}.up_proj", size, shard)]
+        whole_down = load.weights.read_matrix(f"{name}.down_proj.weight", hidden_size, size)
+        shard = mlp_shard(load.group, whole_down)
+        down, features = take_mlp_shard(whole_down, shard)
+
+        rows = shard if features is None else ALL
+        halves = [Projection(f"{name}.{half}", size, rows, features) for half in ("gate_proj", "up_proj")]
         self._is_swiglu = spec.activation == "silu"
         self.gate_up_proj = load.column_parallel_linear(halves, hidden_size, bias=spec.bias, gated=self._is_swiglu)
-        self.down_proj = load.row_parallel_linear(f"{name}.down_proj", size, hidden_size, shard, bias=spec.bias)
+        self.down_proj = load.pack_row_parallel(f"{name}.down_proj", down, bias=spec.bias)
 
     def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
         """Returns `residual + mlp(norm(x))`."""

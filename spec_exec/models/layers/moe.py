@@ -9,11 +9,15 @@ from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import ClampedMoeSpec, MlpSpec, MoeSpec
 from spec_exec.checkpoints.weights import Weights
+from spec_exec.distributed.group import Group
 from spec_exec.kernels import Norm
+from spec_exec.kernels.quantised import Matrix
 from spec_exec.models.layers.activations import clamped_swiglu, scale_by_sigmoid
+from spec_exec.models.layers.linear import GroupedLinear
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.matrices import take_inputs
 from spec_exec.models.layers.mlp import Mlp
-from spec_exec.models.layers.parallel import AllReduce, mlp_shard
+from spec_exec.models.layers.parallel import AllReduce, mlp_shard, take_mlp_shard
 
 
 class MixtureOfExperts:
@@ -32,9 +36,8 @@ class MixtureOfExperts:
             bias = load.tensor(f"{name}.gate.e_score_correction_bias", spec.num_experts)
             self.router = replace(spec.router, bias=bias)
 
-        shard = mlp_shard(load.group, spec.moe_intermediate_size)
-        stored = _StoredExperts(load.weights, f"{name}.experts", spec, hidden_size, shard)
-        self.gate_up_proj = load.grouped_linear(stored.name, spec.num_experts, stored.gate_up, gated=True)
+        stored = _StoredExperts(load.weights, f"{name}.experts", spec, hidden_size, load.group)
+        self.gate_up_proj = load.gated_grouped_linear(stored.name, spec.num_experts, stored.gate, stored.up)
         self.down_proj = load.grouped_linear(stored.name, spec.num_experts, stored.down)
 
         shared_name = f"{name}.{spec.shared_expert_name}"
@@ -69,34 +72,59 @@ class MixtureOfExperts:
 class _StoredExperts:
     """A checkpoint's routed experts, of which it reads this rank's shard, one expert at a time."""
 
-    def __init__(self, weights: Weights, name: str, spec: MoeSpec, hidden_size: int, shard: slice) -> None:
+    def __init__(self, weights: Weights, name: str, spec: MoeSpec, hidden_size: int, group: Group) -> None:
         self.name = name
         self._weights = weights
         self._count = spec.num_experts
         self._size = spec.moe_intermediate_size
         self._hidden_size = hidden_size
-        self._shard = shard
         self._is_stacked = f"{name}.gate_up_proj" in weights  # all experts in one tensor, as Qwen3.5 may have them
 
-    def gate_up(self, index: int) -> Tensor:
+        # The shards of all experts must have one shape, so the first decides where they are cut.
+        first_down = self._whole_down(0)
+        self._shard = mlp_shard(group, first_down)
+        _, features = take_mlp_shard(first_down, self._shard)
+        self._sorts_features = features is not None
+
+    def gate(self, index: int) -> Matrix:
+        return self._half(index, "gate_proj", stacked_position=0)
+
+    def up(self, index: int) -> Matrix:
+        return self._half(index, "up_proj", stacked_position=1)
+
+    def down(self, index: int) -> Matrix:
+        down, _ = self._down_and_features(index)
+        return down
+
+    def _half(self, index: int, half: str, *, stacked_position: int) -> Matrix:
+        """Returns the rows of an expert's gate or up projection that make this rank's features."""
         if self._is_stacked:
             stacked = self._weights.read(f"{self.name}.gate_up_proj", self._count, 2 * self._size, self._hidden_size)
-            return torch.cat([half[self._shard] for half in stacked[index].chunk(2)])
-        names = [f"{self.name}.{index}.{half}.weight" for half in ("gate_proj", "up_proj")]
-        return torch.cat([self._weights.read(name, self._size, self._hidden_size, rows=self._shard) for name in names])
+            return stacked[index].chunk(2)[stacked_position][self._shard]
 
-    def down(self, index: int) -> Tensor:
+        name = f"{self.name}.{index}.{half}.weight"
+        if self._sorts_features:
+            _, features = self._down_and_features(index)
+            if features is not None:
+                return self._weights.read_matrix(name, self._size, self._hidden_size)[features]
+        return self._weights.read_matrix(name, self._size, self._hidden_size, rows=self._shard)
+
+    def _down_and_features(self, index: int) -> tuple[Matrix, Tensor | None]:
+        whole = self._whole_down(index)
+        if self._sorts_features:
+            return take_mlp_shard(whole, self._shard)
+        return take_inputs(whole, self._shard), None
+
+    def _whole_down(self, index: int) -> Matrix:
         if self._is_stacked:
-            stacked = self._weights.read(f"{self.name}.down_proj", self._count, self._hidden_size, self._size)
-            return stacked[index, :, self._shard]
-        name = f"{self.name}.{index}.down_proj.weight"
-        return self._weights.read(name, self._hidden_size, self._size, columns=self._shard)
+            return self._weights.read(f"{self.name}.down_proj", self._count, self._hidden_size, self._size)[index]
+        return self._weights.read_matrix(f"{self.name}.{index}.down_proj.weight", self._hidden_size, self._size)
 
 
 class ClampedMixtureOfExperts:
     """Experts whose SwiGLU has clamped inputs, on one rank. The routing and the activation run in torch.
 
-    The shared expert is as large as the others, and is held after them. Every row takes it at full weight.
+    The shared expert is as large as the others, but may be stored in another format. Every row takes it at full weight.
     """
 
     def __init__(self, load: WeightLoader, name: str, spec: ClampedMoeSpec, hidden_size: int) -> None:
@@ -106,33 +134,38 @@ class ClampedMixtureOfExperts:
         self.router_bias = load.tensor(f"{name}.gate.bias", spec.num_experts)
 
         size = spec.moe_intermediate_size
-        experts = [f"{name}.experts.{index}" for index in range(spec.num_experts)]
-        experts.append(f"{name}.{spec.shared_expert_name}")
 
-        def gate_up(index: int) -> Tensor:
-            gate = load.weights.read(f"{experts[index]}.w1.weight", size, hidden_size)
-            up = load.weights.read(f"{experts[index]}.w3.weight", size, hidden_size)
-            return torch.cat([gate, up])
+        def routed(projection: str, in_features: int, out_features: int) -> GroupedLinear:
+            def read(index: int) -> Matrix:
+                key = f"{name}.experts.{index}.{projection}.weight"
+                return load.weights.read_matrix(key, out_features, in_features)
 
-        def down(index: int) -> Tensor:
-            return load.weights.read(f"{experts[index]}.w2.weight", hidden_size, size)
+            return load.grouped_linear(f"{name}.experts", spec.num_experts, read)
 
-        self.gate_up_proj = load.grouped_linear(name, len(experts), gate_up)
-        self.down_proj = load.grouped_linear(name, len(experts), down)
-        self._swiglu = partial(clamped_swiglu, size=size, limit=spec.swiglu_limit)
+        self.gate_proj = routed("w1", hidden_size, size)
+        self.up_proj = routed("w3", hidden_size, size)
+        self.down_proj = routed("w2", size, hidden_size)
+
+        shared_name = f"{name}.{spec.shared_expert_name}"
+        self.shared_gate_proj = load.linear(f"{shared_name}.w1", hidden_size, size)
+        self.shared_up_proj = load.linear(f"{shared_name}.w3", hidden_size, size)
+        self.shared_down_proj = load.linear(f"{shared_name}.w2", size, hidden_size)
+        self._swiglu = partial(clamped_swiglu, limit=spec.swiglu_limit)
 
     def __call__(self, x: Tensor, *, norm: Norm) -> Tensor:
         """Returns `experts(norm(x))`, without a residual."""
         normed = self.kernels.rms_norm(x, norm)
         choices, weights = self._route(normed)
-        projected = self.gate_up_proj(normed, choices)
-        rows, width = projected.shape
-        activated = self.kernels.torch_call(self._swiglu, projected, shape=(rows, width // 2))
-        return self.kernels.mix(self.down_proj(activated, choices), weights, residual=None)
+        routed = self._activate(self.gate_proj(normed, choices), self.up_proj(normed, choices))
+        shared = self._activate(self.shared_gate_proj(normed), self.shared_up_proj(normed))
+        return self.kernels.mix(self.down_proj(routed, choices), weights, residual=self.shared_down_proj(shared))
+
+    def _activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.kernels.torch_call(self._swiglu, gate, up)
 
     def _route(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each row's experts and their weights, both `[rows, top_k + 1]`. The last is the shared expert."""
-        shape = (len(normed), self.spec.router.top_k + 1)
+        """Returns each row's routed experts and their weights, both `[rows, top_k]`."""
+        shape = (len(normed), self.spec.router.top_k)
         scores = self.kernels.torch_call(self._score, self.router_proj(normed))
         choices = self.kernels.torch_call(self._choose, scores, shape=shape, dtype=torch.int64)
         weights = self.kernels.torch_call(self._weigh, scores, choices, shape=shape)
@@ -143,10 +176,7 @@ class ClampedMixtureOfExperts:
         return F.softplus(logits).sqrt()
 
     def _choose(self, scores: Tensor) -> Tensor:
-        routed = (scores + self.router_bias).topk(self.spec.router.top_k).indices
-        return F.pad(routed, (0, 1), value=self.spec.num_experts)
+        return (scores + self.router_bias).topk(self.spec.router.top_k).indices
 
     def _weigh(self, scores: Tensor, choices: Tensor) -> Tensor:
-        routed_scores = scores.gather(1, choices[:, :-1])
-        routed = F.normalize(routed_scores, p=1, eps=1e-20) * self.spec.router.scale
-        return F.pad(routed, (0, 1), value=1.0)
+        return F.normalize(scores.gather(1, choices), p=1, eps=1e-20) * self.spec.router.scale

@@ -48,8 +48,8 @@ class SharedKvAttention:
         self.sinks = load.tensor(f"{name}.attn_sink", spec.num_attention_heads)  # each a score that carries no value
 
         o_a_size = spec.o_groups * spec.o_lora_rank
-        o_a = load.weights.read(f"{name}.wo_a.weight", o_a_size, query_size // spec.o_groups)
-        by_group = o_a.chunk(spec.o_groups)
+        o_a = load.weights.read_matrix(f"{name}.wo_a.weight", o_a_size, query_size // spec.o_groups)
+        by_group = [o_a[first : first + spec.o_lora_rank] for first in range(0, o_a_size, spec.o_lora_rank)]
         self.o_a_proj = load.grouped_linear(f"{name}.wo_a", spec.o_groups, lambda group: by_group[group])
         self.o_b_proj = load.linear(f"{name}.wo_b", o_a_size, hidden_size)
 

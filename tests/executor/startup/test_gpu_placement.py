@@ -86,8 +86,16 @@ def test_auto_picks_the_gpu_with_its_own_defaults(gpu, random_model):
         None,
         None,
     )
-    with pytest.raises(ConfigError, match=r"no int8.*device cpu"):
-        load(quantization="int8")
+
+
+@pytest.mark.parametrize("quantization", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+def test_quantised_weights_stay_quantised_on_the_gpu(gpu, quantization):
+    parts = load(quantization=quantization)
+    weight = parts.batch_io.runner.step.target.head.weight
+    assert weight.format.is_quantised
+    assert weight.data.dtype is torch.uint8
+    launch_three_steps(gpu, parts)
+    assert gpu.strays == []
 
 
 def test_an_old_gpu_is_not_used(gpu, monkeypatch, caplog):
