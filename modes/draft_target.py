@@ -63,6 +63,8 @@ class LanguageModelMode(NeuralMode):
         """Refuses a drafter whose token ids are not the target's. Without both tokenizers, it compares only sizes."""
         drafter = self.route.checkpoint
         target = self.setup.checkpoint
+        if drafter is target:
+            return
         tokenizer = self.setup.tokenizer
         if tokenizer is None and target.has_tokenizer():
             tokenizer = target.load_tokenizer()

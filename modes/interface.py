@@ -29,7 +29,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import Kernels, KvCache, KvShape
+from spec_exec.kernels import Kernels, KvCache, KvShape, WeightFormat
 from spec_exec.models.batch import Batch, Sequences
 from spec_exec.models.target import Target
 from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
@@ -101,6 +101,7 @@ class Mode(ABC):
     # Set by the modes whose formats routing knows, which then find their checkpoint in `ModeSetup.route`.
     checkpoint_kind: ClassVar[DrafterKind | None] = None
     needs: ModeNeeds
+    weight_format: WeightFormat | None = None  # what its drafter's floats are rounded to, for start-up to report
 
     @abstractmethod
     def __init__(self, config: Any, setup: ModeSetup) -> None:

@@ -58,6 +58,7 @@ class LLM:
         self.args = self._executor.args
         self.tokenizer = self._executor.tokenizer
         self.kernels_name = self._executor.kernels_name
+        self.summary = str(self._executor.summary)
         self.llm_id = uuid.uuid4().hex
 
     @overload

@@ -87,6 +87,8 @@ class NeuralMode(Mode):
     Any of them may have the *enhancer*: a suffix automaton, whose drafts replace the network's after a long match.
     """
 
+    weight_format: WeightFormat
+
     def __init__(self, config: NeuralDecodingConfig, setup: ModeSetup) -> None:
         if setup.route is None:
             raise TypeError(f"{type(self).__name__} must set checkpoint_kind")

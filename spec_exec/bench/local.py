@@ -28,6 +28,7 @@ class LocalContender(Contender):
             "ranks": args.tensor_parallel_size,
             "dtype": args.dtype,
             "quantization": args.quantization,
+            "weights_format": executor.summary.weights_format,
             **facts,
         }
         self._executor = executor

@@ -61,10 +61,7 @@ class Session(ExitStack):
         All share one copy of the model where they can.
         """
         started = time.perf_counter()
-        if not reuse_prefixes:
-            # The prefix cache would only fill up with pages that nobody asks for.
-            cache_options = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
-            options = options | {"kv_cache_config": {"enable_block_reuse": False} | cache_options}
+        options = options if reuse_prefixes else _without_prefix_cache(options)
         executor = self._start_executor(options)
         self._start_up_seconds = time.perf_counter() - started
         self.vocab_size = executor.vocab_size
@@ -74,6 +71,28 @@ class Session(ExitStack):
         added += self._speculative_contenders(options, executor, fixed_lengths)
         self.contenders += added
         self._start_bandwidth_meter(executor, added)
+
+    def load_variant(self, name: str, options: dict[str, Any], *, reuse_prefixes: bool = False) -> None:
+        """Loads one more copy of a model, after `load`, and adds one contender that runs as `options` say."""
+        from spec_exec.bench.local import LocalContender
+
+        if any(contender.name == name for contender in self.contenders):
+            raise ConfigError(f"--variant {name}: another contender has that name. Choose a different one.")
+        try:
+            executor = self._start_executor(options if reuse_prefixes else _without_prefix_cache(options))
+        except SpecExecError as error:
+            raise ConfigError(f"--variant {name} cannot run. {error}") from None
+        self.contenders.append(LocalContender(name, executor, **_drafter_facts(executor)))
+        self.vocab_size = min(self.vocab_size or executor.vocab_size, executor.vocab_size)
+        if self._bandwidth is not None and executor.kernels_name.startswith("cpu"):
+            self._streamed_bytes[name] = executor.streamed_bytes
+
+    def put_first(self, name: str) -> None:
+        """Makes the contender of that name the baseline."""
+        names = [contender.name for contender in self.contenders]
+        if name not in names:
+            raise ConfigError(f"--baseline: no contender is called {name}. Choose from {', '.join(names)}.")
+        self.contenders.insert(0, self.contenders.pop(names.index(name)))
 
     def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:
         """Races the contenders at each concurrency, over `rounds` passes of the workload."""
@@ -108,13 +127,16 @@ class Session(ExitStack):
         config = executor.args.speculative_config
         if not isinstance(config, DecodingBaseConfig):
             return []
-        facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
-        facts["most_drafts"] = config.max_draft_len
-        contenders: list[Contender] = [LocalContender("speculative", executor, **facts)]
+        contenders: list[Contender] = [LocalContender("speculative", executor, **_drafter_facts(executor))]
 
         if fixed_lengths:
             longest = max(fixed_lengths)
-            fixed_config = config.model_copy(update={"adaptive": False, "max_draft_len": longest})
+            # This starts from the given config, so lookup joins only if it was asked for.
+            given = options["speculative_config"]
+            changes = {"adaptive": False, "max_draft_len": longest}
+            fixed_config = (
+                given.model_copy(update=changes) if isinstance(given, DecodingBaseConfig) else given | changes
+            )
             try:
                 fixed_executor = self._start_executor(options | {"speculative_config": fixed_config})
             except SpecExecError as error:
@@ -196,3 +218,21 @@ class Session(ExitStack):
             return None
         steps_per_second = result.decode_tokens_per_second / (result.tokens_per_step or 1)
         return bytes_per_step * steps_per_second / read_bytes_per_second
+
+
+def _without_prefix_cache(options: dict[str, Any]) -> dict[str, Any]:
+    """Turns the prefix cache off, unless the options turn it on. It would fill with pages that nobody asks for."""
+    cache_options = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
+    return options | {"kv_cache_config": {"enable_block_reuse": False} | cache_options}
+
+
+def _drafter_facts(executor: "PyExecutor") -> dict[str, Any]:
+    """Returns how the report describes an executor's drafter. There are no facts if it has none."""
+    config = executor.args.speculative_config
+    if not isinstance(config, DecodingBaseConfig):
+        return {}
+    facts = config.model_dump(include={"decoding_type", "speculative_model", "adaptive"})
+    facts["most_drafts"] = config.max_draft_len
+    facts["draft_format"] = executor.summary.draft_format
+    facts["lookup_joins"] = executor.summary.lookup_joins
+    return facts

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +15,9 @@ from spec_exec.cli.options import (
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
     LORA_HELP,
+    NO_LOOKUP_HELP,
     QUANTIZATION_HELP,
+    DrafterFlags,
     File,
     Integer,
     Panel,
@@ -24,6 +26,7 @@ from spec_exec.cli.options import (
     json_object,
     llm_options,
 )
+from spec_exec.cli.variants import parse_variant
 from spec_exec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -34,6 +37,7 @@ _DEFAULT_NUM_PROMPTS = 8
 _SAFE_VOCAB_SIZE = 10_000  # random token ids stay below this, since a server's vocabulary is unknown
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _SERVER_PATTERN = re.compile(r"(?:(?P<name>[^=]+)=)?(?P<url>https?://(?P<authority>[^/]+).*)")
+_VARIANT_HELP = "One more contender, with other options: 'NAME={quantization: int4}'; repeatable."
 
 _local = Panel("In this process").flag
 _servers = Panel("Servers").flag
@@ -47,6 +51,7 @@ def bench(
     draft: Annotated[Text, _local("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _local("max-draft-len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _local("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
+    no_lookup: Annotated[bool, _local("no-lookup", NO_LOOKUP_HELP)] = False,
     config: Annotated[File, _local("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     lora: Annotated[Text, _local("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _local("dtype", "auto, bfloat16, float16 or float32.")] = None,
@@ -56,6 +61,7 @@ def bench(
     num_threads: Annotated[Integer, _local("num-threads", "By default, one per core.")] = None,
     fixed: Annotated[Text, _local("fixed", "Also run these draft lengths without the planner: 2,5.")] = None,
     control: Annotated[bool, _local("control", "Run plain decoding twice, to show the noise.")] = False,
+    variant: Annotated[Texts, _local("variant", _VARIANT_HELP)] = None,
     # Servers
     url: Annotated[Texts, _servers("url", "A server, as URL or NAME=URL; repeatable.")] = None,
     served_model_name: Annotated[Text, _servers("served-model-name", "By default, the first it lists.")] = None,
@@ -75,6 +81,7 @@ def bench(
     raw: Annotated[bool, _load("raw", "Do not apply the chat template.")] = False,
     chat_template_kwargs: Annotated[Text, _load("chat-template-kwargs", "The template's variables, as JSON.")] = None,
     # Output
+    baseline: Annotated[Text, _output("baseline", "The contender to compare with; by default the first.")] = None,
     json: Annotated[File, _output("json", "Write the report to this file.", "--report_json")] = None,
     plot: Annotated[File, _output("plot", "Draw the speeds in this file: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -89,6 +96,9 @@ def bench(
         "tensor_parallel_size": tp_size,
         "num_threads": num_threads,
     }
+    drafter = DrafterFlags(
+        draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization, no_lookup=no_lookup
+    )
     server_flags = {
         "served_model_name": served_model_name,
         "api_key": api_key,
@@ -101,8 +111,8 @@ def bench(
         raise ConfigError("There is nothing to measure. Name a MODEL, a --url, or both.")
     if not model:
         _refuse_without("a MODEL", **model_flags)
-        _refuse_without("a MODEL", draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization)
-        _refuse_without("a MODEL", config=config, fixed=fixed, control=control)
+        _refuse_without("a MODEL", **asdict(drafter))
+        _refuse_without("a MODEL", config=config, fixed=fixed, control=control, variant=variant)
     if not url:
         _refuse_without("--url", **server_flags)
     if not input_len:
@@ -117,9 +127,8 @@ def bench(
     if not 0 <= prefix_hit <= 1:
         raise ConfigError(f"--prefix-hit is a share, from 0 to 1, but is {prefix_hit:g}. For 90%, write 0.9.")
     _check_outputs(json, plot)
-    options = llm_options(
-        config, draft, max_draft_len, draft_quantization=draft_quantization, model=model, **model_flags
-    )
+    options = llm_options(config, drafter, model=model, **model_flags)
+    variants = [parse_variant(flag_value, options) for flag_value in variant or ()]
     if not options.get("speculative_config"):
         _refuse_without("a drafter", fixed=fixed)
     extra_fields = json_object("--extra-body", extra_body)
@@ -148,7 +157,11 @@ def bench(
     with Session() as session:
         if model is not None:
             session.load(options, control=control, fixed_lengths=fixed_lengths, reuse_prefixes=prefix_hit > 0)
+        for name, variant_options in variants:
+            session.load_variant(name, variant_options, reuse_prefixes=prefix_hit > 0)
         session.contenders += servers
+        if baseline is not None:
+            session.put_first(baseline)
         if input_len:  # random prompts had to wait for the model's vocabulary
             workload = synthetic(
                 count=num_prompts,

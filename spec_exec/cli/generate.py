@@ -10,10 +10,13 @@ import typer
 from typer import Argument, Option
 
 from spec_exec.cli.options import (
+    ADD_A_DRAFTER,
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
     LORA_HELP,
+    NO_LOOKUP_HELP,
     QUANTIZATION_HELP,
+    DrafterFlags,
     File,
     Integer,
     Panel,
@@ -41,6 +44,7 @@ def generate(
     draft: Annotated[Text, _speculation("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _speculation("max-draft-len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _speculation("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
+    no_lookup: Annotated[bool, _speculation("no-lookup", NO_LOOKUP_HELP)] = False,
     compare: Annotated[bool, _speculation("compare", "Also decode plainly; compare speed and tokens.")] = False,
     # Sampling
     max_tokens: Annotated[int, _sampling("max-tokens", "The most tokens to generate.")] = 256,
@@ -63,11 +67,12 @@ def generate(
     num_threads: Annotated[Integer, _model("num-threads", "By default, one per core.")] = None,
 ) -> None:
     """Stream one answer. On a terminal, accepted drafts are green."""
+    drafter = DrafterFlags(
+        draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization, no_lookup=no_lookup
+    )
     options = llm_options(
         config,
-        draft,
-        max_draft_len,
-        draft_quantization=draft_quantization,
+        drafter,
         model=model,
         revision=revision,
         lora=lora,
@@ -92,7 +97,7 @@ def generate(
     template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
     text = _read_prompt(prompt)
     if compare and options.get("speculative_config") is None:
-        raise ConfigError("--compare needs a drafter. Add --draft MODEL, or a --config with speculative_config.")
+        raise ConfigError(f"--compare needs a drafter. {ADD_A_DRAFTER}")
     if raw and template_kwargs:
         raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
 
@@ -100,6 +105,7 @@ def generate(
 
     with LLM(**options) as llm:
         model_input = text if raw else as_chat(llm, text, template_kwargs)
+        _print_status(f"Running {model}: {llm.summary}.")
         speculation = llm.args.speculative_config
         use_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
@@ -115,6 +121,8 @@ def generate(
             plain_run = follow(plain_request, show=False)
             _print_status(_describe(plain_run, has_drafter=False))
             _compare(run, plain_run, may_differ=speculation.use_rejection_sampling and not params.is_greedy)
+        elif compare:
+            _print_status("There is nothing to compare, since nothing drafts.")
 
 
 def _read_prompt(flag_value: str) -> str:

@@ -6,9 +6,12 @@ from typer import Argument, Option
 
 from spec_exec.cli.inspect_report import InspectReport
 from spec_exec.cli.options import (
+    DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
     LORA_HELP,
+    NO_LOOKUP_HELP,
     QUANTIZATION_HELP,
+    DrafterFlags,
     File,
     Integer,
     Panel,
@@ -32,10 +35,11 @@ _probe = Panel("Probe").flag
 def inspect(
     model: Annotated[str, Argument(help="The target: a checkpoint folder or a hub id.")],
     # Model
-    draft: Annotated[Text, _model("draft", "A drafter of any kind; by default, the target's own.")] = None,
+    draft: Annotated[Text, _model("draft", DRAFT_HELP)] = None,
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
     max_draft_len: Annotated[Integer, _model("max-draft-len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _model("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
+    no_lookup: Annotated[bool, _model("no-lookup", NO_LOOKUP_HELP)] = False,
     revision: Annotated[Text, _model("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     lora: Annotated[Text, _model("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _model("dtype", "auto, bfloat16, float16 or float32.")] = None,
@@ -59,18 +63,23 @@ def inspect(
             raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
         options = llm_options(
             config,
-            draft,
-            max_draft_len,
-            draft_quantization=draft_quantization,
-            default_to_auto=True,
+            DrafterFlags(),
             model=model,
             revision=revision,
             lora=lora,
             dtype=dtype,
             quantization=quantization,
         )
+        # With no drafter, the report goes on to show what `--draft auto` would add.
+        assumes_auto = draft is None and options.get("speculative_config") is None
+        if not options.get("speculative_config"):
+            options["speculative_config"] = {"decoding_type": "AUTO"}
+        drafter = DrafterFlags(
+            draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization, no_lookup=no_lookup
+        )
+        options = drafter.lay_over(options)
 
-        resolved = _resolve(options, report)
+        resolved = _resolve(options, report, assumes_auto=assumes_auto)
         report.print_progress()
 
         if probe:
@@ -90,7 +99,7 @@ def inspect(
         report.finish()
 
 
-def _resolve(options: dict[str, Any], report: InspectReport) -> "ResolvedConfig":
+def _resolve(options: dict[str, Any], report: InspectReport, *, assumes_auto: bool) -> "ResolvedConfig":
     """Goes through the executor's start-up as far as config files allow, and returns the result.
 
     It adds to `report` step by step, so that a refusal comes with all that was found before it.
@@ -99,28 +108,40 @@ def _resolve(options: dict[str, Any], report: InspectReport) -> "ResolvedConfig"
     from spec_exec.checkpoints.opening import open_checkpoint
     from spec_exec.executor.startup.args import parse_args
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
+    from spec_exec.executor.startup.summary import RunSummary
     from spec_exec.modes.registry import choose_mode
 
     args = parse_args(options)
     checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None  # `options` always has a speculative_config
+    report.add(assumes="--draft auto" if assumes_auto else None)
     _add_mode_choice(report, choice)
 
     if args.tokenizer is None and not checkpoint.has_tokenizer():
         args = args.model_copy(update={"skip_tokenizer_init": True})  # config.json alone is enough to inspect
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
+    _add_mode_choice(report, resolved.choice)  # there is none if the target cannot speculate
     _add_drafting(report, resolved)
+
+    summary = RunSummary.of(resolved)
+    report.add(
+        weights_format=summary.weights_format,
+        draft_format=summary.draft_format,
+        lookup_joins=summary.lookup_joins,
+    )
     _add_memory(report, resolved)
+    as_given = RunSummary.of(resolved.without_mode()) if assumes_auto else summary
+    report.add(suggested_drafts=list(as_given.suggestions), runs=str(as_given))
     return resolved
 
 
-def _add_mode_choice(report: InspectReport, choice: "ModeChoice") -> None:
+def _add_mode_choice(report: InspectReport, choice: "ModeChoice | None") -> None:
     """Adds the mode, and what kind of drafter checkpoint it reads, if it reads one."""
-    route = choice.route
+    route = choice.route if choice else None
     report.add(
         draft=route.checkpoint.name if route else None,
-        mode=choice.config.decoding_type,
+        mode=choice.config.decoding_type if choice else None,
         variant=route.variant.name if route and route.variant else None,
         draft_architecture=route.architecture if route else None,
     )

@@ -8,7 +8,8 @@ import yaml
 from spec_exec.host import format_bytes
 
 REPORT_VERSION = 1
-_JSON_ONLY_KEYS = ("version", "error")  # in text, the entry point prints the error
+# In text, the entry point prints the error, and the line of `runs` has the suggestions.
+_JSON_ONLY_KEYS = ("version", "error", "suggested_drafts")
 
 
 class InspectReport:
@@ -53,6 +54,8 @@ def _format_finding(key: str, value: Any) -> str:
 def _format_line(label: str, value: object) -> str:
     if value in (None, []):
         value = "-"
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
     return f"{label:<20}{value}"
 
 

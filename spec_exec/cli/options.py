@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,10 +27,13 @@ File = Path | None
 Texts = list[str] | None  # a flag that may be repeated
 
 # The help of the flags that several commands have.
-DRAFT_HELP = "A drafter of any kind; MODEL itself for MTP."
+DRAFT_HELP = "A drafter of any kind; or self (an int4 copy), lookup (repeats) or auto (built in, else lookup)."
 DRAFT_QUANTIZATION_HELP = "The drafter's weights: auto, none, int8 or int4."
 LORA_HELP = "A LoRA adapter to merge in: a folder or a hub id."
-QUANTIZATION_HELP = "int8 or int4: smaller and faster, and a little lossy."
+NO_LOOKUP_HELP = "Keep lookup from drafting beside a neural drafter."
+QUANTIZATION_HELP = "int8 or int4: smaller and faster, and a little lossy. A quantised checkpoint needs none."
+
+ADD_A_DRAFTER = "Add --draft with a model, self, lookup or auto; or a --config with speculative_config."
 
 
 class Panel:
@@ -41,6 +45,50 @@ class Panel:
     def flag(self, name: str, help_text: str, *aliases: str) -> Any:
         """Declares the flag `--name` in this panel, for use in an `Annotated` parameter."""
         return Option(*_spellings(name, aliases), help=help_text, rich_help_panel=self._title)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterFlags:
+    """The values of the flags that go into `speculative_config`."""
+
+    draft: Text = None
+    max_draft_len: Integer = None
+    draft_quantization: Text = None
+    no_lookup: bool = False
+
+    @property
+    def given(self) -> list[str]:
+        """The flags that were given, as they are typed."""
+        names = [name for name, value in asdict(self).items() if value is not None and value is not False]
+        return ["--" + name.replace("_", "-") for name in names]
+
+    def lay_over(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options for `LLM`, with these flags overriding the keys of their `speculative_config`."""
+        if not self.given:
+            return options
+        speculation = as_mapping(options.get("speculative_config") or {}, "speculative_config")
+        if self.draft is None and not speculation:
+            raise ConfigError(f"{self.given[0]} needs a drafter. {ADD_A_DRAFTER}")
+
+        if "speculative_model_dir" in speculation:
+            # This is an alias of `speculative_model`, and `--draft` has to override it too.
+            aliased_model = speculation.pop("speculative_model_dir")
+            speculation.setdefault("speculative_model", aliased_model)
+        values = {
+            "speculative_model": self.draft,
+            "max_draft_len": self.max_draft_len,
+            "draft_quantization": self.draft_quantization,
+        }
+        speculation = override(speculation, values)
+        if self.no_lookup:
+            speculation = _without_lookup(speculation)
+        return options | {"speculative_config": speculation}
+
+
+def _without_lookup(speculation: dict[str, Any]) -> dict[str, Any]:
+    """Returns a neural drafter's `speculative_config` with lookup off, in whichever spelling it was on."""
+    kept = {key: value for key, value in speculation.items() if key not in ("use_sa_spec", "sa_spec_threshold")}
+    return kept | {"sa_config": None}
 
 
 def hidden_flag(name: str, *aliases: str) -> Any:
@@ -57,42 +105,10 @@ def _spellings(name: str, aliases: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(with_dashes))
 
 
-def llm_options(
-    config: Path | None,
-    draft: str | None,
-    max_draft_len: int | None,
-    *,
-    draft_quantization: str | None = None,
-    default_to_auto: bool = False,
-    **flags: Any,
-) -> dict[str, Any]:
-    """Returns the options for `LLM`: those of the YAML file `config`, overridden by the flags that were given.
-
-    `draft`, `max_draft_len` and `draft_quantization` go into `speculative_config`. With `default_to_auto` there always
-    is one: if none is given, its mode is AUTO.
-    """
+def llm_options(config: Path | None, drafter: DrafterFlags, **flags: Any) -> dict[str, Any]:
+    """Returns the options for `LLM`: those of the YAML file `config`, overridden by the flags that were given."""
     from_file = read_options(config) if config else {}
-    options = override(from_file, flags)
-    if default_to_auto and not options.get("speculative_config"):
-        options["speculative_config"] = {"decoding_type": "AUTO"}
-    drafter_flags = {
-        "speculative_model": draft,
-        "max_draft_len": max_draft_len,
-        "draft_quantization": draft_quantization,
-    }
-    if all(value is None for value in drafter_flags.values()):
-        return options
-
-    speculation = as_mapping(options.get("speculative_config") or {}, "speculative_config")
-    if draft is None and not speculation:
-        flag = "--draft-quantization" if max_draft_len is None else "--max-draft-len"
-        raise ConfigError(f"{flag} needs a drafter. Add --draft MODEL, or a --config with speculative_config.")
-    if "speculative_model_dir" in speculation:
-        # This is an alias of `speculative_model`, and `--draft` has to override it too.
-        aliased_model = speculation.pop("speculative_model_dir")
-        speculation.setdefault("speculative_model", aliased_model)
-    options["speculative_config"] = override(speculation, drafter_flags)
-    return options
+    return drafter.lay_over(override(from_file, flags))
 
 
 def override(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

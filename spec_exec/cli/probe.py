@@ -72,9 +72,11 @@ class Trial:
 
 def run_probe(options: dict[str, Any], resolved: ResolvedConfig, inputs: ProbeInputs) -> dict[str, Any]:
     """Returns the report's `probe` entry: the trials, a verdict, and a better configuration if there is one."""
+    if resolved.mode is None:
+        raise ConfigError("--probe has nothing to measure, since this model cannot speculate. Remove it.")
     as_given = _measure(options, inputs, changes={})
     trials = [as_given]
-    if not as_given.is_good and resolved.mode is not None:
+    if not as_given.is_good:
         with _without_notices():
             for changes in resolved.mode.alternatives():
                 trial = _measure_alternative(options, inputs, changes)
@@ -86,7 +88,9 @@ def run_probe(options: dict[str, Any], resolved: ResolvedConfig, inputs: ProbeIn
     if best.accept_length > _CLEARLY_BETTER * as_given.accept_length:
         verdict = f"This raises the accept length from {as_given.accept_length:.2f} to {best.accept_length:.2f}:"
         speculation = _changed_speculation(options, best.changes)
-        better = {"speculative_config": {key: value for key, value in speculation.items() if value is not None}}
+        # A null asks for the default and can be left out, except that of `sa_config`, which turns lookup off.
+        stated = {key: value for key, value in speculation.items() if value is not None or key == "sa_config"}
+        better = {"speculative_config": stated}
     elif as_given.is_good:
         verdict = "The drafter works."
     else:
@@ -108,7 +112,7 @@ def _measure(options: dict[str, Any], inputs: ProbeInputs, changes: dict[str, An
     """Loads the models with `changes` to their `speculative_config`, and decodes the prompts greedily."""
     changed = _changed_speculation(options, changes)
     speculation = {key: value for key, value in changed.items() if key not in _UNPROBED_KEYS}
-    speculation["adaptive"] = False  # every draft is verified
+    speculation["adaptive"] = False  # every draft is verified, and lookup does not join unasked
     trial_options: dict[str, Any] = options | {"speculative_config": speculation}
     has_schedule = bool(dict(options["speculative_config"]).get("draft_len_schedule"))
     params = SamplingParams(max_tokens=inputs.max_tokens)

@@ -14,6 +14,7 @@ from spec_exec.cli.options import (
     DRAFT_HELP,
     DRAFT_QUANTIZATION_HELP,
     LORA_HELP,
+    NO_LOOKUP_HELP,
     QUANTIZATION_HELP,
     File,
     Integer,
@@ -81,6 +82,7 @@ def serve(
     draft: Annotated[Text, _speculation("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _speculation("max_draft_len", "The most drafts per step.")] = None,
     draft_quantization: Annotated[Text, _speculation("draft_quantization", DRAFT_QUANTIZATION_HELP)] = None,
+    no_lookup: Annotated[bool, _speculation("no_lookup", NO_LOOKUP_HELP)] = False,
     speculative_config: Annotated[Text, _speculation("speculative_config", "As JSON, in vLLM's form.", "-sc")] = None,
     # Model
     config: Annotated[File, _model("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
@@ -154,6 +156,7 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
         address = _bound_address(listener)
         if report_addr is not None:
             _write_atomically(report_addr, address)
+        print(f"Running {executor.args.model}: {executor.summary}.", file=sys.stderr)
         speculation = getattr(executor.args.speculative_config, "decoding_type", "none")
         print(f"Serving {service.model_name} at http://{address}; speculation: {speculation}", file=sys.stderr)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from spec_exec.cli.options import json_object, llm_options, override
+from spec_exec.cli.options import DrafterFlags, json_object, llm_options, override
 from spec_exec.config.options import as_mapping
 from spec_exec.config.server import ServerArgs
 from spec_exec.config.vllm import from_vllm
@@ -85,6 +85,8 @@ def _model_options(
     config: str | None = None,
     draft: str | None = None,
     max_draft_len: int | None = None,
+    draft_quantization: str | None = None,
+    no_lookup: bool = False,
     free_gpu_memory_fraction: float | None = None,
     kv_cache_dtype: str | None = None,
     assignments: tuple[str, ...] = (),
@@ -95,7 +97,10 @@ def _model_options(
         vllm_config = json_object("--speculative-config", flags["speculative_config"])
         flags["speculative_config"] = from_vllm(vllm_config)
     config_path = Path(config) if config else None
-    options = llm_options(config_path, draft, max_draft_len, **flags)
+    drafter = DrafterFlags(
+        draft=draft, max_draft_len=max_draft_len, draft_quantization=draft_quantization, no_lookup=no_lookup
+    )
+    options = llm_options(config_path, drafter, **flags)
 
     if free_gpu_memory_fraction is not None or kv_cache_dtype is not None:
         _override_kv_cache(options, {"free_gpu_memory_fraction": free_gpu_memory_fraction, "dtype": kv_cache_dtype})

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from spec_exec.config.options import Location, Options, Unsupported
+from spec_exec.config.options import Location, Options, Unsupported, normalise_format_name
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
@@ -29,8 +29,9 @@ class NeuralDecodingConfig(DecodingBaseConfig):
     """The options that every mode with a drafter's checkpoint has."""
 
     speculative_model: Location | None = None  # unset for a drafter that ships in the target's own files
-    draft_quantization: Literal["auto", "none", "int8", "int4"] = "auto"
-    sa_config: SAEnhancerConfig | None = None
+    # Any other name says what the drafter's checkpoint is in already, which start-up checks.
+    draft_quantization: Literal["auto", "none", "int8", "int4"] | str = "auto"
+    sa_config: SAEnhancerConfig | None = None  # if it is left out, see `welcomes_lookup`; a given None means off
     # These two are the older spelling of `sa_config`.
     use_sa_spec: bool = False
     sa_spec_threshold: PositiveInt | None = None
@@ -44,6 +45,22 @@ class NeuralDecodingConfig(DecodingBaseConfig):
             return SAEnhancerConfig()
         return SAEnhancerConfig(threshold=self.sa_spec_threshold)
 
+    @property
+    def welcomes_lookup(self) -> bool:
+        """Whether lookup may join this drafter unasked, because it could change nothing but the speed.
+
+        Without the planner, accept lengths are the drafter's own, and comparable with published ones. Under rejection
+        sampling, other drafts give a seed other tokens. The acceptance cut-off would count lookup's drafts too.
+        """
+        has_decided = bool({"sa_config", "use_sa_spec"} & self.model_fields_set)
+        has_cut_off = self.acceptance_rate_window_size > 0
+        return self.plans_every_draft and not has_decided and not has_cut_off
+
+    @field_validator("draft_quantization", mode="before")
+    @classmethod
+    def _normalise_format(cls, value: object) -> object:
+        return normalise_format_name(value)
+
     @model_validator(mode="after")
     def _check_enhancer(self) -> Self:
         if self.use_sa_spec and self.sa_config is not None:
@@ -54,7 +71,7 @@ class NeuralDecodingConfig(DecodingBaseConfig):
 
 
 class DraftTargetDecodingConfig(NeuralDecodingConfig):
-    """The options of Draft_Target, whose drafter is a smaller language model with the same tokenizer."""
+    """The options of Draft_Target, whose drafter is a smaller model with the same tokenizer, or `self`."""
 
     decoding_type: str = "Draft_Target"
     speculative_model: Location
@@ -101,6 +118,11 @@ class TreeDecodingConfig(NeuralDecodingConfig):
     use_dynamic_tree: bool = False
     # The nodes that are expanded at each level, and the children of each.
     dynamic_tree_max_topK: Annotated[int, Field(ge=1, le=256)] | None = None
+
+    @property
+    def welcomes_lookup(self) -> bool:
+        """Lookup drafts a chain, which would take the place of a tree that was asked for."""
+        return super().welcomes_lookup and not self.use_dynamic_tree
 
     @model_validator(mode="after")
     def _check_tree(self) -> Self:
@@ -203,6 +225,11 @@ class MTPDecodingConfig(TreeDecodingConfig):
                 effect = "gives way to max_draft_len"
             logger.warning("num_nextn_predict_layers %s; the checkpoint says how many layers there are.", effect)
         super().__init__(**given)
+
+    @property
+    def welcomes_lookup(self) -> bool:
+        """Under relaxed acceptance the drafts shape the output, so lookup would change it."""
+        return super().welcomes_lookup and not self.use_relaxed_acceptance_for_thinking
 
     @model_validator(mode="after")
     def _check_relaxed(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
-from spec_exec.config.options import Location, Options, Unsupported, as_mapping
+from spec_exec.config.options import Location, Options, Unsupported, as_mapping, normalise_format_name, normalise_name
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
@@ -85,6 +85,7 @@ class CudaGraphConfig(Options):
 
 
 _DTYPE_BY_ALIAS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_AS_STORED = ("none", "auto", "no-quant")  # the values of `quantization` that ask for nothing
 _FULL_PREDICTIONS_PER_STEP = 8
 _CHUNKED_TOKEN_BUDGET = 256
 _UNCHUNKED_TOKEN_BUDGET = 8192
@@ -152,7 +153,9 @@ _UNSUPPORTED = {
     "model_kwargs": _MUST_BE_OFF,
     "orchestrator_type": _MUST_BE_OFF,
     "post_processor_hook": _MUST_BE_OFF,
-    "quant_config": _MUST_BE_OFF,
+    "quant_config": Unsupported(
+        neutral=(False, {}), remedy="keep only its quant_algo, or remove it, since a checkpoint states its own format"
+    ),
     "sparse_attention_config": _MUST_BE_OFF,
 }
 
@@ -170,7 +173,8 @@ class LlmArgs(Options):
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False  # has no effect: a checkpoint that needs its own code is always refused
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["int8", "int4"] | None = None
+    # Any other name says what the checkpoint is in already, which start-up checks.
+    quantization: Literal["int8", "int4"] | str | None = None
 
     # The hardware.
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -216,6 +220,7 @@ class LlmArgs(Options):
         fraction = given.pop("kv_cache_free_gpu_memory_fraction", None)  # the older place of a `kv_cache_config` key
         if fraction is not None:
             given["kv_cache_config"] = _with_memory_fraction(given.get("kv_cache_config"), fraction)
+        _move_quant_algo(given)
         super().__init__(**given)
 
     @property
@@ -258,10 +263,16 @@ class LlmArgs(Options):
             raise ValueError("should be a config object or a mapping of its keys")
         return value
 
-    @field_validator("reasoning_parser", "guided_decoding_backend", "quantization", mode="before")
+    @field_validator("reasoning_parser", "guided_decoding_backend", mode="before")
     @classmethod
     def _normalise_name(cls, value: object) -> object:
-        return value.lower().replace("_", "-") if isinstance(value, str) else value
+        return normalise_name(value)
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _normalise_format(cls, value: object) -> object:
+        name = None if value is None else normalise_format_name(value)
+        return None if name in _AS_STORED else name
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -280,3 +291,20 @@ def _with_memory_fraction(kv_cache_config: object, fraction: object) -> dict[str
     if values["free_gpu_memory_fraction"] != fraction:
         raise ConfigError("kv_cache_free_gpu_memory_fraction: differs from that in kv_cache_config; keep one")
     return values
+
+
+def _move_quant_algo(given: dict[str, Any]) -> None:
+    """Turns a `quant_config` that only names a format, as TensorRT-LLM's users write it, into `quantization`."""
+    try:
+        quant_config = as_mapping(given.get("quant_config"), "quant_config")
+    except ConfigError:
+        return  # it is missing, or will be refused with the other options' problems
+    stated = {key: value for key, value in quant_config.items() if value is not None}
+    if list(stated) != ["quant_algo"]:
+        return
+    algorithm = stated["quant_algo"]
+    name = normalise_name(algorithm.name if isinstance(algorithm, enum.Enum) else algorithm)
+    if normalise_name(given.get("quantization")) not in (None, name):
+        raise ConfigError("quant_config.quant_algo: differs from quantization; keep one")
+    given["quantization"] = name
+    del given["quant_config"]

@@ -26,6 +26,18 @@ Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 """The place of a checkpoint: a folder or a hub id."""
 
 
+def normalise_name(value: object) -> object:
+    """Returns a name in lower case and with dashes, since other engines spell it either way."""
+    return value.lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def normalise_format_name(value: object) -> object:
+    """Returns the name of a weight format as `normalise_name` does, for a validator. It refuses what is no name."""
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("should be the name of a format, such as int8 or int4")
+    return normalise_name(value.strip())
+
+
 class Unsupported(NamedTuple):
     """A TensorRT-LLM option that is accepted only as `None`, or at a value that changes nothing."""
 

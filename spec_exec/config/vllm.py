@@ -21,6 +21,7 @@ _RENAMED = {
     "model": "speculative_model",
     "num_speculative_tokens": "max_draft_len",
     "enable_adaptive_verification": "adaptive",
+    "quantization": "draft_quantization",
 }
 # Keys that cannot change the output, and so are ignored with a notice.
 _TUNING_KEYS = ("prompt_lookup_min", "suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob")
@@ -29,7 +30,6 @@ _NEUTRAL_VALUES = {
     "use_heterogeneous_vocab": False,
     "draft_tensor_parallel_size": 1,
     "max_model_len": None,
-    "quantization": None,
 }
 _LARGEST_BATCH = 1 << 16  # the limit on `max_batch_size`
 
@@ -49,6 +49,10 @@ def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
     decoding_type = _pop_decoding_type(remaining)
     if decoding_type is not None:
         config["decoding_type"] = decoding_type
+    if "quantization" in remaining and decoding_type in ("NGram", "SA"):
+        raise ConfigError("--speculative-config: quantization is not supported without a draft model; remove it")
+    if "sa_config" in given:
+        config["sa_config"] = given["sa_config"]  # even a null, which turns lookup off
     for theirs, ours in _RENAMED.items():
         if theirs in remaining:
             config[ours] = remaining.pop(theirs)

@@ -36,6 +36,7 @@ class PyExecutor:
         self.tokenizer = components.input_processor.tokenizer
         self.vocab_size = components.input_processor.vocab_size
         self.kernels_name = components.kernels.name
+        self.summary = components.summary
 
         # These three are for the server and the benchmark.
         self.sampling_defaults = components.input_processor.defaults

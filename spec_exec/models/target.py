@@ -77,6 +77,7 @@ class TargetPlan(ABC):
 
     runs_on: str  # for messages: what code runs it
     spec: TargetSpec
+    is_native: bool = True  # native code can round weights as they load, and can be a drafter too
     supports_trees: bool = True
     supports_graphs: bool = True
     why_no_rollback: str | None = None  # as in `Target`, but only as far as the config shows

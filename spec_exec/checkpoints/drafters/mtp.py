@@ -33,6 +33,12 @@ class MtpSpec:
     modules: tuple[MtpNames, ...]
 
 
+def can_read_mtp(config: DrafterConfig) -> bool:
+    """Returns whether `read_mtp_spec` knows the layout of a family's modules."""
+    model_type = config.get("model_type", str)
+    return is_deepseek_v4(config) or model_type in (*qwen3_next.MODEL_TYPES, *_NATIVE_MODEL_TYPES)
+
+
 def read_mtp_spec(route: Route, target: TargetSpec) -> MtpSpec:
     """Describes the modules that `route` leads to, and refuses any that do not suit `target`. It reads no weights."""
     config = route.config

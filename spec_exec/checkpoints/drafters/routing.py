@@ -104,6 +104,13 @@ def route(target: Checkpoint, draft: Checkpoint | None, requested: DrafterKind |
     return found
 
 
+def route_to_own_copy(target: Checkpoint) -> Route:
+    """Returns the route to the target as a whole language model, whatever drafter it ships with."""
+    found = route(target, draft=target)
+    assert found is not None  # a drafter was named
+    return replace(found, kind=DrafterKind.LANGUAGE_MODEL, reason="it is the target", variant=None)
+
+
 def count_mtp_layers(config: DrafterConfig) -> int:
     """Returns how many multi-token prediction layers the config declares."""
     for key in _MTP_KEYS:
@@ -134,6 +141,9 @@ def _detect(config: DrafterConfig, checkpoint: Checkpoint, is_target: bool, requ
     _refuse_unsupported(config, family, declared)
     match = _match_block_drafter(config, family, declared, requested) or _match_eagle3(config, declared)
     if match is not None:
+        ships_with_target = is_target and match.variant is DSparkVariant.DEEPSEEK_V4
+        if ships_with_target and _lost_its_mtp_tensors(config, checkpoint):  # it is stored as MTP layers are
+            return _Match(DrafterKind.LANGUAGE_MODEL, "its DSpark tensors were stripped")
         return match
 
     # The rest are whole language models. The target is taken for its own PARD drafter only on request.

@@ -20,6 +20,7 @@ from spec_exec.executor.scheduler.acceptance_cutoff import AcceptanceCutoff
 from spec_exec.executor.startup.build_runner import build_runner
 from spec_exec.executor.startup.remote_runner import RemoteRunner
 from spec_exec.executor.startup.resolved_config import ResolvedConfig
+from spec_exec.executor.startup.summary import RunSummary
 from spec_exec.kernels import Kernels
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.modes import HostDrafter
@@ -36,6 +37,7 @@ class Components:
     scheduler: Scheduler
     batch_io: BatchIO
     streamed_bytes: int  # of the target's weights, for one token
+    summary: RunSummary
 
 
 @pinned_commits()
@@ -56,6 +58,8 @@ def build_components(args: LlmArgs) -> Components:
         drafter_checkpoints = [choice.route.checkpoint] if choice and choice.route else []
         runner = RemoteRunner(args, [checkpoint, *drafter_checkpoints])
     info = runner.info
+    if not info.takes_drafts:
+        resolved = resolved.without_mode()
     info.capacity.announce()
     max_seq_len = info.capacity.max_seq_len
     args = resolved.args.model_copy(update={"max_seq_len": max_seq_len, "num_threads": info.num_threads})
@@ -77,9 +81,10 @@ def build_components(args: LlmArgs) -> Components:
         args=args,
         kernels=resolved.kernels,
         input_processor=input_processor,
-        scheduler=_build_scheduler(resolved, info, choice.config if choice else None, host_drafter),
+        scheduler=_build_scheduler(resolved, info, resolved.choice.config if resolved.choice else None, host_drafter),
         batch_io=BatchIO(runner, sampler, graphs, drafts_trees=resolved.needs.tree),
         streamed_bytes=resolved.streamed_bytes,
+        summary=RunSummary.of(resolved, takes_drafts=info.takes_drafts),
     )
 
 

@@ -11,7 +11,7 @@ from spec_exec.executor.runner.kv_capacity import KvCapacity
 from spec_exec.executor.runner.model_runner import LocalRunner, RunnerInfo
 from spec_exec.executor.runner.step import Step
 from spec_exec.executor.startup.gpu_memory import explaining_out_of_memory, spare_after_profiling
-from spec_exec.executor.startup.resolved_config import ResolvedConfig, check_rollback
+from spec_exec.executor.startup.resolved_config import ResolvedConfig, may_speculate
 from spec_exec.models.batch import SlotState
 
 _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
@@ -51,13 +51,13 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
     """Loads the target and the drafter, and returns a step that has no KV pages yet."""
     args = resolved.args
     kernels = resolved.kernels
+    target = resolved.target.load(kernels, resolved.group, resolved.needs.weight_bytes)
+    # Some targets show that they cannot take drafts only once they have run.
+    if resolved.choice is not None and not may_speculate(args.model, resolved.choice, target.why_no_rollback):
+        resolved = resolved.without_mode()
     needs = resolved.needs
     sampler = resolved.create_sampler(max_seq_len, kernels)
-    target = resolved.target.load(kernels, resolved.group, needs.weight_bytes)
-    drafter = None
-    if resolved.mode is not None:
-        check_rollback(args.model, target.why_no_rollback)  # some targets show that only once they have run
-        drafter = resolved.mode.load_drafter(target, sampler)
+    drafter = resolved.mode.load_drafter(target, sampler) if resolved.mode else None
 
     state = SlotState(
         kernels,

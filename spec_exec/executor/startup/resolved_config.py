@@ -13,12 +13,15 @@ from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
 from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
+from spec_exec.executor.startup.drafting import settle_drafter_options
+from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format, warn_if_quantised_already
 from spec_exec.kernels import Kernels, create_kernels
 from spec_exec.models import plan_target
 from spec_exec.models.target import TargetPlan
@@ -40,10 +43,12 @@ class ResolvedConfig:
     """
 
     args: LlmArgs  # with `dtype`, `num_threads`, `max_num_tokens` and the mode's `max_draft_len` filled in
+    checkpoint: Checkpoint  # the target's
     target: TargetPlan
     tokenizer: "Tokenizer | None"
     kernels: Kernels
     group: Group
+    choice: ModeChoice | None = None  # its config is that of `args`
     mode: Mode | None = None
     needs: ModeNeeds = _PLAIN_DECODING
     use_rejection_sampling: bool = False
@@ -56,7 +61,12 @@ class ResolvedConfig:
 
         A rank passes its `group`. The driver process has none, and gets one that only knows the number of ranks.
         """
+        if args.quantization is not None and args.quantization not in ROUNDED_FORMATS:
+            check_stated_format("quantization", args.quantization, checkpoint)
+            args = args.model_copy(update={"quantization": None})
         target = plan_target(checkpoint, args)
+        if args.quantization is not None:
+            warn_if_quantised_already("quantization", args.quantization, checkpoint)
         tokenizer = _choose_tokenizer(args, checkpoint)
         if target.notice:
             logger.warning(target.notice)
@@ -74,16 +84,33 @@ class ResolvedConfig:
             filled_in["cuda_graph_config"] = None
         plain = cls(
             args=args.model_copy(update=filled_in),
+            checkpoint=checkpoint,
             target=target,
             tokenizer=tokenizer,
             kernels=kernels,
             group=group or Group(size=args.tensor_parallel_size),
         )
-        return plain if choice is None else plain._with_mode(checkpoint, choice)
+        return plain if choice is None else plain._with_mode(choice)
 
-    def _with_mode(self, checkpoint: Checkpoint, choice: ModeChoice) -> Self:
+    def without_mode(self) -> Self:
+        """Returns this config for plain decoding."""
+        return replace(
+            self,
+            args=self.args.model_copy(update={"speculative_config": None}),
+            choice=None,
+            mode=None,
+            needs=_PLAIN_DECODING,
+            use_rejection_sampling=False,
+        )
+
+    def _with_mode(self, choice: ModeChoice) -> Self:
         """Returns this config with a speculative mode, which has checked itself against the target."""
-        check_rollback(checkpoint.name, self.target.why_no_rollback)
+        checkpoint = self.checkpoint
+        if not may_speculate(checkpoint.name, choice, self.target.why_no_rollback):
+            return self.without_mode()
+        config = choice.config
+        if isinstance(config, NeuralDecodingConfig):
+            config = settle_drafter_options(config, choice, self.target, self.args, self.kernels)
         setup = ModeSetup(
             checkpoint=checkpoint,
             spec=self.spec,
@@ -94,17 +121,18 @@ class ResolvedConfig:
             route=choice.route,
             group=self.group,
         )
-        mode = choice.mode_class(choice.config, setup)
+        mode = choice.mode_class(config, setup)
         if mode.needs.tree and not self.target.supports_trees:
             raise ConfigError(
                 f"speculative_config: {checkpoint.name} runs on {self.target.runs_on}, which cannot verify a tree. "
                 "Remove use_dynamic_tree, to draft a chain."
             )
-        _warn_of_limits(self.args, choice.config, mode.needs)
-        config = choice.config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
+        _warn_of_limits(self.args, config, mode.needs)
+        config = config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
         return replace(
             self,
             args=self.args.model_copy(update={"speculative_config": config}),
+            choice=replace(choice, config=config),
             mode=mode,
             needs=mode.needs,
             use_rejection_sampling=config.use_rejection_sampling and not mode.needs.tree,
@@ -153,7 +181,7 @@ class ResolvedConfig:
             raise InsufficientMemoryError(
                 f"The weights need {host.format_bytes(weight_bytes)}{where}, and only {host.format_bytes(available)} "
                 f"of {memory} is available, which leaves no room for a KV cache. "
-                "Free some memory, or use a smaller model."
+                "Free some memory, or use a smaller or a quantised model."
             )
         return self.capacity_within(spare)
 
@@ -192,10 +220,18 @@ class ResolvedConfig:
         )
 
 
-def check_rollback(model: str, why_not: str | None) -> None:
-    """Refuses speculation on a target that has a reason why it cannot forget rejected drafts."""
-    if why_not:
-        raise ConfigError(f"speculative_config: {model} cannot forget rejected drafts, since {why_not}. Remove it.")
+def may_speculate(model: str, choice: ModeChoice, why_no_rollback: str | None) -> bool:
+    """Returns whether a target can be given drafts, which it cannot if there is a reason why it cannot forget them.
+
+    Such a target runs plainly if the choice of mode was left open, and is refused if a mode was asked for.
+    """
+    if not why_no_rollback:
+        return True
+    problem = f"{model} cannot forget rejected drafts, since {why_no_rollback}"
+    if not choice.is_automatic:
+        raise ConfigError(f"speculative_config: {problem}. Remove it.")
+    logger.warning("%s. It runs without speculation.", problem)
+    return False
 
 
 def _choose_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":

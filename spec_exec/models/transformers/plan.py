@@ -28,6 +28,7 @@ class TransformersPlan(TargetPlan):
     """What is known of a transformers target before its weights are fetched."""
 
     runs_on = "transformers"
+    is_native = False
     supports_trees = False
     supports_graphs = False
 
