@@ -1,6 +1,7 @@
 """`LLM`: the Python API, with TensorRT-LLM's names and behaviour."""
 
 import asyncio
+import logging
 import os
 import uuid
 import weakref
@@ -18,6 +19,8 @@ from spec_exec.executor import PyExecutor
 from spec_exec.executor.messages import DEFAULT_PRIORITY
 from spec_exec.outputs import RequestOutput, check_streamable
 from spec_exec.prompts import Conversation, Prompt
+
+logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None  # for all prompts, or for each
 
@@ -59,6 +62,7 @@ class LLM:
         self.tokenizer = self._executor.tokenizer
         self.kernels_name = self._executor.kernels_name
         self.summary = str(self._executor.summary)
+        logger.info("Running %s: %s.", self.args.model, self.summary)
         self.llm_id = uuid.uuid4().hex
 
     @overload

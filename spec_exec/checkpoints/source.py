@@ -32,6 +32,8 @@ class Checkpoint:
     class. A subclass for another format sets `name`, `files` and `config` itself, and overrides the public methods.
     """
 
+    is_gguf = False
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.files = ModelFiles(name, revision)

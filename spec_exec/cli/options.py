@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Option
 
+from spec_exec.config.draft_words import DraftWord, draft_word
 from spec_exec.config.options import as_mapping
 from spec_exec.config.yaml_file import read_options
 from spec_exec.errors import ConfigError
@@ -27,7 +28,7 @@ File = Path | None
 Texts = list[str] | None  # a flag that may be repeated
 
 # The help of the flags that several commands have.
-DRAFT_HELP = "A drafter of any kind; or self (an int4 copy), lookup (repeats) or auto (built in, else lookup)."
+DRAFT_HELP = "A drafter of any kind, or self (an int4 copy), lookup (repeats in the text) or auto."
 DRAFT_QUANTIZATION_HELP = "The drafter's weights: auto, none, int8 or int4."
 LORA_HELP = "A LoRA adapter to merge in: a folder or a hub id."
 NO_LOOKUP_HELP = "Keep lookup from drafting beside a neural drafter."
@@ -69,6 +70,8 @@ class DrafterFlags:
         speculation = as_mapping(options.get("speculative_config") or {}, "speculative_config")
         if self.draft is None and not speculation:
             raise ConfigError(f"{self.given[0]} needs a drafter. {ADD_A_DRAFTER}")
+        if self.no_lookup and draft_word(self.draft) is DraftWord.LOOKUP:
+            raise ConfigError("--no-lookup contradicts --draft lookup. Remove one of the two.")
 
         if "speculative_model_dir" in speculation:
             # This is an alias of `speculative_model`, and `--draft` has to override it too.

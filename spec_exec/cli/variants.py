@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import ConfigError
 
 
@@ -26,7 +27,12 @@ def parse_variant(flag_value: str, base_options: dict[str, Any]) -> Variant:
             f"--variant takes NAME=YAML, such as 'small={{quantization: int4}}', with a space after each colon, "
             f"not {flag_value}"
         )
-    return Variant(name.strip(), _merged(base_options, changes))
+    options = _merged(base_options, changes)
+    try:
+        LlmArgs.coerce(options)  # so that a misspelt key does not wait for the other contenders to load
+    except ConfigError as error:
+        raise ConfigError(f"--variant {name} cannot run. {error}") from None
+    return Variant(name.strip(), options)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,10 @@
 """The words that `speculative_model` takes in place of a checkpoint, to draft with no second model."""
 
 import enum
+import os
 from pathlib import Path
+
+_CHECKPOINT_FILES = ("config.json", "adapter_config.json", "*.gguf")  # a folder with any of these holds a checkpoint
 
 
 class DraftWord(enum.StrEnum):
@@ -17,8 +20,10 @@ def draft_word(speculative_model: object) -> DraftWord | None:
 
     A checkpoint's folder in the working directory outranks the word that it is called by.
     """
-    if not isinstance(speculative_model, str) or speculative_model.lower() not in list(DraftWord):
+    if not isinstance(speculative_model, str | os.PathLike):
         return None
-    if Path(speculative_model, "config.json").is_file():
+    name = str(os.fspath(speculative_model))
+    if name.lower() not in list(DraftWord):
         return None
-    return DraftWord(speculative_model.lower())
+    holds_checkpoint = any(any(Path(name).glob(pattern)) for pattern in _CHECKPOINT_FILES)
+    return None if holds_checkpoint else DraftWord(name.lower())

@@ -44,6 +44,8 @@ class DecodingBaseConfig(Options):
         "speculative_model": Unsupported(
             remedy="this decoding_type has no draft model; remove it, or use Draft_Target"
         ),
+        "draft_quantization": Unsupported(neutral=("auto",), remedy="this decoding_type has no draft model; remove it"),
+        "sa_config": Unsupported(remedy="it adds lookup to a draft model, and this decoding_type has none; remove it"),
     }
 
     @property

@@ -49,8 +49,6 @@ def from_vllm(given: dict[str, Any]) -> dict[str, Any]:
     decoding_type = _pop_decoding_type(remaining)
     if decoding_type is not None:
         config["decoding_type"] = decoding_type
-    if "quantization" in remaining and decoding_type in ("NGram", "SA"):
-        raise ConfigError("--speculative-config: quantization is not supported without a draft model; remove it")
     if "sa_config" in given:
         config["sa_config"] = given["sa_config"]  # even a null, which turns lookup off
     for theirs, ours in _RENAMED.items():

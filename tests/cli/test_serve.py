@@ -365,7 +365,7 @@ def test_other_modes_are_refused(start, mode):
         ),
         ({"method": "medusa"}, "the method medusa is not supported"),
         ({"method": "ngram", "rejection_sample_method": "synthetic"}, "'synthetic' is not supported"),
-        ({"method": "ngram", "quantization": "fp8"}, "quantization is not supported"),
+        ({"method": "ngram", "quantization": "fp8"}, "draft_quantization: 'fp8' is not supported"),
     ],
 )
 def test_vllms_speculative_config(start, given, expected):
@@ -388,7 +388,7 @@ def test_all_of_a_files_problems_come_together(start):
     assert sorted(line.partition("; ")[2] for line in error.splitlines()) == [
         "did you mean max_batch_size?",
         "did you mean max_draft_len?",
-        "remove it",
+        "requests cannot choose adapters; remove it, and name the one to merge with `lora`",
     ]
 
 

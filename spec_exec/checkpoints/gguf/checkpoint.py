@@ -25,6 +25,8 @@ class GgufCheckpoint(Checkpoint):
     Opening it reads only the headers, so that a refusal never waits for a download.
     """
 
+    is_gguf = True
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.files, self._parts = locate(name, revision)

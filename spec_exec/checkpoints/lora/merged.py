@@ -41,6 +41,7 @@ class MergedCheckpoint(Checkpoint):
         base.check_readable()
         self.name = adapter_files.name
         self.files = base.files
+        self.is_gguf = base.is_gguf
         self._base = base
         self._adapter_files = adapter_files
         self._adapter = Adapter(adapter_files, settings, family=str(base.config.get("model_type")))

@@ -48,7 +48,8 @@ def test_any_timings_give_the_tokens_of_plain_decoding(make_llm, plain, mode):
 def test_every_mode_drafts_where_that_is_free_and_says_why_not_where_it_is_dear(make_llm, mode):
     lengths = {}
     for price in free, dear:
-        llm = make_llm(EVERY_MODE[mode].target, speculative_config=EVERY_MODE[mode].speculation | PLANNED)
+        speculation = EVERY_MODE[mode].speculation | PLANNED | {"sa_config": None}
+        llm = make_llm(EVERY_MODE[mode].target, speculative_config=speculation)
         price_steps(llm, price)
         stats = stats_of(llm.generate(prompt, LONG) for prompt in PROMPTS[:3])[-1]
         lengths[price] = stats.mean_draft_length
@@ -88,7 +89,8 @@ def test_timings_change_no_greedy_token_under_relaxed_acceptance(make_llm):
 
 
 def test_a_broken_drafter_is_reported_before_it_is_given_up_on(make_llm, random_model, tmp_path, caplog):
-    llm = make_llm(random_model, speculative_config={"speculative_model": write_eagle3(tmp_path, 300)} | PLANNED)
+    speculation = {"speculative_model": write_eagle3(tmp_path, 300), "sa_config": None}
+    llm = make_llm(random_model, speculative_config=speculation | PLANNED)
     price_steps(llm, dear)
     (stats,) = stats_of([llm.generate(PROMPTS[0], LONG)])
     assert "accept length is only 1." in caplog.text
