@@ -33,6 +33,7 @@ class Checkpoint:
     """
 
     is_gguf = False
+    config_name = "config.json"  # what an error calls the place that `config` comes from
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
@@ -95,6 +96,10 @@ class Checkpoint:
             return tensors
         warn_of_unused_settings(scheme)
         return scheme.gather(tensors)
+
+    def stored_name(self, name: str) -> str:
+        """Returns what the files call a tensor such as "layers.3.mlp.down_proj.weight", for an error to name it."""
+        return name
 
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.files)

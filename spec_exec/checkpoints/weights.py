@@ -23,6 +23,8 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = checkpoint.name
+        self._config_name = checkpoint.config_name
+        self._stored_name = checkpoint.stored_name
         tensors_by_key = checkpoint.tensors()
         self._keys = {key.removeprefix("model."): key for key in tensors_by_key}  # each name's key in the files
         self._tensors = {name: tensors_by_key[key] for name, key in self._keys.items()}
@@ -110,13 +112,16 @@ class Weights:
         unread = sorted(name for name in self._unread if name.startswith(prefix) and not self._tensors[name].is_filler)
         if unread:
             raise CheckpointError(
-                f"{self.name} holds {len(unread)} tensors that its config.json does not explain "
-                f"({', '.join(unread[:3])}). Check that the two belong together."
+                f"{self.name} holds {len(unread)} tensors that its {self._config_name} does not explain "
+                f"({', '.join(map(self._stored_name, unread[:3]))}). Check that the two belong together."
             )
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._tensors:
-            raise CheckpointError(f"{self.name} lacks the tensor {name}. Check that its weights suit its config.json.")
+            raise CheckpointError(
+                f"{self.name} lacks the tensor {self._stored_name(name)}. "
+                f"Check that its weights suit its {self._config_name}."
+            )
         return self._tensors[name]
 
     def _read_checked(self, name: str, shape: tuple[int, ...]) -> Matrix:
@@ -140,7 +145,7 @@ class Weights:
         stored_shape = self.shape(name)
         if stored_shape != shape:
             raise CheckpointError(
-                f"{self.name} stores {name} as {list(stored_shape)}, but its config.json implies {list(shape)}. "
-                "Check that the two belong together."
+                f"{self.name} stores {self._stored_name(name)} as {list(stored_shape)}, but its {self._config_name} "
+                f"implies {list(shape)}. Check that the two belong together."
             )
         self._unread.discard(name)

@@ -6,6 +6,7 @@ part of a block. The K types have blocks of 256, whose groups have small integer
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +19,7 @@ from spec_exec.kernels.quantised import CodeType, QuantisedMatrix
 
 _CHUNK_WEIGHTS = 1 << 18  # unpacked at a time, so that the temporaries stay in the processor's cache
 _SUPER_SIZE = 256
+_E8M0_NAN = 0xFF
 
 _Array = NDArray[Any]
 _Fields = dict[str, _Array]
@@ -51,6 +53,15 @@ def read_matrix(file: BinaryIO, ggml_type: GGMLQuantizationType, num_rows: int, 
     return _as_matrix(block_type, fields, num_rows)
 
 
+def has_finite_scales(matrix: QuantisedMatrix) -> bool:
+    """Returns whether no scale or offset is infinite or NaN. Only these can be, and one of them ruins every output."""
+    tables = [table for table in matrix.tables.values() if table.is_floating_point()]
+    if matrix.code_type is CodeType.E2M1:
+        return all(table.view(torch.uint8).max() != _E8M0_NAN for table in tables)
+    return all(extreme.isfinite() for table in tables for extreme in table.aminmax())
+
+
+@cache
 def format_of(ggml_type: GGMLQuantizationType) -> WeightFormat:
     """Returns the format that a matrix of this type has once it is unpacked."""
     block_type = BLOCK_TYPES[ggml_type]

@@ -12,7 +12,7 @@ from spec_exec.checkpoints.gguf.blocks import BLOCK_TYPES
 from spec_exec.checkpoints.gguf.config import read_config, read_generation_config
 from spec_exec.checkpoints.gguf.file_names import locate
 from spec_exec.checkpoints.gguf.header import read_header
-from spec_exec.checkpoints.gguf.tensors import map_tensors
+from spec_exec.checkpoints.gguf.tensors import gguf_name, map_tensors
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ class GgufCheckpoint(Checkpoint):
     """
 
     is_gguf = True
+    config_name = "metadata"
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
@@ -53,6 +54,9 @@ class GgufCheckpoint(Checkpoint):
         else:
             key = f"model.{module}.weight"
         return self._sources[key].format if key in self._sources else UNQUANTISED
+
+    def stored_name(self, name: str) -> str:
+        return gguf_name(name, self._header)
 
     def tensors(self) -> dict[str, StoredTensor]:
         paths = dict(zip(self._parts, self.weight_files(), strict=True))

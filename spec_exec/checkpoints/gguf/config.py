@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gguf import ExpertGatingFuncType, GGMLQuantizationType, TokenType
 
+from spec_exec.checkpoints.families import NATIVE_FAMILIES
 from spec_exec.checkpoints.gguf.header import Header
 from spec_exec.checkpoints.gguf.metadata import Metadata, StringArray
 from spec_exec.checkpoints.gguf.tokenizer import read_token_types
@@ -61,6 +62,7 @@ def read_config(header: Header) -> Config:
 
     settings = metadata.under(architecture)
     config = _read_decoder(settings, header) | _ARCHITECTURES[architecture](settings, header)
+    config["architectures"] = [NATIVE_FAMILIES[config["model_type"]].architecture]
     for key, value in settings.unasked().items():
         if isinstance(value, np.ndarray) or value not in _NEUTRAL_VALUES.get(key, ()):
             raise settings.unsupported(key)
@@ -91,11 +93,18 @@ def _read_decoder(settings: Metadata, header: Header) -> Config:
     embedding = header.tensors.get("token_embd.weight")
     if embedding is None:
         raise CheckpointError(f"{settings.model_name} lacks the tensor token_embd.weight. Name a whole model's file.")
+    num_layers = settings.require("block_count", int)
+    last_norm = f"blk.{num_layers - 1}.attn_norm.weight"
+    if last_norm not in header.tensors:
+        raise CheckpointError(
+            f"{settings.model_name} should have {num_layers} layers, but lacks the tensor {last_norm}. "
+            "Convert the model again."
+        )
     return {
         "vocab_size": settings.get("vocab_size", int, embedding.shape[0]),
         "hidden_size": settings.require("embedding_length", int),
         "intermediate_size": settings.require("feed_forward_length", int),
-        "num_hidden_layers": settings.require("block_count", int),
+        "num_hidden_layers": num_layers,
         "max_position_embeddings": settings.require("context_length", int),
         "rms_norm_eps": settings.require("attention.layer_norm_rms_epsilon", float),
         "tie_word_embeddings": "output.weight" not in header.tensors,
@@ -172,6 +181,7 @@ def _read_deepseek2(settings: Metadata, header: Header) -> Config:
         "qk_rope_head_dim": rope_dim,
         "qk_nope_head_dim": key_dim - rope_dim,
         "v_head_dim": value_dim,
+        "attention_bias": _has_tensor(header, "attn_kv_a_mqa.bias"),
         "rope_interleave": True,
         "rope_parameters": rope,
     }

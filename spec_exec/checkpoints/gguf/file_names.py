@@ -5,12 +5,14 @@ or a folder or repository that holds only one model. A large model is split into
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.errors import CheckpointError
 
 _SUFFIX = ".gguf"
+_MAGIC = b"GGUF"
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.gguf")
 _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w.-]+)")
 # Repositories also keep image encoders, calibration data and lone MTP layers as GGUF files.
@@ -20,9 +22,7 @@ _QUANTISATION = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|BF16|FP?16|FP?32|[M
 
 def names_gguf(name: str) -> bool:
     """Returns whether a name can only be that of a GGUF model: a file's, or one with a quantisation after a colon."""
-    if Path(name).expanduser().is_dir():
-        return False
-    return name.lower().endswith(_SUFFIX) or _TAGGED.fullmatch(name) is not None
+    return not Path(name).expanduser().is_dir() and (_names_file(name) or _TAGGED.fullmatch(name) is not None)
 
 
 def list_models(files: ModelFiles) -> list[str]:
@@ -42,7 +42,7 @@ def list_models(files: ModelFiles) -> list[str]:
 def locate(name: str, revision: str | None) -> tuple[ModelFiles, list[str]]:
     """Returns the folder or the repository that a name leads to, and the parts of the model there, in order."""
     is_folder = Path(name).expanduser().is_dir()
-    if not is_folder and name.lower().endswith(_SUFFIX):
+    if not is_folder and _names_file(name):
         place, filename = _split_off_filename(name)
         return ModelFiles(place, revision), _all_parts(filename)
 
@@ -50,6 +50,18 @@ def locate(name: str, revision: str | None) -> tuple[ModelFiles, list[str]]:
     files = ModelFiles(tagged["place"] if tagged else name, revision)
     filename = _choose_model(files, tagged["tag"] if tagged else None)
     return files, _all_parts(filename)
+
+
+def _names_file(name: str) -> bool:
+    """Returns whether a name is a GGUF file's. One without the suffix, such as Ollama keeps, goes by its start."""
+    if name.lower().endswith(_SUFFIX):
+        return True
+    path = Path(name).expanduser()
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 def _list_files(files: ModelFiles) -> list[str]:

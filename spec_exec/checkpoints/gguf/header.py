@@ -108,6 +108,8 @@ def _read_part(model_name: str, files: ModelFiles, filename: str) -> Header:
         raise
     except EOFError:
         raise CheckpointError(f"{described} is truncated or damaged within its header. {_DOWNLOAD_AGAIN}") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {described} ({error}). Check its permissions, and the disk.") from None
     except (ValueError, KeyError, OverflowError) as error:
         raise CheckpointError(f"{described} is damaged, or is not a GGUF file ({error}). {_DOWNLOAD_AGAIN}") from None
     _check_layout(entries, size, described)
@@ -169,7 +171,8 @@ def _check_layout(entries: list[TensorEntry], file_size: int, described: str) ->
     previous_end = 0
     for entry in sorted(entries, key=lambda each: each.start):
         block_weights, _ = gguf.GGML_QUANT_SIZES[entry.type]
-        if not entry.shape or 0 in entry.shape or entry.shape[-1] % block_weights:
+        least_dimensions = 2 if entry.type in BLOCK_TYPES else 1  # only matrices are ever quantised
+        if len(entry.shape) < least_dimensions or 0 in entry.shape or entry.shape[-1] % block_weights:
             fault = f"is damaged: its tensor {entry.name} of type {entry.type.name} cannot be {list(entry.shape)}"
         elif entry.start < previous_end or entry.name in names:
             fault = f"is damaged: its tensor {entry.name} overlaps or repeats another"

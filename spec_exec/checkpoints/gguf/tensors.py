@@ -1,5 +1,6 @@
 """Presents the tensors of a GGUF model with the names and the layouts that transformers gives them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 
 _LAYER_TENSOR = re.compile(r"blk\.(?P<layer>\d+)\.(?P<module>.+)\.(?P<kind>weight|bias)")
+_LAYER_KEY = re.compile(r"layers\.(?P<layer>\d+)\.(?P<module>.+)\.(?P<kind>weight|bias)")
+_EXPERT_MODULE = re.compile(r"mlp\.experts\.\d+\.(?P<projection>\w+)_proj")
 _OUTER_KEYS = {
     "token_embd.weight": "model.embed_tokens.weight",
     "output_norm.weight": "model.norm.weight",
@@ -127,6 +130,19 @@ def map_tensors(header: Header, config: dict[str, Any]) -> dict[str, TensorSourc
     return {key: source for entry in header.tensors.values() for key, source in mapper.sources(entry)}
 
 
+def gguf_name(name: str, header: Header) -> str:
+    """Returns GGUF's name for a tensor that transformers has under `model.`, whether or not the file holds it."""
+    in_layer = _LAYER_KEY.fullmatch(name)
+    if in_layer is None:
+        return next((stored for stored, key in _OUTER_KEYS.items() if key.removeprefix("model.") == name), name)
+    modules = [stored for stored, module in _LAYER_MODULES.items() if module == in_layer["module"]]
+    expert = _EXPERT_MODULE.fullmatch(in_layer["module"])
+    if expert is not None:
+        modules = [f"ffn_{expert['projection']}_exps"]
+    spellings = [f"blk.{in_layer['layer']}.{module}.{in_layer['kind']}" for module in modules] or [name]
+    return next((spelling for spelling in spellings if spelling in header.tensors), spellings[0])
+
+
 class _Mapper:
     """Finds the tensors of transformers that each tensor of a file holds."""
 
@@ -221,7 +237,13 @@ def _read_entry(entry: TensorEntry, paths: Paths) -> Matrix:
         return torch.from_numpy(mapped).view(blocks.FLOAT_TYPES[entry.type]).view(entry.shape)
     with path.open("rb") as file:
         file.seek(entry.start)
-        return blocks.read_matrix(file, entry.type, int(np.prod(entry.shape[:-1])), entry.shape[-1])
+        matrix = blocks.read_matrix(file, entry.type, math.prod(entry.shape[:-1]), entry.shape[-1])
+    if not blocks.has_finite_scales(matrix):
+        raise CheckpointError(
+            f"{path} is damaged: its tensor {entry.name} has a scale that is infinite or NaN. "
+            "Download it again, or use another file of the model."
+        )
+    return matrix
 
 
 def _read_floats(entry: TensorEntry, paths: Paths) -> Tensor:

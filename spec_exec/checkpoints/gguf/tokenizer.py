@@ -13,7 +13,7 @@ from spec_exec.checkpoints.gguf.splitters import SPLITTERS
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.errors import CheckpointError
 
-_REMEDY = "Name the original model's tokenizer with --tokenizer."
+_REMEDY = "Use the model's safetensors checkpoint or, for a target, name its original tokenizer with --tokenizer."
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells one
 _FILLER = re.compile(r"\[PAD\d+\]")  # it stands for a row of the embedding that has no token
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -141,15 +141,20 @@ class _Vocabulary:
         unknown = self.pieces_by_role.get("unk_token")
         model = models.BPE(self._ids, self._merges_by_score(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer = tokenizers.Tokenizer(model)
-        if self._settings.get("normalizer.nfc", bool):
-            tokenizer.normalizer = normalizers.NFC()
+        normalising = [normalizers.NFC()] if self._settings.get("normalizer.nfc", bool) else []
+        tokenizer.normalizer = normalizers.Sequence([*normalising, normalizers.Replace(" ", _SPACE)])
 
-        # As in transformers, a space goes before the start of a text, and not after each special token.
-        default_scheme = "first" if self._settings.get("add_space_prefix", bool, True) else "never"
-        scheme = self._settings.get("metaspace.prepend_scheme", str, default_scheme)
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        scheme = self._settings.get("metaspace.prepend_scheme", str)  # it is there if the original was a Metaspace
+        adds_space = self._settings.get("add_space_prefix", bool, True) if scheme is None else scheme != "never"
+        splits = [pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme or "never", split=False)]
+        if scheme is None and adds_space:
+            # SentencePiece puts a space before a text even if one is there, which Metaspace never does. So this step
+            # adds a plain space, of which none is left, and the next respells it. None goes after a special token.
+            splits.insert(0, pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False))
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
+
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if scheme != "never":
+        if adds_space:
             steps.append(decoders.Strip(" ", left=1))
         tokenizer.decoder = decoders.Sequence(steps)
         tokenizer.post_processor = self._ends(adds_bos_by_default=True)

@@ -42,6 +42,7 @@ class MergedCheckpoint(Checkpoint):
         self.name = adapter_files.name
         self.files = base.files
         self.is_gguf = base.is_gguf
+        self.config_name = base.config_name
         self._base = base
         self._adapter_files = adapter_files
         self._adapter = Adapter(adapter_files, settings, family=str(base.config.get("model_type")))
@@ -73,6 +74,9 @@ class MergedCheckpoint(Checkpoint):
             is_replaced = any(_EMBEDDING.fullmatch(name) for name in self._adapter.frozen)
             return UNQUANTISED if is_replaced else self._base.stored_format("embed_tokens")
         return self._base.stored_format(module)
+
+    def stored_name(self, name: str) -> str:
+        return self._base.stored_name(name)
 
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self._adapter_files) or self._base.has_tokenizer()
