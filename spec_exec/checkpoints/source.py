@@ -8,7 +8,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from spec_exec.checkpoints.files import ModelFiles
-from spec_exec.checkpoints.quantised.detection import find_settings, read_scheme, warn_of_unused_settings
+from spec_exec.checkpoints.quantised.detection import (
+    check_unquantised,
+    find_settings,
+    read_scheme,
+    warn_of_unused_settings,
+)
 from spec_exec.checkpoints.quantised.scheme import Scheme
 from spec_exec.checkpoints.quantised.settings import Settings
 from spec_exec.checkpoints.stored import StoredTensor
@@ -64,7 +69,9 @@ class Checkpoint:
 
     def check_readable(self) -> None:
         """Refuses a weight format, bit width or layout that cannot be read, without fetching any weights."""
-        if self._scheme is not None:
+        if self._scheme is None:
+            check_unquantised(self.name, self.listed_tensors() or [])
+        else:
             self._scheme.check_keys(self.listed_tensors() or [])
 
     @property

@@ -1,6 +1,8 @@
 """Lists the tensors in a safetensors file or a PyTorch pickle, just as they are stored."""
 
+import json
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.errors import CheckpointError
+
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 
 # The dtypes by which quantised matrices are told apart, by their names in a safetensors header.
 _DTYPES = {
@@ -36,7 +40,9 @@ def open_tensor_file(path: Path) -> dict[str, StoredTensor]:
         with safe_open(path, "pt") as file:
             return {key: _list_safetensor(path, key, file.get_slice(key)) for key in file.offset_keys()}
     except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). Delete it and download it again.") from None
+        cut_tensor = _find_cut_tensor(path)
+        problem = f"truncated or damaged ({error})" if cut_tensor is None else f"truncated, in the tensor {cut_tensor}"
+        raise CheckpointError(f"{path} is {problem}. Delete it and download it again.") from None
 
 
 def load_pickled(path: Path) -> object:
@@ -48,6 +54,22 @@ def load_pickled(path: Path) -> object:
             f"{path} is damaged, or holds objects other than tensors, which are never unpickled. "
             "Download it again, or convert it to safetensors."
         ) from None
+
+
+def _find_cut_tensor(path: Path) -> str | None:
+    """Returns the first tensor that runs past the end of a safetensors file, which the library's error does not name.
+
+    The file is a length in 8 bytes, a JSON header of that length, and the data. The result is None if no tensor is cut,
+    or if the header itself is damaged.
+    """
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        data_bytes = path.stat().st_size - 8 - header_bytes
+        if data_bytes >= 0 and header_bytes <= _MAX_HEADER_BYTES:
+            header = json.loads(file.read(header_bytes))
+            ends = {key: entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"}
+            return min((key for key in ends if ends[key] > data_bytes), key=ends.__getitem__, default=None)
+    return None
 
 
 def _list_safetensor(path: Path, key: str, header: Any) -> StoredTensor:

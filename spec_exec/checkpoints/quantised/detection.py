@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from spec_exec.checkpoints.quantised.awq import AwqScheme
@@ -14,6 +14,7 @@ from spec_exec.checkpoints.quantised.modelopt import MODELOPT_KEYS, ModelOptSche
 from spec_exec.checkpoints.quantised.mxfp4 import Mxfp4Scheme
 from spec_exec.checkpoints.quantised.scheme import Scheme
 from spec_exec.checkpoints.quantised.settings import Settings
+from spec_exec.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,16 @@ def read_scheme(settings: Settings, config: Mapping[str, Any]) -> Scheme:
         case "ModelOpt":
             return ModelOptScheme(settings)
     raise settings.refusal()
+
+
+def check_unquantised(name: str, keys: Iterable[str]) -> None:
+    """Refuses packed codes among the tensors of a checkpoint that has no settings."""
+    for key in keys:
+        if key.endswith((".qweight", ".weight_packed")):
+            raise CheckpointError(
+                f"{name} holds {key}, which is quantised, but has no settings that say how. "
+                "Restore the quantization_config in its config.json, or download it again."
+            )
 
 
 def warn_of_unused_settings(scheme: Scheme) -> None:

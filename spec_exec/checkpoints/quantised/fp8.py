@@ -14,6 +14,7 @@ FP8_KEYS = (
     "quant_method",
     "fmt",
     "scale_fmt",
+    "expert_dtype",
     "weight_block_size",
     "activation_scheme",
     "activation_scale_ub",
@@ -30,12 +31,14 @@ class Fp8Scheme(Scheme):
     quantises_activations = True
 
     def __init__(self, settings: Settings, *, has_fp4_experts: bool) -> None:
+        """`has_fp4_experts` is what the model's config says, where older checkpoints have `expert_dtype`."""
         super().__init__(settings)
         settings.refuse_unknown(FP8_KEYS)
         settings.choice("fmt", ("e4m3", "float8_e4m3fn"), default="e4m3")
         self.block = settings.block("weight_block_size") if settings.get("weight_block_size") else None
         self.quantises_kv_cache = bool(settings.get("kv_cache_scheme"))
-        self._has_fp4_experts = has_fp4_experts
+        expert_dtype = settings.choice("expert_dtype", ("fp8", "fp4"), default="fp4" if has_fp4_experts else "fp8")
+        self._has_fp4_experts = expert_dtype == "fp4"
         self._skipped = settings.names(*_SKIP_KEYS)
 
     def layout(self, module: str) -> Layout:

@@ -4,8 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 
 from spec_exec.checkpoints.quantised.layout import Layout
 from spec_exec.checkpoints.quantised.parts import FLOATS, Parts
@@ -16,6 +15,7 @@ from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 HEADS = ("lm_head", "head")
 _EMBEDDINGS = ("embed_tokens", "embed")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+_NOTHING = "(?!)"  # a regular expression that never matches
 
 # A module with any of these parts is quantised, whatever its `weight` is.
 _QUANTISED_PARTS = ("qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv")
@@ -26,6 +26,8 @@ _ACTIVATION_KEY = re.compile(
 )
 # Factors that a layer's input would have to be multiplied or divided by: ModelOpt's, and AWQ's.
 _INPUT_FACTOR_KEY = re.compile(r"pre_quant_scale$|\.(act|act_fn|activation_fn|gelu_impl)\.scales$")
+# The scales of a layer's experts, if those are stacked in one tensor. Families differ in which way round they lie.
+_STACKED_SCALE_KEY = re.compile(r"\.experts\.\w+_proj_(weight_)?scale(_inv|_2)?$")
 
 
 class Scheme(ABC):
@@ -58,10 +60,12 @@ class Scheme(ABC):
         return UNQUANTISED if layout is None else layout.format
 
     def check_keys(self, keys: Iterable[str]) -> None:
-        """Refuses tensors that change what a layer computes, and that nothing here would apply."""
+        """Refuses a layout that only the tensors' names show, and that nothing here reads."""
         for key in keys:
             if _INPUT_FACTOR_KEY.search(key):
                 raise self.settings.refusal(f"with factors for a layer's inputs ({key.removeprefix('model.')})")
+            if _STACKED_SCALE_KEY.search(key):
+                raise self.settings.refusal(f"with a layer's experts in one tensor ({key.removeprefix('model.')})")
 
     def gather(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Returns the files' tensors with each quantised matrix as one `x.weight`, and without activations' scales."""
@@ -105,8 +109,13 @@ def _find_quantised_part(parts: Parts) -> str | None:
 
 
 def spellings(module: str) -> tuple[str, ...]:
-    """Returns the names by which settings may know a module, which is given without `model.`."""
-    return (module,) if module in HEADS else (f"model.{module}", module)
+    """Returns the names by which settings may know a module, which is given without `model.`. The usual one is first.
+
+    In a multimodal model the name has `language_model` too, either before `model` or after it.
+    """
+    if module in HEADS:
+        return module, f"language_model.{module}"
+    return f"model.{module}", module, f"language_model.model.{module}", f"model.language_model.{module}"
 
 
 def is_embedding(module: str) -> bool:
@@ -120,9 +129,12 @@ def is_layer_matrix(module: str) -> bool:
 
 def is_listed(module: str, patterns: Iterable[str]) -> bool:
     """Returns whether any pattern, which may have wildcards, names a run of whole words of the module's name."""
-    dotted = f".{spellings(module)[0]}."
-    for pattern in patterns:
-        words = f".{pattern.strip('.')}."
-        if words in dotted or ("*" in pattern and fnmatchcase(dotted, f"*{words}*")):
-            return True
-    return False
+    any_pattern = _compile_patterns(tuple(patterns))
+    return any(any_pattern.search(f".{name}.") for name in spellings(module))
+
+
+@cache
+def _compile_patterns(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns one expression for all the patterns, since a model may have hundreds, and thousands of modules."""
+    runs = [re.escape(f".{pattern.strip('.')}.").replace(r"\*", ".*") for pattern in patterns]
+    return re.compile("|".join(runs) or _NOTHING)

@@ -32,6 +32,8 @@ class RunSummary:
         rounded_to = weight_format_named(resolved.args.quantization)
         float_type = _float_type(resolved)
         weights_format = describe_weights(resolved.checkpoint, rounded_to, float_type)
+        if not resolved.target.is_native and resolved.checkpoint.quantisation() is not None:
+            weights_format += f" (widened to {float_type})"
         choice = resolved.choice
         if choice is None or resolved.mode is None:
             can_speculate = takes_drafts and not resolved.target.why_no_rollback
