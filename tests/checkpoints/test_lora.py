@@ -14,6 +14,7 @@ from spec_exec.checkpoints.weights import Weights
 from spec_exec.kernels.quantised import QuantisedMatrix
 
 import mock_hub
+from quantised_models import FIXTURES, logit_error, write_twin
 from tiny_models import CHATML, byte_tokenizer, copy_model, oracle, with_chat_template, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -181,6 +182,17 @@ def test_only_the_merged_matrices_of_a_quantised_base_become_floats(make_llm, ra
 
     merged = PeftModel.from_pretrained(oracle(twin), adapter).merge_and_unload()
     assert_scores(make_llm(base, lora=adapter, dtype="float32", backend_kernels="reference"), merged)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("case", ["gptq-act-order", "gptq-head", "awq", "modelopt-nvfp4"])
+def test_an_adapter_on_a_librarys_quantised_base_matches_peft_on_its_twin(make_llm, tmp_path, case):
+    """The adapter changes one of the matrices that the layers fuse, and leaves the others quantised."""
+    twin = write_twin(tmp_path / "twin", FIXTURES / case)
+    model = train(twin, tmp_path / "adapter", target_modules=["q_proj", "up_proj", "lm_head"])
+    options = {"lora": tmp_path / "adapter", "dtype": "float32", "skip_tokenizer_init": True}
+    assert logit_error(make_llm(FIXTURES / case, backend_kernels="reference", **options), model) < 1e-5
+    assert logit_error(make_llm(FIXTURES / case, **options), model) < 0.04
 
 
 @pytest.mark.parametrize("as_option", [True, pytest.param(False, marks=pytest.mark.slow)])
