@@ -16,6 +16,7 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _NAMED_TEMPLATES = "additional_chat_templates/"
+_PROCESSOR_TEMPLATE = "chat_template.json"  # of some multimodal models; transformers' tokenizers do not read it
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Patterns for the other files that one of transformers' tokenizers may read.
 _OTHER_FILES = (
@@ -69,6 +70,8 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
         raise CheckpointError(
             f"Cannot load the tokenizer of {files.name}: {reason} Download it again, or name another with `tokenizer`."
         ) from None
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = _read_template_setting(files, _PROCESSOR_TEMPLATE)
     return tokenizer
 
 
@@ -95,7 +98,11 @@ def read_chat_template(files: ModelFiles) -> str | None:
     path = files.find("chat_template.jinja")
     if path is not None:
         return path.read_text(encoding="utf-8", errors="replace")
-    template = (files.read_json("tokenizer_config.json") or {}).get("chat_template")
+    return _read_template_setting(files, "tokenizer_config.json") or _read_template_setting(files, _PROCESSOR_TEMPLATE)
+
+
+def _read_template_setting(files: ModelFiles, filename: str) -> str | None:
+    template = (files.read_json(filename) or {}).get("chat_template")
     return template if isinstance(template, str) else None
 
 

@@ -15,7 +15,7 @@ from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 
 import mock_hub
 from mock_hub import HANG
-from tiny_models import CHATML, byte_tokenizer, copy_model, with_chat_template, write_model
+from tiny_models import CHATML, DATA, byte_tokenizer, copy_model, with_chat_template, write_model
 
 REPO = "someone/model"
 EOS_IDS = {7, 11}
@@ -160,6 +160,30 @@ def test_a_tokenizer_needs_no_config_beside_it(hub, make_llm, random_model, mode
     for name in folder, "someone/tokenizer":
         templates = make_llm(random_model, tokenizer=name).tokenizer.chat_template
         assert templates == {"default": CHATML, "tool_use": "tools"}
+
+
+def test_a_template_that_only_a_processor_reads(hub, model, tmp_path):
+    folder = copy_model(model, tmp_path / "multimodal")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert start(str(folder)) == (EOS_IDS, CHATML)
+
+    (folder / "chat_template.jinja").unlink()
+    hub.publish(REPO, folder)
+    hub.failures["chat_template.json"] = 503
+    with pytest.raises(CheckpointError, match=r"Cannot fetch chat_template\.json"):
+        start()
+    hub.failures.clear()
+    assert start() == (EOS_IDS, "the processor's")
+
+
+def test_quantisation_settings_in_their_own_file_are_never_lost(hub, tmp_path):
+    hub.publish(REPO, copy_model(DATA / "quantised" / "modelopt-nvfp4", tmp_path / "nvfp4", quantization_config=None))
+    hub.failures["hf_quant_config.json"] = 429
+    with pytest.raises(CheckpointError, match=r"Cannot fetch hf_quant_config\.json.*HTTP 429"):
+        open_checkpoint(REPO).check_readable()
+    for failures in {}, {"/": 503}:
+        hub.failures = failures
+        assert open_checkpoint(REPO).quantisation() == "ModelOpt NVFP4"
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
