@@ -13,7 +13,7 @@ from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.bit_planes import RUN, pack_runs
 from spec_exec.kernels.memory import Arena
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight, Quantisation
-from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
+from spec_exec.kernels.quantised import CodeType, Matrix, QuantisedMatrix
 
 PANEL = 32  # outputs per panel
 COLUMN_ALIGNMENT = 64  # columns are padded to a multiple of this
@@ -61,8 +61,11 @@ def fill_quantised(weight: LinearWeight, matrix: QuantisedMatrix) -> None:
     assert quantisation is not None
     for panels in _chunks(weight):
         codes = _cut_panels(matrix.codes, weight.gated, panels, _padded(quantisation.num_columns))
-        runs = codes.reshape(len(codes), PANEL, -1, RUN)
-        _write_words(weight.data[panels], pack_runs(runs, matrix.code_type.bits).flatten(2))
+        if matrix.code_type is CodeType.E4M3:  # like float16, it is widened a vector of outputs at a time
+            weight.data[panels].view(len(codes), -1, PANEL).copy_(codes.transpose(1, 2))
+        else:
+            runs = codes.reshape(len(codes), PANEL, -1, RUN)
+            _write_words(weight.data[panels], pack_runs(runs, matrix.code_type.bits).flatten(2))
     for name, table in matrix.tables.items():
         destination = quantisation.tables[name]
         if table.dtype.itemsize == 1:  # torch can do little with 8-bit floats

@@ -6,22 +6,20 @@
 namespace spec_exec {
 namespace {
 
-// A `ByteDot` holds `4 * Steps` codes from 0 to `Largest` for each lane. `times` returns each lane's dot product with
-// the same inputs, which are from -127 to 127. It takes kSubtracted from every code first.
+// A `ByteDot` is a running sum in each lane, over `Steps` steps. A step multiplies a lane's four codes, which are from
+// 0 to `Largest`, by four inputs from -127 to 127. Codes must come from `prepare`, which subtracts kSubtracted.
 
 #if defined(__AVX512VNNI__)
 
 template <int Largest, int Steps> struct ByteDot {
   static constexpr int kSubtracted = 0;
-  Words codes[Steps];
+  Ints sums{};
 
-  ALWAYS_INLINE void set(int step, Words four_codes) { codes[step] = four_codes; }
+  static ALWAYS_INLINE Words prepare(Words codes) { return codes; }
 
-  ALWAYS_INLINE Ints times(const int8_t* inputs) const {
-    __m512i sums{};
-    UNROLL for (int step = 0; step < Steps; ++step)
-      sums = _mm512_dpbusd_epi32(sums, (__m512i)codes[step], (__m512i)splat_word(load<uint32_t>(inputs + 4 * step)));
-    return (Ints)sums;
+  // GCC 12 copies the sums around the intrinsic.
+  ALWAYS_INLINE void add(int, Words codes, Words inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
   }
 };
 
@@ -29,12 +27,13 @@ template <int Largest, int Steps> struct ByteDot {
 
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
-// `multiply_pairs` multiplies signed bytes, and adds each two neighbouring products. `add_pairs` adds each two of those.
+// `multiply_pairs` multiplies bytes, and adds each two neighbouring products. `add_pairs` adds each two of those.
 #if defined(__AVX2__)
 template <bool MayBeNegative> ALWAYS_INLINE Shorts multiply_pairs(Words codes, Words inputs) {
   if (!MayBeNegative) return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
   // The instruction's first operand is unsigned, so the codes hand their signs to the inputs.
-  return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), _mm256_sign_epi8((__m256i)inputs, (__m256i)codes));
+  const __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)codes);
+  return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), signed_inputs);
 }
 ALWAYS_INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 #else
@@ -52,19 +51,22 @@ template <int Largest, int Steps> struct ByteDot {
   static constexpr int kSubtracted = Largest > 127 ? 128 : 0;
   static constexpr int kStepsThatFit = INT16_MAX / (2 * 127 * max(Largest - kSubtracted, kSubtracted));
   static constexpr int kShortSteps = min(Steps, kStepsThatFit >= 8 ? 8 : min(kStepsThatFit, 4));  // divides Steps
-  Words codes[Steps];
+  Ints sums{};
+  Shorts pairs{};
 
-  ALWAYS_INLINE void set(int step, Words four_codes) { codes[step] = four_codes ^ kSubtracted * 0x01010101u; }
+  static ALWAYS_INLINE Words prepare(Words codes) { return codes ^ kSubtracted * 0x01010101u; }
 
-  ALWAYS_INLINE Ints times(const int8_t* inputs) const {
-    Ints sums{};
-    UNROLL for (int first = 0; first < Steps; first += kShortSteps) {
-      Shorts pairs{};
-      UNROLL for (int step = first; step < first + kShortSteps; ++step)
-        pairs += multiply_pairs<kSubtracted != 0>(codes[step], splat_word(load<uint32_t>(inputs + 4 * step)));
+  ALWAYS_INLINE void add(int step, Words codes, Words inputs) {
+    pairs += multiply_pairs<kSubtracted != 0>(codes, inputs);
+    if ((step + 1) % kShortSteps == 0) {
       sums += add_pairs(pairs);
+      pairs = Shorts{};
     }
-    return sums;
+#if defined(__AVX2__)
+    // This keeps GCC from making all the products first, and spilling them.
+    if ((step + 1) % kShortSteps == 0) asm("" : "+x"(sums));
+    else asm("" : "+x"(pairs));
+#endif
   }
 };
 

@@ -66,12 +66,6 @@ template <class Body> ALWAYS_INLINE auto with_codes(const Weight& weight, Body b
   }
 }
 
-// Returns the FP8 numbers in the top byte of each lane. Their bits go where float32 has the same fields, which leaves
-// them 2^120 times too small, subnormals included. The code for NaN reads as 480.
-ALWAYS_INLINE Floats widen_e4m3(Words top_bytes) {
-  return (Floats)((Words)((Ints)top_bytes >> 4) & 0x87f00000) * 0x1p120f;
-}
-
 // The one-byte types of a table's entries. The wider ones are in simd.h.
 struct Uint8 {
   using Stored = uint8_t;
@@ -85,9 +79,21 @@ struct Int8 {
   }
 };
 
+// FP8. Its bits go where float16 has the same fields, which leaves it kFactor times too small, subnormals included.
+// Going straight to float32 would make float32 subnormals, which are very slow to multiply. NaN's code reads as 480.
 struct E4m3 {
   using Stored = uint8_t;
-  static ALWAYS_INLINE Floats widen(const void* from) { return widen_e4m3((Words)widen_bytes(from) << 24); }
+  static constexpr float kFactor = 256;
+
+  template <int Count> static ALWAYS_INLINE void to_halves(const void* from, uint16_t (&halves)[Count]) {
+    for (int i = 0; i < Count; ++i) halves[i] = static_cast<const int8_t*>(from)[i] * 128 & 0xbf80;
+  }
+
+  static ALWAYS_INLINE Floats widen(const void* from) {
+    uint16_t halves[kLanes];
+    to_halves(from, halves);
+    return F16::widen(halves) * kFactor;
+  }
 };
 
 // A bare exponent. The least, 2^-127, reads as zero.
@@ -124,20 +130,34 @@ class TableReader {
 
   template <class Element, class Body> ALWAYS_INLINE void read_as(int count, Body body) {
     using Stored = typename Element::Stored;
-    for (int index = 0; index < count;) {
-      const Stored* entry = reinterpret_cast<const Stored*>(table_.entries) + next_ * kPanel;
-      UNROLL for (int i = 0; i < kPanel; i += 64 / sizeof(Stored)) __builtin_prefetch(entry + kEntriesAhead * kPanel + i);
+    const Stored* entry = reinterpret_cast<const Stored*>(table_.entries) + next_ * kPanel;
+    if (table_.columns_per_entry == span_) {
+      for (int index = 0; index < count; ++index, entry += kPanel) {
+        prefetch(entry);
+        UNROLL for (int v = 0; v < kPanelVectors; ++v) body(index, v, Element::widen(entry + v * kLanes));
+      }
+      next_ += count;
+      return;
+    }
+    int64_t columns_read = columns_read_;
+    for (int index = 0; index < count; entry += kPanel) {
+      prefetch(entry);
       Floats values[kPanelVectors];
       UNROLL for (int v = 0; v < kPanelVectors; ++v) values[v] = Element::widen(entry + v * kLanes);
       do {
         UNROLL for (int v = 0; v < kPanelVectors; ++v) body(index, v, values[v]);
-        columns_read_ += span_;
-      } while (++index < count && columns_read_ < table_.columns_per_entry);
-      if (columns_read_ == table_.columns_per_entry) {
-        columns_read_ = 0;
+        columns_read += span_;
+      } while (++index < count && columns_read < table_.columns_per_entry);
+      if (columns_read == table_.columns_per_entry) {
+        columns_read = 0;
         ++next_;
       }
     }
+    columns_read_ = columns_read;
+  }
+
+  template <class Stored> static ALWAYS_INLINE void prefetch(const Stored* entry) {
+    UNROLL for (int i = 0; i < kPanel; i += 64 / sizeof(Stored)) __builtin_prefetch(entry + kEntriesAhead * kPanel + i);
   }
 
   const Table table_;
@@ -163,14 +183,14 @@ class SpanScales {
   static bool has_offsets(const Weight& weight) { return weight.zero_points.entries || weight.offsets.entries; }
 
   // Fills `scales` for the next `count` spans.
-  __attribute__((noinline)) void read_scales(int count) {
+  NEVER_INLINE void read_scales(int count) {
     scales_.read(count, [&](int span, int v, Floats entries) { scales[span][v] = entries; });
     if (super_scales_.exists())
       super_scales_.read(count, [&](int span, int v, Floats entries) { scales[span][v] *= entries; });
   }
 
   // Fills `offsets` for the same spans. `zero` is taken from every code, besides its group's own zero point.
-  __attribute__((noinline)) void read_offsets(int count, float zero) {
+  NEVER_INLINE void read_offsets(int count, float zero) {
     if (offsets_.exists()) offsets_.read(count, [&](int span, int v, Floats entries) { offsets[span][v] = entries; });
     else __builtin_memset(offsets, 0, sizeof offsets);
     if (super_offsets_.exists())

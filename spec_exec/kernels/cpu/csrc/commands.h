@@ -14,7 +14,8 @@ enum class Format : int64_t { f32, bf16, f16, uint4, uint5, uint6, uint8, e2m1, 
 // [panels][steps][kPanel][4 bytes], so a whole matrix is read as a single stream.
 constexpr int kPanel = 32;
 constexpr int kStepBytes = kPanel * 4;
-// A step of floats holds 1 or 2 consecutive columns. Codes of b bits fill b steps with each *run* of so many columns.
+// A step of floats holds 1, 2 or 4 consecutive columns; those of float16 and FP8 lie one after another, each for all
+// outputs. Other codes, of b bits, fill b steps with each *run* of so many columns.
 constexpr int kRun = 32;
 // Columns are padded to a multiple of this.
 constexpr int kColumnAlignment = 64;

@@ -14,7 +14,8 @@ template <class Element> void read_floats(const Weight& weight, int64_t panel, i
   for (int64_t first = 0; first < weight.columns; first += kLanes) {
     for (int64_t i = 0, column = first; i < kLanes; ++i, ++column) {
       // A pair of bfloat16 weights is one word. Otherwise a column's weights lie together.
-      const int64_t at = __is_same(Element, Bf16) ? (column / 2 * kPanel + lane) * 2 + column % 2 : column * kPanel + lane;
+      const int64_t in_pairs = (column / 2 * kPanel + lane) * 2 + column % 2;
+      const int64_t at = __is_same(Element, Bf16) ? in_pairs : column * kPanel + lane;
       gathered[i] = load<typename Element::Stored>(steps + at * kSize);
     }
     store_first(output + first, Element::widen(gathered), weight.columns - first);
@@ -52,8 +53,8 @@ void embed_row(const Weight& weight, int64_t row, float* output) {
     case Format::f16: return read_floats<F16>(weight, panel, lane, output);
     case Format::e4m3:
       return read_codes<8>(weight, panel, lane, output, [&](const char* run, int step, float* values) {
-        const Words codes = Unsigned<8>::unpack(run + vector_offset, step);
-        UNROLL for (int i = 0; i < 4; ++i) values[i] = widen_e4m3(codes << (24 - 8 * i))[lane % kLanes];
+        const char* codes = run + step * kStepBytes + lane / kLanes * kLanes;
+        UNROLL for (int i = 0; i < 4; ++i) values[i] = E4m3::widen(codes + i * kPanel)[lane % kLanes];
       });
     default:
       with_codes(weight, [&](auto type) {

@@ -113,7 +113,7 @@ template <class Arithmetic> constexpr int tile_vectors(int64_t rows) {
 
 // Adds one block's contribution to a tile of `totals`, holding the tile in registers meanwhile.
 template <class Arithmetic, int Rows, int Vectors>
-__attribute__((noinline)) void accumulate(const Pass& shared, float (*totals)[kPanel]) {
+NEVER_INLINE void accumulate(const Pass& shared, float (*totals)[kPanel]) {
   const Pass pass = shared;
   if (pass.steps <= 0) __builtin_unreachable();  // or a second copy of the sums is kept for that case
   Floats* tile = reinterpret_cast<Floats*>(totals[0] + pass.column);
@@ -194,17 +194,21 @@ struct Fp8Matmul : FloatMatmul<Widened<F32>> {
     Floats block[kBlockColumns][kPanelVectors];
     for (int64_t first = 0; first < columns; first += kBlockColumns, staged += call.rows * Widened<F32>::kRowBytes) {
       tables.read_scales(kBlockColumns / kSpan);
-      for (int column = 0; column < kBlockColumns; column += 4, codes += kStepBytes) {
-        __builtin_prefetch(codes + kPrefetchBytes);
-        __builtin_prefetch(codes + kPrefetchBytes + 64);
-        UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const Words four_codes = load<Words>(codes + v * sizeof(Words));
-          const Floats scales = tables.scales[column / kSpan][v];
-          UNROLL for (int i = 0; i < 4; ++i) block[column + i][v] = widen_e4m3(four_codes << (24 - 8 * i)) * scales;
-        }
-      }
+      for (int span = 0; span < kBlockColumns / kSpan; ++span, codes += kSpan * kPanel)
+        dequantise_span(codes, tables.scales[span], block + span * kSpan);
       const char* weights = reinterpret_cast<const char*>(block);
       sum_block<Widened<F32>>(weights, kBlockSteps, weights, staged, call.rows, totals);
+    }
+  }
+
+  static ALWAYS_INLINE void dequantise_span(const char* codes, const Floats* scales, Floats (*weights)[kPanelVectors]) {
+    UNROLL for (int at = 0; at < kSpan * kPanel; at += 64) __builtin_prefetch(codes + kPrefetchBytes + at);
+    alignas(64) uint16_t halves[kSpan * kPanel];
+    E4m3::to_halves(codes, halves);
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats scale = scales[v] * E4m3::kFactor;
+      UNROLL for (int column = 0; column < kSpan; ++column)
+        weights[column][v] = F16::widen(halves + column * kPanel + v * kLanes) * scale;
     }
   }
 };

@@ -14,7 +14,8 @@ void search_lanes(const SearchScales& call, int64_t first, Floats* scratch) {
     const float* group = call.weights + min(first + lane, call.groups - 1) * call.group_size;
     for (int64_t i = 0; i < call.group_size; ++i) scratch[i][lane] = group[i];
   }
-  for (int64_t i = 0; i < call.group_size; ++i) peaks = select(abs_lanes(scratch[i]) > abs_lanes(peaks), scratch[i], peaks);
+  for (int64_t i = 0; i < call.group_size; ++i)
+    peaks = select(abs_lanes(scratch[i]) > abs_lanes(peaks), scratch[i], peaks);
   const Floats inverses = 1.f / select(abs_lanes(peaks) > 1e-30f, peaks, splat(1));
   for (int64_t i = 0; i < call.group_size; ++i) scratch[i] *= inverses;
 
@@ -41,7 +42,8 @@ void search_lanes(const SearchScales& call, int64_t first, Floats* scratch) {
 
 // Finds the scales of groups `begin` to `end`. `begin` is a multiple of the number of lanes.
 void search_scales(const SearchScales& call, int64_t begin, int64_t end, float* scratch) {
-  for (int64_t first = begin; first < end; first += kLanes) search_lanes(call, first, reinterpret_cast<Floats*>(scratch));
+  for (int64_t first = begin; first < end; first += kLanes)
+    search_lanes(call, first, reinterpret_cast<Floats*>(scratch));
 }
 
 }  // namespace

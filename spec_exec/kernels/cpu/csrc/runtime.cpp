@@ -78,8 +78,8 @@ class Runtime {
       std::memcpy(header, program, sizeof header);
       const auto [opcode, size] = header;
       program += sizeof header;
-      dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory,
-               GroupedLinear, Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales>(opcode, program, size);
+      dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory, GroupedLinear,
+               Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales>(opcode, program, size);
       program += size;
     }
   }
@@ -129,7 +129,9 @@ class Runtime {
   }
 
   // Returns the size of the scratch that `stage_row` needs.
-  static int64_t staging_floats(const Linear& call) { return call.in_features + call.weight.columns + kColumnAlignment; }
+  static int64_t staging_floats(const Linear& call) {
+    return call.in_features + call.weight.columns + kColumnAlignment;
+  }
 
   static int64_t count_panels(const Linear& call) {
     return ceil_div(call.out_features, call.gated ? kPanel / 2 : kPanel);
@@ -196,7 +198,8 @@ class Runtime {
 
   void execute(const SearchScales& call) {
     constexpr int64_t kGroupsPerTask = 16 * kMaxLanes;
-    for_each(ceil_div(call.groups, kGroupsPerTask), true, call.group_size * kMaxLanes, [&](int64_t task, float* scratch) {
+    const int64_t tasks = ceil_div(call.groups, kGroupsPerTask);
+    for_each(tasks, true, call.group_size * kMaxLanes, [&](int64_t task, float* scratch) {
       isa_.search_scales(call, task * kGroupsPerTask, std::min(call.groups, (task + 1) * kGroupsPerTask), scratch);
     });
   }

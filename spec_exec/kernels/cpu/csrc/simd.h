@@ -11,6 +11,7 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace spec_exec {
@@ -68,6 +69,17 @@ ALWAYS_INLINE void store_first(float* to, Floats value, int64_t count) {
 
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Words splat_word(uint32_t value) { return value + Words{}; }
+
+// Returns the word at `from` in every lane. It is read as a float, for which x86 has a broadcast that is only a load.
+ALWAYS_INLINE Words load_splat(const void* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_set1_ps(load<float>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_set1_ps(load<float>(from));
+#else
+  return splat_word(load<uint32_t>(from));
+#endif
+}
 
 ALWAYS_INLINE Floats select(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
@@ -213,7 +225,8 @@ ALWAYS_INLINE Ints widen_bytes(const void* from) {
 // Writes kLanes signed bytes, from lanes that are within their range.
 ALWAYS_INLINE void store_low_bytes(void* to, Ints values) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
+  const __m128i upper = _mm256_extracti128_si256((__m256i)values, 1);
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), upper);
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #else
   store(to, __builtin_convertvector(values, LaneBytes));
