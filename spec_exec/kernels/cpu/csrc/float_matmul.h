@@ -1,9 +1,9 @@
 // One panel's matmul in floating point, for float and FP8 weights.
 //
 // Each output is one running sum over the inputs in order, whatever tile it falls in. A *tile* is the rows and outputs
-// whose sums are in registers together. A panel is walked in *blocks* of kBlockSteps steps, which stay in L1 while every
-// tile passes over them. Those passes prefetch later blocks at an even rate, so that memory keeps streaming during the
-// arithmetic.
+// whose sums are in registers together. A panel is walked in *blocks* of kBlockSteps steps, which stay in L1 while
+// every tile passes over them. Those passes prefetch later blocks at an even rate, so that memory keeps streaming
+// during the arithmetic.
 #pragma once
 
 #include "codes.h"
