@@ -23,6 +23,8 @@ MODES = {name: pair(name) for name in TRACES} | {
     "rejection": pair("dspark-deepspec", use_rejection_sampling=True),
     "draft-target": (TARGET, self_drafting()),
     "sa": (TARGET, {"decoding_type": "SA", "max_draft_len": 3}),
+    "self": (TARGET, {"speculative_model": "self", "max_draft_len": 3}),
+    "auto": (MTP, {"speculative_model": "auto"}),
 }
 
 

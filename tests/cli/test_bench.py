@@ -128,3 +128,34 @@ def test_a_server_that_is_not_there(cli):
 )
 def test_bad_flags_are_refused_before_anything_is_loaded(cli, arguments, message):
     assert message in cli("bench", *arguments)[0]
+
+
+def test_variants_race_in_turns_against_the_chosen_baseline(run, tmp_path):
+    (tmp_path / "self.yaml").write_text("speculative_config: {speculative_model: self, adaptive: false}")
+    (tmp_path / "prompts.txt").write_text("write a note : quito rosa bell friday six white")
+    variants = (
+        *("--variant", "int8={quantization: int8, speculative_config: {max_draft_len: 2}}"),
+        *("--variant", "alone={quantization: int4, speculative_config: null}"),
+    )
+    load = "--dataset", tmp_path / "prompts.txt", "--raw", "--output-len", 13
+    code, _, results = run(TARGET, "--config", tmp_path / "self.yaml", *variants, "--baseline", "int8", *load)
+    assert (code, [name for name, _ in results]) == (0, ["int8", "plain", "speculative", "alone"])
+    assert [round(results[name, 1]["tokens_per_step"]) for name in ("int8", "speculative", "alone")] == [3, 6, 1]
+
+    facts = json.loads((tmp_path / "report.json").read_text())["contenders"]
+    formats = {name: (each["weights_format"], each.get("draft_format")) for name, each in facts.items()}
+    assert formats == {
+        "int8": ("int8", "int4"),
+        "plain": ("bfloat16", None),
+        "speculative": ("bfloat16", "int4"),
+        "alone": ("int4", None),
+    }
+
+
+@pytest.mark.usefixtures("no_weights_fetched")
+@pytest.mark.parametrize(
+    ("variant", "message"),
+    [("int4", "takes NAME=YAML"), ("a=[", "takes NAME=YAML"), ("a={quantisation: int4}", "did you mean quantization")],
+)
+def test_a_bad_variant_is_refused_before_anything_loads(cli, variant, message):
+    assert message in cli("bench", TARGET, "--variant", variant)[0]

@@ -96,3 +96,24 @@ def test_the_probe_leaves_a_sound_drafter_alone(cli):
     (trial,) = probe["trials"]
     assert (code, probe["better"], len(trial["acceptance_by_position"])) == (0, None, 7)
     assert trial["accept_length"] > 4
+
+
+def test_it_says_what_will_run_and_what_could_draft(cli):
+    def report(*flags):
+        found = json.loads(cli("inspect", TARGET, *flags, "--json")[1])
+        return found, [found[key] for key in ("weights_format", "mode", "draft_format", "lookup_joins")]
+
+    found, formats = report("--quantization", "int4")
+    assert (formats, found["assumes"]) == (["int4", "SA", None, False], "--draft auto")
+    assert found["suggested_drafts"] == ["lookup", "auto"]
+    assert "nothing drafts" in found["runs"]
+
+    found, formats = report("--draft", "self")
+    assert (formats, found["assumes"], found["suggested_drafts"]) == (
+        ["bfloat16", "Draft_Target", "int4", True],
+        None,
+        [],
+    )
+    assert 4.5 / 16 * 0.9 < found["memory"]["draft_bytes"] / found["memory"]["target_bytes"] < 4.5 / 16 * 1.1
+    assert report("--draft", "self", "--no-lookup")[1] == ["bfloat16", "Draft_Target", "int4", False]
+    assert "contradicts" in cli("inspect", TARGET, "--draft", "lookup", "--no-lookup")[0]
