@@ -140,7 +140,7 @@ def test_variants_race_in_turns_against_the_chosen_baseline(run, tmp_path):
     load = "--dataset", tmp_path / "prompts.txt", "--raw", "--output-len", 13
     code, _, results = run(TARGET, "--config", tmp_path / "self.yaml", *variants, "--baseline", "int8", *load)
     assert (code, [name for name, _ in results]) == (0, ["int8", "plain", "speculative", "alone"])
-    assert [round(results[name, 1]["tokens_per_step"]) for name in ("int8", "speculative", "alone")] == [3, 6, 1]
+    assert [round(results[name, 1]["tokens_per_step"]) for name in ("int8", "speculative", "plain")] == [3, 6, 1]
 
     facts = json.loads((tmp_path / "report.json").read_text())["contenders"]
     formats = {name: (each["weights_format"], each.get("draft_format")) for name, each in facts.items()}

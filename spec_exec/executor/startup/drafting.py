@@ -6,7 +6,7 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.drafters import NeuralDecodingConfig, SAEnhancerConfig
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.errors import ConfigError
-from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format, warn_if_quantised_already
+from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format
 from spec_exec.kernels import INT4, UNQUANTISED, Kernels
 from spec_exec.models.target import TargetPlan
 from spec_exec.modes.registry import ModeChoice
@@ -14,7 +14,7 @@ from spec_exec.modes.registry import ModeChoice
 logger = logging.getLogger(__name__)
 
 _DRAFT_FORMAT_KEY = "speculative_config.draft_quantization"
-# A repeat replaces the drafter's own guess, so unasked it has to be long enough to be the better of the two.
+# A repeat replaces the drafter's own guess, so unasked it has to be long enough to be as good a guess.
 _UNASKED_LOOKUP_THRESHOLD = 8
 
 
@@ -26,9 +26,7 @@ def settle_drafter_options(
     stated = config.draft_quantization
     if choice.route is not None and choice.drafts_itself:
         settled["draft_quantization"] = _own_copy_format(stated, choice.route.checkpoint, plan, args, kernels)
-    elif choice.route is not None and stated in ROUNDED_FORMATS:
-        warn_if_quantised_already(_DRAFT_FORMAT_KEY, stated, choice.route.checkpoint)
-    elif choice.route is not None and stated not in ("auto", UNQUANTISED.name):
+    elif choice.route is not None and stated not in ("auto", UNQUANTISED.name, *ROUNDED_FORMATS):
         check_stated_format(_DRAFT_FORMAT_KEY, stated, choice.route.checkpoint)
         settled["draft_quantization"] = "auto"
 

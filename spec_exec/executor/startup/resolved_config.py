@@ -21,7 +21,7 @@ from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryErr
 from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
 from spec_exec.executor.startup.drafting import settle_drafter_options
-from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format, warn_if_quantised_already
+from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format
 from spec_exec.kernels import Kernels, create_kernels
 from spec_exec.models import plan_target
 from spec_exec.models.target import TargetPlan
@@ -65,8 +65,6 @@ class ResolvedConfig:
             check_stated_format("quantization", args.quantization, checkpoint)
             args = args.model_copy(update={"quantization": None})
         target = plan_target(checkpoint, args)
-        if args.quantization is not None:
-            warn_if_quantised_already("quantization", args.quantization, checkpoint)
         tokenizer = _choose_tokenizer(args, checkpoint)
         if target.notice:
             logger.warning(target.notice)

@@ -4,14 +4,11 @@ Here those options round floating-point weights as they load. In vLLM and Tensor
 checkpoint is in already, and such a name is accepted if it is true.
 """
 
-import logging
 import re
 
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import INT4, INT8, WeightFormat
-
-logger = logging.getLogger(__name__)
 
 ROUNDED_FORMATS = (INT8.name, INT4.name)  # those that can be made while loading
 
@@ -48,19 +45,6 @@ def check_stated_format(key: str, stated: str, checkpoint: Checkpoint) -> None:
         raise ConfigError(
             f"{key}: is {stated}, but {checkpoint.name} is in {actual}, and is never requantised. "
             "Remove it: the checkpoint says what its format is."
-        )
-
-
-def warn_if_quantised_already(key: str, value: str, checkpoint: Checkpoint) -> None:
-    """Warns that the option `key`, which asks for rounding, will leave most of a quantised checkpoint as it is."""
-    actual = _stored_as(checkpoint)
-    if actual is not None:
-        logger.warning(
-            "%s: %s is in %s, and is never requantised. Only matrices that it stores as floats become %s.",
-            key,
-            checkpoint.name,
-            actual,
-            value,
         )
 
 

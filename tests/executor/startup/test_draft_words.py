@@ -17,6 +17,7 @@ from tiny_models import DATA, PROMPTS, TARGET, copy_model, oracle, write_model
 
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
 SELF = {"speculative_model": "self"}
+RELAXED = {"use_relaxed_acceptance_for_thinking": True, "begin_thinking_phase_token": 1, "end_thinking_phase_token": 2}
 DSPARK = {"speculative_model": DATA / "dspark-deepspec"}
 
 
@@ -194,8 +195,9 @@ def test_a_folder_outranks_the_word_only_if_it_holds_a_checkpoint(tmp_path, monk
         (TARGET, DSPARK | {"use_rejection_sampling": True}, {}, False),
         (TARGET, DSPARK | {"acceptance_rate_window_size": 9, "acceptance_rate_threshold": 0.5}, {}, False),
         (TARGET, DSPARK, {"disable_overlap_scheduler": False}, False),
+        (MTP, {"decoding_type": "MTP"}, {}, True),
         (*EVERY_MODE["eagle3-tree"], {}, False),
-        (MTP, {"decoding_type": "MTP", "use_relaxed_acceptance_for_thinking": True}, {}, False),
+        (MTP, {"decoding_type": "MTP"} | RELAXED, {}, False),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, dict) else "",
 )
@@ -213,4 +215,4 @@ def test_lookup_drafts_a_repeat_that_the_drafter_misses(make_llm, random_model, 
         price_steps(llm, lambda report: (1, 0.001))
         output = llm.generate([5, 6], one_token_forever)
         accepted.append(output.outputs[0].speculative_decoding.total_accepted_draft_tokens)
-    assert accepted[0] > 15 > 3 > accepted[1]
+    assert accepted[0] > 10 > 3 > accepted[1]

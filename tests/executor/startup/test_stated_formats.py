@@ -70,11 +70,6 @@ def test_a_drafters_format_may_be_stated_too(config_in):
         summary(speculation | {"draft_quantization": "awq"})
 
 
-def test_rounding_a_quantised_checkpoint_gets_a_notice(config_in, caplog):
-    assert summary(None, config_in("fp8"), quantization="int4").weights_format == "fp8"
-    assert "is never requantised" in caplog.text
-
-
 def test_tensorrt_llms_quant_config_may_name_the_format():
     assert LlmArgs(model=TARGET, quant_config={"quant_algo": "FP8", "group_size": None}).quantization == "fp8"
     assert LlmArgs(model=TARGET, quant_config={"quant_algo": "NO_QUANT"}).quantization is None
