@@ -137,7 +137,7 @@ def test_variants_race_in_turns_against_the_chosen_baseline(run, tmp_path):
         *("--variant", "int8={quantization: int8, speculative_config: {max_draft_len: 2}}"),
         *("--variant", "alone={quantization: int4, speculative_config: null}"),
     )
-    load = "--dataset", tmp_path / "prompts.txt", "--raw", "--output-len", 13
+    load = "--dataset", tmp_path / "prompts.txt", "--output-len", 13
     code, _, results = run(TARGET, "--config", tmp_path / "self.yaml", *variants, "--baseline", "int8", *load)
     assert (code, [name for name, _ in results]) == (0, ["int8", "plain", "speculative", "alone"])
     assert [round(results[name, 1]["tokens_per_step"]) for name in ("int8", "speculative", "plain")] == [3, 6, 1]

@@ -102,9 +102,9 @@ def test_on_a_terminal_drafts_are_green_and_ctrl_c_ends_cleanly(tmp_path):
 
 
 def test_the_first_line_says_what_runs(run):
-    code, _, err = run(TARGET, "--draft", "self", "--prompt", RECORD, "--raw", "--compare")
+    code, _, err = run(TARGET, "--draft", "self", "--prompt", RECORD, "--compare")
     assert code == 0
     assert re.match(r"Running .*: bfloat16 weights .* a copy of the model .* int4 weights, and lookup beside it", err)
     assert "the tokens are identical" in err
-    assert re.match(r"Running .* nothing drafts.* self .* lookup .* auto ", run(TARGET, "--prompt", RECORD, "--raw")[2])
+    assert re.match(r"Running .* nothing drafts.* self .* lookup .* auto ", run(TARGET, "--prompt", RECORD)[2])
     assert "--no-lookup needs a drafter" in run(TARGET, "--prompt", RECORD, "--no-lookup")[0]

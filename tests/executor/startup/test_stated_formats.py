@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from gguf import GGMLQuantizationType
+from gguf_files import write_gguf
 from resolving import summary
 
 from spec_exec import ConfigError
@@ -61,6 +63,15 @@ def test_only_true_names_are_accepted(config_in, format_name):
             cause = "is not quantised.*int8 or int4" if format_name == "bfloat16" else f"is in {format_name}, .*Remove"
             with pytest.raises(ConfigError, match=f"^quantization: is {name.lower().replace('_', '-')}, .*{cause}"):
                 summary(None, model, quantization=name)
+
+
+@pytest.mark.parametrize(("matrix_type", "held_as"), [("Q8_0", "GGUF Q8_0"), ("BF16", "bfloat16")])
+def test_gguf_is_true_of_any_gguf_file(tmp_path, matrix_type, held_as):
+    model = write_gguf(TARGET, tmp_path / "model.gguf", GGMLQuantizationType[matrix_type])
+    found = summary(None, model, quantization="gguf")
+    assert (found.weights_format, "self" in found.suggestions) == (held_as, matrix_type == "BF16")
+    with pytest.raises(ConfigError, match="quantization: is awq"):
+        summary(None, model, quantization="awq")
 
 
 def test_a_drafters_format_may_be_stated_too(config_in):
