@@ -10,7 +10,7 @@ from resolving import summary
 from spec_exec import ConfigError
 from spec_exec.config.llm_args import LlmArgs
 
-from tiny_models import TARGET
+from tiny_models import TARGET, write_model
 
 INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
 FP8_WEIGHTS = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel"}
@@ -67,7 +67,8 @@ def test_only_true_names_are_accepted(config_in, format_name):
 
 @pytest.mark.parametrize(("matrix_type", "held_as"), [("Q8_0", "GGUF Q8_0"), ("BF16", "bfloat16")])
 def test_gguf_is_true_of_any_gguf_file(tmp_path, matrix_type, held_as):
-    model = write_gguf(TARGET, tmp_path / "model.gguf", GGMLQuantizationType[matrix_type])
+    folder = write_model(tmp_path / "model", hidden_size=64, intermediate_size=96, tokenizer=False)
+    model = write_gguf(folder, tmp_path / "model.gguf", GGMLQuantizationType[matrix_type])
     found = summary(None, model, quantization="gguf")
     assert (found.weights_format, "self" in found.suggestions) == (held_as, matrix_type == "BF16")
     with pytest.raises(ConfigError, match="quantization: is awq"):
