@@ -7,13 +7,15 @@ It reads the committed tokens that it has not yet seen, and then each of its own
     output                  draft 1   draft 2   draft 3
 
 It needs only tokens, and none of the target's states. The KV of accepted drafts stays valid, so the next step does not
-read those again.
+read those again. Its second choice at each depth is offered as a leaf.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.drafters.routing import DrafterKind
@@ -25,7 +27,18 @@ from spec_exec.kernels import AttentionLayout, KvCache
 from spec_exec.kernels.interface import Layers
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import CausalLM
-from spec_exec.modes import DraftBatch, Drafter, Drafts, ModeNeeds, ModeSetup, SpecSampler, Target, chain_length
+from spec_exec.modes import (
+    DraftBatch,
+    DraftDraw,
+    Drafter,
+    Drafts,
+    Leaves,
+    ModeNeeds,
+    ModeSetup,
+    SpecSampler,
+    Target,
+    chain_length,
+)
 from spec_exec.modes.common.autoregressive import ChainLayouts
 from spec_exec.modes.common.neural import NeuralMode
 from spec_exec.samplers.draft_drawer import DraftDrawer, DrawSettings
@@ -90,7 +103,7 @@ class DraftTargetMode(LanguageModelMode):
         super().__init__(config, setup)
         default_len = DEFAULT_PLANNED_LEN if config.plans_every_draft else DEFAULT_DRAFT_LEN
         draft_len = chain_length(config, default_len)
-        self.needs = self.chain_needs(draft_len, max_total_draft_tokens=draft_len)
+        self.needs = replace(self.chain_needs(draft_len, max_total_draft_tokens=draft_len), leaves=True)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "LanguageModelDrafter":
         return LanguageModelDrafter(self.load_model(target), sampler)
@@ -119,26 +132,42 @@ class LanguageModelDrafter(Drafter[Tensor]):
         return hidden[batch.last_rows]
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
-        drawer = self.sampler.drawer
-        first_positions = batch.anchors + 1
-        layouts = ChainLayouts(batch, first_positions)
-        settings = self.sampler.draw_settings(batch.sequences.slots, first_positions)
-        draws = [drawer.finish(self._draw(ingested, settings))]
-        for depth in range(1, batch.draft_len):
-            if batch.stops_after(draws[-1]):
-                break
-            settings = settings.at_next_position()
-            outputs = self._read_and_draw(draws[-1].tokens, layouts.at(depth), batch.caches, settings)
-            draws.append(drawer.finish(outputs))
+        draws = [draw for _, draw in self._passes(batch, ingested, self._first_settings(batch))]
+        return _chain(batch, draws)
 
-        drafts = Drafts.chain(batch, draws)
-        num_fed_back = (drafts.lengths - 1).clamp(min=0)
-        return drafts._replace(num_cached=num_fed_back)
+    def propose_with_leaves(self, batch: DraftBatch, ingested: Tensor) -> tuple[Drafts, Leaves]:
+        settings = self._first_settings(batch)
+        logits, draws = zip(*self._passes(batch, ingested, settings), strict=True)
+        drafts = _chain(batch, draws)
+        tokens, confidences = self.sampler.drawer.second_choices(torch.stack(logits, dim=1), drafts.tokens, settings)
+        return drafts, Leaves(tokens, confidences)
+
+    def _first_settings(self, batch: DraftBatch) -> DrawSettings:
+        return self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1)
+
+    def _passes(self, batch: DraftBatch, hidden: Tensor, settings: DrawSettings) -> Iterator[tuple[Tensor, DraftDraw]]:
+        """Yields the logits at each depth and the draw from them, until the chain is deep enough."""
+        layouts = ChainLayouts(batch, first_positions=batch.anchors + 1)
+        logits, *outputs = self._draw(hidden, settings)
+        for depth in range(1, batch.draft_len + 1):
+            draw = self.sampler.drawer.finish(outputs)
+            yield logits, draw
+            if depth == batch.draft_len or batch.stops_after(draw):
+                return
+            settings = settings.at_next_position()
+            logits, *outputs = self._read_and_draw(draw.tokens, layouts.at(depth), batch.caches, settings)
+
+
+def _chain(batch: DraftBatch, draws: Sequence[DraftDraw]) -> Drafts:
+    """Returns the draws as a chain, of which all but the last draft have been fed back."""
+    drafts = Drafts.chain(batch, draws)
+    return drafts._replace(num_cached=(drafts.lengths - 1).clamp(min=0))
 
 
 def _draw(model: CausalLM, drawer: DraftDrawer, hidden: Tensor, settings: DrawSettings) -> tuple[Tensor, ...]:
-    """Draws a draft from each `[requests, hidden]` state. This is a fused pass."""
-    return drawer.run(model.logits(hidden), settings)
+    """Returns the logits of each `[requests, hidden]` state, and then a draw from them. This is a fused pass."""
+    logits = drawer.as_wide_as_target(model.logits(hidden))
+    return logits, *drawer.run(logits, settings)
 
 
 def _read_and_draw(

@@ -66,6 +66,7 @@ class ModeNeeds:
     max_draft_len: int  # how many one step may accept: the length of a chain, or the depth of a tree
     max_total_draft_tokens: int  # how many the sampler has room for: at least as many as one step verifies
     tree: bool = False  # whether they come with `Drafts.parents`
+    leaves: bool = False  # whether its drafter, which drafts a chain, has `Drafter.propose_with_leaves`
     relaxed: RelaxedAcceptance | None = None  # a lossy acceptance rule; the one way for a mode to change the output
 
     # The target layers whose inputs the drafter reads. Those states are gone after a step, so a mode with taps ingests
@@ -83,6 +84,11 @@ class ModeNeeds:
     def max_drafts(self) -> int:
         """The most drafts that one step verifies for a request. A chain leaves any further room unused."""
         return self.max_total_draft_tokens if self.tree else self.max_draft_len
+
+    @property
+    def may_branch(self) -> bool:
+        """Whether a step may have to verify a tree."""
+        return self.tree or self.leaves
 
     @property
     def overhang(self) -> int:
@@ -171,6 +177,13 @@ class DraftBatch:
         return self.sequences.state.read_tokens(slots, layout.positions + 1)
 
 
+class Leaves(NamedTuple):
+    """A second guess beside each draft of a chain. Nothing follows one, so it takes no pass of the drafter."""
+
+    tokens: Tensor  # [requests, drafts]
+    confidences: Tensor  # [requests, drafts] the probability that each is right, if the draft beside it is wrong
+
+
 class Drafts(NamedTuple):
     """A `Drafter`'s output: a chain or a tree of guesses for each request, for the next step to verify."""
 
@@ -211,6 +224,13 @@ class Drafter(ABC, Generic[Ingested]):
     @abstractmethod
     def propose(self, batch: DraftBatch, ingested: Ingested) -> Drafts:
         """Drafts `batch.draft_len` deep. A request whose `draft_lens` is 0 must write nothing to the cache."""
+
+    def propose_with_leaves(self, batch: DraftBatch, ingested: Ingested) -> tuple[Drafts, Leaves]:
+        """Does what `propose` does, and adds a second guess at each depth, for a mode whose needs have `leaves`.
+
+        It is called in place of `propose` where the planner can give leaves a row, and so never in a graph.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no leaves, but its mode's needs say that it has")
 
 
 class HostDrafter(ABC):

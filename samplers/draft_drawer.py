@@ -1,5 +1,6 @@
 """The draw of a draft from a drafter's logits. It uses only kernels, so it can end a drafter's fused pass."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -53,7 +54,7 @@ class DraftDrawer:
             outputs.append(scores)
         return tuple(outputs)
 
-    def finish(self, outputs: tuple[Tensor, ...]) -> DraftDraw:
+    def finish(self, outputs: Sequence[Tensor]) -> DraftDraw:
         """Returns the draw that the outputs of `run` stand for."""
         # Non-finite logits yield -1. Token 0 in its place only wastes a row: it counts as absent, or fails to match.
         return DraftDraw(
@@ -61,6 +62,20 @@ class DraftDrawer:
             probs=outputs[-1].softmax(-1) if self.uses_rejection_sampling else None,
             confidences=outputs[1] if self.with_confidences else None,
         )
+
+    def second_choices(self, logits: Tensor, drafts: Tensor, settings: DrawSettings) -> tuple[Tensor, Tensor]:
+        """Draws again as if a chain's drafts were banned, and returns the tokens and their confidences.
+
+        `logits` is `[requests, depths, vocab]`, and is overwritten. `drafts` and the results are `[requests, depths]`.
+        `settings` are those of the first depth.
+        """
+        num_depths = drafts.shape[1]
+        offsets = settings.offsets[:, None] + torch.arange(num_depths, device=drafts.device)
+        by_row = DrawSettings(*(values.repeat_interleave(num_depths) for values in settings[:-1]), offsets.flatten())
+        others = logits.flatten(0, 1).scatter_(1, drafts.view(-1, 1), -torch.inf)
+        draw = self.finish(self.run(others, by_row))
+        assert draw.confidences is not None  # only the planner asks for second choices
+        return draw.tokens.view_as(drafts), draw.confidences.view_as(drafts)
 
     def as_wide_as_target(self, logits: Tensor) -> Tensor:
         """Pads or cuts a drafter's logits to the target's width, as the two vocabularies may be padded differently."""

@@ -27,6 +27,7 @@ class ScheduledRequest:
     num_rows: int  # what it adds to the step's rows
     num_logits: int  # how many of the last rows yield tokens; 0 in the middle of a prompt
     drafts: DraftRecord | None = None  # the newest that the host had seen, including any that get no row
+    num_leaves: int = 0  # how many of the last drafts are leaves; if any are, all of `drafts` get a row
     why_no_drafts: DraftlessReason | None = None  # set if it decodes without a row for any draft
 
     # Set if the request's previous step is still in flight, so that the host has not seen the drafts to be verified.

@@ -11,12 +11,12 @@ from spec_exec.executor.batch import DeviceTimes, RequestResult, ScheduledBatch,
 from spec_exec.executor.graph_dispatch import GraphDispatcher
 from spec_exec.executor.host_logits import HostLogits
 from spec_exec.executor.messages import UncapturedReason
-from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource, Leaf
 from spec_exec.executor.runner.draft_budget import UNSTATED_CONFIDENCE
 from spec_exec.executor.runner.inputs import GraphKey, SlotUpdates, StepCommand, StepInputs, StepSizes, pad_inputs
 from spec_exec.executor.runner.model_runner import ModelRunner
 from spec_exec.executor.runner.step import StepOutputs
-from spec_exec.modes import Drafts
+from spec_exec.modes import Drafts, Leaves
 from spec_exec.samplers import SpecSampler
 
 _NANOSECONDS_PER_SECOND = 1e9
@@ -52,6 +52,8 @@ class BatchIO:
     def launch(self, batch: ScheduledBatch) -> LaunchedStep:
         """Starts a step. It reads nothing back, unless the host has to see the logits or the drafts' confidences."""
         updates = self._prepare_resources(batch)
+        if any(entry.num_leaves for entry in batch.entries):
+            _upload_leaves(updates, batch.entries)
         inputs = _step_inputs(batch.entries)
         host_logits = HostLogits.for_batch(batch)
 
@@ -165,6 +167,18 @@ class BatchIO:
         )
 
 
+def _upload_leaves(updates: SlotUpdates, entries: Sequence[ScheduledRequest]) -> None:
+    """Adds the chosen leaves to the device's chains. The step then takes all drafts for trees, so all need parents."""
+    for entry in entries:
+        if entry.drafts is None:
+            continue
+        slot = entry.allocation.slot
+        if entry.num_leaves:
+            updates.write("tokens", slot, entry.drafts.tokens, column=len(entry.request.tokens))
+        if entry.num_drafts and entry.drafts.source is DraftSource.DEVICE:  # the host's drafts come with theirs
+            updates.write("parents", slot, entry.drafts.parents[: entry.num_drafts], column=1)
+
+
 def _step_inputs(entries: Sequence[ScheduledRequest]) -> StepInputs[list[int]]:
     """Returns the few integers that the step needs to know of each request."""
     drafting = [entry for entry in entries if entry.num_ingest_rows]
@@ -206,15 +220,19 @@ def _read_drafter_results(
     indices = [index for index, entry in enumerate(entries) if entry.num_ingest_rows]
     num_cached = outputs.drafted.num_cached.tolist()
     drafts = outputs.drafted.drafts
-    records = [None] * len(indices) if drafts is None else _read_drafts(drafts)
+    records = [None] * len(indices) if drafts is None else _read_drafts(drafts, outputs.drafted.leaves)
     return {index: (num_cached[place], records[place]) for place, index in enumerate(indices)}
 
 
-def _read_drafts(drafts: Drafts) -> Sequence[DraftRecord | None]:
+def _read_drafts(drafts: Drafts, leaves: Leaves | None) -> Sequence[DraftRecord | None]:
     """Returns a record for each request in `drafts`, or `None` for one without any."""
     tokens = drafts.tokens.tolist()
     confidences = None if drafts.confidences is None else drafts.confidences.tolist()
     parents = None if drafts.parents is None else drafts.parents.tolist()
+    leaves_by_request: list[list[Leaf]] = [[]] * len(tokens)
+    if leaves is not None:
+        by_request = zip(leaves.tokens.tolist(), leaves.confidences.tolist(), strict=True)
+        leaves_by_request = [list(map(Leaf, *columns)) for columns in by_request]
 
     def record(index: int, length: int) -> DraftRecord:
         return DraftRecord(
@@ -222,6 +240,7 @@ def _read_drafts(drafts: Drafts) -> Sequence[DraftRecord | None]:
             tokens=tokens[index][:length],
             confidences=[UNSTATED_CONFIDENCE] * length if confidences is None else confidences[index][:length],
             parents=range(length) if parents is None else parents[index][:length],
+            leaves=leaves_by_request[index][:length],
         )
 
     width = drafts.tokens.shape[1]

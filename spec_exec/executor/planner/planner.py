@@ -42,11 +42,18 @@ class _SourceKey(NamedTuple):
     is_greedy: bool
 
 
+class _Node(NamedTuple):
+    """A draft or a leaf that may get a row."""
+
+    survival: float  # the probability that it is accepted
+    leaf_index: int | None  # which draft of the chain a leaf is beside
+
+
 class Planner:
     """The policy that weighs the tokens that drafts may gain against the time that they take.
 
-    For each batch the scheduler calls `survey`, `choose_drafts`, `choose_depth` and perhaps `early_stop`, in that
-    order. After each step it calls `observe`.
+    For each batch the scheduler calls `survey`, `choose_drafts`, `choose_leaves`, `choose_depth` and perhaps
+    `early_stop`, in that order. After each step it calls `observe`.
     """
 
     def __init__(self, drafting: DraftingSpec) -> None:
@@ -62,6 +69,7 @@ class Planner:
 
         # How often drafts are right.
         self._calibrations = defaultdict[_SourceKey, Calibration](Calibration)
+        self._leaf_calibration = Calibration()
         self._later_drafts = LaterDrafts()  # of the device's drafter
 
         # Fading sums over recent steps: the tokens that each request gained, and their cost in plain steps.
@@ -102,7 +110,7 @@ class Planner:
             counts.append(min_drafts)
             if allocation.drafts is not None and min_drafts < max_drafts:
                 request = allocation.request
-                survival = self._survival(request, allocation.drafts)
+                survival = [node.survival for node in self._best_first(request, allocation.drafts)]
                 candidates.append(Candidates(index, len(request.tokens), survival[min_drafts:max_drafts]))
                 stop_at_first_loss = stop_at_first_loss or request.drafts_shape_output
 
@@ -110,6 +118,30 @@ class Planner:
         for index in select_drafts(self._context, candidates, num_rows, stop_at_first_loss=stop_at_first_loss):
             counts[index] += 1
         return counts
+
+    def choose_leaves(self, allocation: Allocation, num_drafts: int) -> list[int]:
+        """Returns the indices of the leaves that are among a request's likeliest `num_drafts`."""
+        drafts = allocation.drafts
+        if drafts is None or not drafts.leaves or num_drafts < 2:
+            return []
+        chosen = self._best_first(allocation.request, drafts)[:num_drafts]
+        return [node.leaf_index for node in chosen if node.leaf_index is not None]
+
+    def prefers_device_drafts(self, allocation: Allocation, host_tokens: Sequence[int]) -> bool:
+        """Returns whether a request should keep the drafts of the device, and not take `host_tokens` in their place.
+
+        The host's win if they carry the device's chain further. Where the two part, the device's drafter has seen the
+        repeat that the host continues, and has decided against it. So it wins if it is more likely right than wrong.
+        """
+        drafts = allocation.drafts
+        if drafts is None or self._drafting.max_tree_nodes or allocation.request.drafts_shape_output:
+            return False
+        num_shared = drafts.count_shared(host_tokens)
+        if num_shared == len(host_tokens):
+            return True
+        if num_shared == len(drafts.tokens):
+            return False
+        return self._calibrator(allocation.request, drafts.source)(drafts.confidences[num_shared]) > 0.5
 
     def min_drafts(self, allocation: Allocation, max_drafts: int) -> int:
         """Returns how many of a request's `max_drafts` must be verified, whatever they cost."""
@@ -200,6 +232,19 @@ class Planner:
     def _survival(self, request: Request, drafts: DraftRecord) -> list[float]:
         return drafts.survival(self._calibrator(request, drafts.source))
 
+    def _best_first(self, request: Request, drafts: DraftRecord) -> list[_Node]:
+        """Returns the drafts in their own order, with any leaves sorted in. No leaf precedes the draft beside it."""
+        survival = self._survival(request, drafts)
+        nodes = [_Node(probability, None) for probability in survival]
+        if not drafts.leaves:
+            return nodes
+        for index, leaf in enumerate(drafts.leaves):
+            reaches_parent = survival[index - 1] if index else 1.0
+            fails_here = reaches_parent - survival[index]
+            probability = fails_here * self._leaf_calibration.probability(_clamp_confidence(leaf.confidence))
+            nodes.append(_Node(min(probability, survival[index]), index))
+        return sorted(nodes, key=lambda node: -node.survival)  # stable, so ties go to the chain
+
     def _probability_of_use(self, entry: ScheduledRequest) -> float:
         """Returns the probability that the device's next drafts get used.
 
@@ -235,6 +280,11 @@ class Planner:
             request.expected_draft_hits = kept * request.expected_draft_hits + calibration.probability(confidence)
             calibration.observe(confidence, outcome.was_right)
 
+        if drafts.leaves and outcomes and not outcomes[-1].was_right:
+            depth = outcomes[-1].depth
+            leaf = drafts.leaves[depth]
+            self._leaf_calibration.observe(_clamp_confidence(leaf.confidence), leaf.token == entry.tokens[depth])
+
         if drafts.source is DraftSource.DEVICE:
             self._later_drafts.observe(outcomes)
             if self._trials_left and entry.num_judged:
@@ -247,6 +297,7 @@ class Planner:
         self._is_context_stale = True
         for calibration in self._calibrations.values():
             calibration.age(_REFRESH_STEPS)
+        self._leaf_calibration.age(_REFRESH_STEPS)
         self._later_drafts.age(_REFRESH_STEPS)
 
     def _learn_rate(self, report: StepReport, seconds: float) -> None:

@@ -22,6 +22,13 @@ class DraftOutcome(NamedTuple):
     was_right: bool
 
 
+class Leaf(NamedTuple):
+    """A second guess beside one draft of a chain."""
+
+    token: int
+    confidence: float  # the source's estimate that it is right, if that draft is the first wrong one
+
+
 @dataclass(frozen=True, slots=True)
 class DraftRecord:
     """One request's drafts for one step, as a chain or a tree. Node 0 is the anchor, and node j is the j-th draft."""
@@ -30,13 +37,37 @@ class DraftRecord:
     tokens: list[int]
     confidences: Sequence[float]  # the source's estimate that each is right, if its parent is
     parents: Sequence[int]  # the node that each follows
+    leaves: Sequence[Leaf] = ()  # one for each draft of a chain, or none; they become nodes in `with_leaves`
 
     @classmethod
-    def after_match(cls, source: DraftSource, tokens: list[int], match_len: int) -> Self:
-        """Returns a chain that continues a repeat. The longer a repeat has lasted, the likelier it is to go on."""
+    def after_match(
+        cls, source: DraftSource, tokens: list[int], match_len: int, seconded: Sequence[float] = ()
+    ) -> Self:
+        """Returns a chain that continues a repeat. The longer a repeat has lasted, the likelier it is to go on.
+
+        `seconded` has another source's confidences in the leading tokens, if it drafted the same. The higher counts.
+        """
         lengths = range(match_len, match_len + len(tokens))
         confidences = [(length + 0.5) / (length + 3) for length in lengths]
+        confidences[: len(seconded)] = map(max, confidences, seconded)
         return cls(source, tokens, confidences, parents=range(len(tokens)))
+
+    def with_leaves(self, depth: int, leaf_indices: Sequence[int]) -> "DraftRecord":
+        """Returns the tree of a chain's first `depth` drafts, and then of the leaves beside some of those."""
+        leaves = [self.leaves[index] for index in leaf_indices]
+        return DraftRecord(
+            source=self.source,
+            tokens=self.tokens[:depth] + [leaf.token for leaf in leaves],
+            confidences=[*self.confidences[:depth], *(leaf.confidence for leaf in leaves)],
+            parents=[*range(depth), *leaf_indices],
+        )
+
+    def count_shared(self, tokens: Sequence[int]) -> int:
+        """Returns how many of `tokens` are the leading drafts, as far as those form a chain."""
+        for index, (own, parent, other) in enumerate(zip(self.tokens, self.parents, tokens, strict=False)):
+            if own != other or parent != index:
+                return index
+        return min(len(self.tokens), len(tokens))
 
     def is_chain_up_to(self, count: int) -> bool:
         """Returns whether each of the first `count` drafts follows the one before it."""

@@ -21,7 +21,7 @@ from spec_exec.kernels import Kernels, KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Target
 from spec_exec.models.tree import Tree
-from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, ModeNeeds
+from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, Leaves, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
 
 
@@ -30,6 +30,7 @@ class DrafterOutputs(NamedTuple):
 
     num_cached: Tensor  # positions with valid drafter KV
     drafts: Drafts | None  # for the next step; `None` if the drafter only ingested
+    leaves: Leaves | None  # the host adds those that pay to the next step
 
 
 class StepOutputs(NamedTuple):
@@ -155,7 +156,7 @@ class Step:
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         stored = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
         num_nodes = max(self.sampler.wire_width, sizes.max_predicted + 1)
-        tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.tree and sizes.may_branch else None
+        tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.may_branch and sizes.may_branch else None
         layout = tree.arrange(stored.layout, anchors) if tree else stored.layout
 
         anchor_offsets = anchors - start
@@ -212,8 +213,9 @@ class Step:
 
     def _commit(self, prepared: _Prepared, sampled: SampleState) -> None:
         """Appends the accepted tokens, and advances the cached lengths over them. Rejected rows are left behind."""
+        moves = None
         if sampled.path is not None:
-            self._compact_kv(prepared, sampled.path, sampled.counts)
+            moves = self._compact_kv(prepared, sampled.path, sampled.counts)
 
         state = self.state
         slots = prepared.sequences.slots
@@ -224,13 +226,16 @@ class Step:
         state.num_tokens[slots] = num_tokens
         state.num_cached[slots] = num_cached
         if self.drafter is not None:  # it keeps the KV of its accepted drafts, and has yet to see the new anchor
-            state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_cached)
+            num_valid = num_cached
+            if self.needs.leaves and moves is not None:  # only a leaf moves, and the drafter has read none
+                num_valid = num_cached - moves.sum(1)
+            state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_valid)
 
         stored = prepared.stored
         self.target.commit(stored, stored.live & (stored.layout.positions < num_cached[prepared.rows.sequence]))
 
-    def _compact_kv(self, prepared: _Prepared, path: Tensor, counts: Tensor) -> None:
-        """Moves the KV of a tree's accepted nodes to where a chain would have put it."""
+    def _compact_kv(self, prepared: _Prepared, path: Tensor, counts: Tensor) -> Tensor:
+        """Moves the KV of a tree's accepted nodes to where a chain would have put it, and returns which ones moved."""
         depths = torch.arange(path.shape[1], device=path.device)
         sequence = torch.arange(len(path), device=path.device)[:, None]
         anchors = prepared.anchors[:, None]
@@ -238,6 +243,7 @@ class Step:
         sources = prepared.sequences.cache_slots(sequence, (anchors + path).where(moves, 0))
         destinations = prepared.sequences.cache_slots(sequence, (anchors + depths).where(moves, 0))
         self.target.move_kv(self.target_caches, sources.flatten(), destinations.where(moves, -1).flatten())
+        return moves
 
     def _prepare_draft_inputs(
         self,
@@ -292,14 +298,19 @@ class Step:
         ingested = drafter.ingest(batch)
         num_cached = batch.end
         drafts = None
+        leaves = None
         if batch.draft_len:
-            drafts = self._agree_on(drafter.propose(batch, ingested))
+            if self.needs.leaves:
+                drafts, leaves = drafter.propose_with_leaves(batch, ingested)
+            else:
+                drafts = drafter.propose(batch, ingested)
+            drafts = self._agree_on(drafts)
             self._store_drafts(batch, drafts)
             if drafts.num_cached is not None:
                 num_cached = batch.end + drafts.num_cached
             drafts = drafts._replace(probs=None, num_cached=None)  # the host has no use for those
         self.state.num_draft_cached[slots] = num_cached
-        return DrafterOutputs(num_cached, drafts)
+        return DrafterOutputs(num_cached, drafts, leaves)
 
     def _store_drafts(self, batch: DraftBatch, drafts: Drafts) -> None:
         """Writes the drafts after each slot's anchor, where the next step reads them as its rows."""

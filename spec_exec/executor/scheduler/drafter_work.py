@@ -70,13 +70,15 @@ def _max_kept_rows(entry: ScheduledRequest, drafting: DraftingSpec) -> int:
     verifies_tree = drafting.max_tree_nodes > 0 and not entry.is_context and not has_host_drafts
     if verifies_tree:  # only one path through it is kept
         return min(entry.num_rows, entry.request.max_draft_len + 1)
-    return entry.num_rows
+    return entry.num_rows - entry.num_leaves
 
 
 def _max_unread_tokens(entry: ScheduledRequest, progress: Progress) -> int:
     """Returns the most tokens that a drafter without taps may lack after the step, up to the new anchor."""
     num_new_anchors = min(entry.num_logits, 1)
-    return max(1, progress.max_draft_lag + entry.num_rows + num_new_anchors)
+    after_the_chain = progress.max_draft_lag + entry.num_rows - entry.num_leaves + num_new_anchors
+    after_a_leaf = 2 if entry.num_leaves else 1  # it has read neither the leaf nor the anchor
+    return max(after_the_chain, after_a_leaf)
 
 
 def _why_no_next_drafts(wanted_len: int, allowed_len: int) -> DraftlessReason:

@@ -24,10 +24,21 @@ def progress_now(allocation: Allocation) -> Progress:
         min_start=allocation.num_cached,
         min_tokens=len(allocation.request.tokens),
         max_unread_tokens=0,
-        max_drafts=0 if allocation.drafts is None else len(allocation.drafts.tokens),
+        max_drafts=_max_drafts(allocation),
         max_draft_lag=allocation.num_cached - allocation.num_draft_cached,
         why_no_drafts=allocation.why_no_drafts,
     )
+
+
+def _max_drafts(allocation: Allocation) -> int:
+    """Returns how many drafts are at hand. With its leaves, a chain may take as many rows as its longest would."""
+    drafts = allocation.drafts
+    if drafts is None:
+        return 0
+    if not drafts.leaves:
+        return len(drafts.tokens)
+    request = allocation.request
+    return min(len(drafts.tokens) + len(drafts.leaves), request.max_useful_drafts(len(request.tokens)))
 
 
 def _progress_after(entry: ScheduledRequest, drafting: DraftingSpec) -> Progress:

@@ -143,7 +143,7 @@ class Scheduler:
             entries.append(entry)
             if not entry.is_dropped and entry.request.output.error is None:
                 self.pool.publish(scheduled.allocation)
-                draft_on_host(scheduled.allocation, self.host_drafter, self._allowed_draft_len())
+                draft_on_host(scheduled.allocation, self.host_drafter, self.planner, self._allowed_draft_len())
                 self._watch.observe(entry)
         report = StepReport(entries=tuple(entries), draft_depth=result.draft_depth, times=result.times)
 
@@ -204,12 +204,18 @@ class Scheduler:
             if self.planner is not None:
                 min_drafts = self.planner.min_drafts(allocation, quota.num_drafts)
             row_range = range(1 + min_drafts, quota.num_rows + quota.num_spare_drafts + 1)
+
+        drafts = allocation.drafts
+        leaf_indices = self.planner.choose_leaves(allocation, quota.num_drafts) if self.planner else []
+        if drafts is not None and leaf_indices:
+            drafts = drafts.with_leaves(quota.num_drafts - len(leaf_indices), leaf_indices)
         return ScheduledRequest(
             allocation=allocation,
             is_context=False,
             num_rows=quota.num_rows,
             num_logits=quota.num_rows,
-            drafts=allocation.drafts,
+            drafts=drafts,
+            num_leaves=len(leaf_indices),
             why_no_drafts=self._why_no_drafts(quota),
             row_range=row_range,
         )

@@ -2,6 +2,7 @@
 
 from spec_exec.executor.batch import RequestReport, RequestResult, ScheduledRequest
 from spec_exec.executor.messages import DraftlessReason
+from spec_exec.executor.planner import Planner
 from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.output_processor import Delivery
@@ -27,7 +28,7 @@ def apply_result(entry: ScheduledRequest, result: RequestResult) -> RequestRepor
     if request.output.prompt_logprobs is not None:
         request.output.prompt_logprobs += result.prompt_logprobs
     if num_logits:
-        delivery = _deliver_tokens(allocation, result, num_logits - 1, why_no_drafts)
+        delivery = _deliver_tokens(allocation, result, num_logits - 1, entry.num_leaves, why_no_drafts)
         allocation.is_prefilling = False
         allocation.num_cached = len(request.tokens) - 1  # the new anchor has no KV yet
     else:
@@ -35,7 +36,10 @@ def apply_result(entry: ScheduledRequest, result: RequestResult) -> RequestRepor
         allocation.num_cached += result.num_rows
 
     if result.num_draft_cached is None:  # the drafter did not run, and the KV of its rejected drafts is stale
-        allocation.num_draft_cached = min(allocation.num_draft_cached, allocation.num_cached)
+        num_valid = allocation.num_cached
+        if entry.num_leaves and drafts is not None:  # so is that of a draft whose leaf was accepted
+            num_valid = min(num_valid, start + 1 + drafts.count_shared(result.tokens))
+        allocation.num_draft_cached = min(allocation.num_draft_cached, num_valid)
     else:
         allocation.num_draft_cached = result.num_draft_cached
     allocation.drafts = result.next_drafts
@@ -75,10 +79,13 @@ def report_without_result(entry: ScheduledRequest) -> RequestReport:
     )
 
 
-def draft_on_host(allocation: Allocation, host_drafter: HostDrafter | None, allowed_draft_len: int) -> None:
+def draft_on_host(
+    allocation: Allocation, host_drafter: HostDrafter | None, planner: Planner | None, allowed_draft_len: int
+) -> None:
     """Makes the host's drafts for a request's next step.
 
-    The mode's host drafter outranks the device's drafter, and the request's own `prediction` outranks both.
+    The mode's host drafter outranks the device's drafter, unless the planner prefers that one's drafts. The request's
+    own `prediction` outranks both.
     """
     request = allocation.request
     if allocation.is_prefilling:
@@ -89,7 +96,8 @@ def draft_on_host(allocation: Allocation, host_drafter: HostDrafter | None, allo
         draft_len = min(allowed_draft_len, request.max_useful_drafts(len(request.tokens)))
         if draft_len and not request.output.is_finished:
             tokens = host_drafter.propose(request.id, draft_len)[:draft_len]
-            replace_drafts(allocation, DraftSource.HOST, tokens, host_drafter.match_length(request.id))
+            if tokens and not (planner and planner.prefers_device_drafts(allocation, tokens)):
+                replace_drafts(allocation, DraftSource.HOST, tokens, host_drafter.match_length(request.id))
 
     if request.prediction is not None and not request.output.is_finished:
         room = request.max_len - len(request.tokens) - 1
@@ -99,14 +107,22 @@ def draft_on_host(allocation: Allocation, host_drafter: HostDrafter | None, allo
 
 def replace_drafts(allocation: Allocation, source: DraftSource, tokens: list[int], match_len: int) -> None:
     """Puts drafts from the host in the place of those that a request has, unless `tokens` is empty."""
-    if tokens:
-        allocation.drafts = DraftRecord.after_match(source, tokens, match_len)
-        # The drafter may have cached its own drafts, which will not be verified now.
-        allocation.num_draft_cached = min(allocation.num_draft_cached, len(allocation.request.tokens))
+    if not tokens:
+        return
+    # The drafter may have cached its own drafts. That KV stays valid only as far as the new drafts are the same.
+    replaced = allocation.drafts
+    num_shared = replaced.count_shared(tokens) if replaced else 0
+    allocation.num_draft_cached = min(allocation.num_draft_cached, len(allocation.request.tokens) + num_shared)
+    seconded = replaced.confidences[:num_shared] if replaced else ()
+    allocation.drafts = DraftRecord.after_match(source, tokens, match_len, seconded)
 
 
 def _deliver_tokens(
-    allocation: Allocation, result: RequestResult, num_drafts: int, why_no_drafts: DraftlessReason | None
+    allocation: Allocation,
+    result: RequestResult,
+    num_drafts: int,
+    num_leaves: int,
+    why_no_drafts: DraftlessReason | None,
 ) -> Delivery:
     """Appends the step's tokens up to any stop, and counts how its `num_drafts` verified drafts fared."""
     request = allocation.request
@@ -122,9 +138,10 @@ def _deliver_tokens(
 
     are_predicted = allocation.drafts is not None and allocation.drafts.source is DraftSource.PREDICTION
     num_accepted = num_delivered - 1
+    depth = num_drafts - num_leaves
     num_drafted = output.tally.add_step(
         num_drafts=num_drafts,
-        depth=num_drafts if are_predicted else min(num_drafts, request.max_draft_len),  # a tree has more nodes
+        depth=depth if are_predicted else min(depth, request.max_draft_len),  # a tree has more nodes
         num_accepted=num_accepted,
         was_cut=num_delivered < len(result.tokens),
         are_predicted=are_predicted,

@@ -82,7 +82,7 @@ def build_components(args: LlmArgs) -> Components:
         kernels=resolved.kernels,
         input_processor=input_processor,
         scheduler=_build_scheduler(resolved, info, resolved.choice.config if resolved.choice else None, host_drafter),
-        batch_io=BatchIO(runner, sampler, graphs, drafts_trees=resolved.needs.tree),
+        batch_io=BatchIO(runner, sampler, graphs, drafts_trees=resolved.needs.may_branch),
         streamed_bytes=resolved.streamed_bytes,
         summary=RunSummary.of(resolved, takes_drafts=info.takes_drafts),
     )
@@ -102,15 +102,13 @@ def _build_scheduler(
     if speculation is None:
         return Scheduler(args, pool, DraftingSpec())
 
-    # To stop early, the host reads confidences in the middle of a step, which neither a graph nor overlap allows.
-    host_waits = bool(args.disable_overlap_scheduler) and args.cuda_graph_config is None
     drafting = DraftingSpec(
         max_draft_len=needs.max_draft_len,
         draft_len_at=lambda batch_size: speculation.draft_len_at(batch_size, needs.max_draft_len),
         max_tree_nodes=needs.max_drafts if needs.tree else 0,
         has_drafter=info.has_drafter,
         may_lag=not needs.taps,
-        stops_early=info.stops_early and host_waits,
+        stops_early=info.stops_early and resolved.host_waits,
         draft_width=needs.draft_width,
         overhang=needs.overhang,
     )

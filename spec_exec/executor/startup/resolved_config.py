@@ -126,15 +126,29 @@ class ResolvedConfig:
                 "Remove use_dynamic_tree, to draft a chain."
             )
         _warn_of_limits(self.args, config, mode.needs)
+        needs = replace(mode.needs, leaves=mode.needs.leaves and self._may_verify_leaves(config, mode.needs))
         config = config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
         return replace(
             self,
             args=self.args.model_copy(update={"speculative_config": config}),
             choice=replace(choice, config=config),
             mode=mode,
-            needs=mode.needs,
+            needs=needs,
             use_rejection_sampling=config.use_rejection_sampling and not mode.needs.tree,
         )
+
+    def _may_verify_leaves(self, config: DecodingBaseConfig, needs: ModeNeeds) -> bool:
+        """Returns whether the planner may add leaves to a chain, which it does on the host, between two steps."""
+        counts_rejections = config.acceptance_rate_window_size > 0  # the cut-off would hold leaves against the drafter
+        fits_windows = all(window > needs.max_draft_len for window in self.spec.windows if window)
+        is_exact_and_planned = config.plans_every_draft and needs.relaxed is None
+        can_verify_trees = self.target.supports_trees and fits_windows
+        return is_exact_and_planned and can_verify_trees and self.host_waits and not counts_rejections
+
+    @property
+    def host_waits(self) -> bool:
+        """Whether the host follows each step as it runs, which neither a graph nor the overlap scheduler allows."""
+        return bool(self.args.disable_overlap_scheduler) and self.args.cuda_graph_config is None
 
     @property
     def spec(self) -> TargetSpec:
