@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
+from spec_exec.kernels.quantised import Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,5 +16,3 @@ class StoredTensor:
     read: Callable[[], Matrix]  # floats and integers may come as a view of the file
     dtype: torch.dtype | None = None  # if it comes straight from a file, in a dtype that weights may have
     is_filler: bool = False  # whether it changes nothing, so that a model need not read it
-    # Only for a stack of quantised experts, which `read` gives as floats. This gives one of them, as `[out, in]`.
-    read_expert: Callable[[int], QuantisedMatrix] | None = None

@@ -53,14 +53,6 @@ class Weights:
             return matrix[rows].take_inputs(columns)
         return matrix[rows, columns]
 
-    def read_expert(self, name: str, index: int) -> Matrix:
-        """Returns the `[out, in]` matrix of one expert, from a stack of them all. A quantised one stays quantised."""
-        stored = self._stored(name)
-        if stored.read_expert is None:
-            return self.read(name, *stored.shape)[index]
-        self._unread.discard(name)
-        return stored.read_expert(index)
-
     def read(self, name: str, *shape: int, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """Returns a float tensor that must have this whole `shape`, or only some `rows` and `columns` of it.
 

@@ -39,6 +39,11 @@ def _config_of(model):
     return json.loads(model.config.to_json_string()) | {"dtype": str(model.dtype).removeprefix("torch.")}
 
 
+def _untied_tensors(model):
+    is_tied = model.config.tie_word_embeddings
+    return {key: tensor for key, tensor in model.state_dict().items() if not (is_tied and key == "lm_head.weight")}
+
+
 def write_twin(folder, quantised):
     """Writes the float32 checkpoint that has a quantised one's weights, as the readers unpack them."""
     checkpoint = Checkpoint(str(quantised))
@@ -47,13 +52,14 @@ def write_twin(folder, quantised):
     return write(folder, config | {"dtype": "float32"}, tensors)
 
 
-def logit_error(llm, model):
+def logit_error(llm, model, prompt=None):
     """Returns how far the logits over a prompt are from those of a transformers model, as a share of their spread.
 
     Both are taken as log-probabilities, less their mean at each position, and measured by their root mean square.
     """
     vocab_size = model.config.get_text_config().vocab_size
-    prompt = torch.randint(vocab_size, (24,), generator=torch.Generator().manual_seed(0))
+    if prompt is None:
+        prompt = torch.randint(vocab_size, (24,), generator=torch.Generator().manual_seed(0))
     output = llm.generate(prompt.tolist(), SamplingParams(max_tokens=1, prompt_logprobs=vocab_size)).outputs[0]
     ours = torch.tensor([[row[token].logprob for token in range(vocab_size)] for row in output.prompt_logprobs[1:]])
     with torch.no_grad():
@@ -63,12 +69,12 @@ def logit_error(llm, model):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def write_compressed_tensors(folder, groups, *, ignore=("lm_head",), **model_options):
-    """Rounds to the nearest with the library. Returns the weights that it reads back, by key."""
+def write_compressed_tensors(folder, groups, *, ignore=("lm_head",), model=None, **model_options):
+    """Rounds a model, by default a random one, to the nearest with the library. Returns the weights it reads back."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-    model = float_model(**model_options)
+    model = model or float_model(**model_options)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)), show_progress=False)
     modules = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
     for module in modules.values():
@@ -76,7 +82,7 @@ def write_compressed_tensors(folder, groups, *, ignore=("lm_head",), **model_opt
 
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    write(folder, _config_of(model), model.state_dict())
+    write(folder, _config_of(model), _untied_tensors(model))
     compressor.update_config(folder)
     compressor.decompress_model(model)
     return {f"{name}.weight": module.weight.data for name, module in modules.items()}

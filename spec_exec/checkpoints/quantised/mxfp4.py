@@ -39,7 +39,7 @@ class Mxfp4Scheme(Scheme):
         for name in _STACKS:
             stack = _ExpertStack(parts, blocks=f"{name}_blocks", scales=f"{name}_scales")
             if stack.blocks in parts or stack.scales in parts:
-                tensors[name] = StoredTensor(stack.shape, stack.dequantise, read_expert=stack.read_expert)
+                tensors[name] = StoredTensor(stack.shape, stack.dequantise)
                 tensors.pop(stack.blocks, None)
                 tensors.pop(stack.scales, None)
         return tensors
@@ -62,23 +62,17 @@ class _ExpertStack:
         num_experts, num_outputs, num_groups, _ = stored_shape
         return num_experts, num_groups * MX_GROUP_SIZE, num_outputs
 
-    def read_expert(self, index: int) -> QuantisedMatrix:
-        """Returns one expert's `[out, in]` matrix."""
-        return _unpack_expert(*self._read_parts(), index)
-
     def dequantise(self) -> Tensor:
-        """Returns all the experts in bfloat16, which holds every MXFP4 weight exactly."""
-        blocks, scales = self._read_parts()
+        """Returns all the experts in bfloat16, which holds every MXFP4 weight exactly. gpt-oss runs on transformers."""
+        blocks = self.parts.read(self.blocks, [torch.uint8])
+        scales = self.parts.read_scales(self.scales, EXPONENTS, tuple(blocks.shape[:3]))
         weights = torch.empty(self.shape, dtype=torch.bfloat16)
         for index in range(len(weights)):
-            weights[index] = _unpack_expert(blocks, scales, index).dequantise(torch.bfloat16).T
+            expert = QuantisedMatrix(
+                code_type=CodeType.E2M1,
+                codes=unpack_inputs(blocks[index].flatten(1), bits=4),
+                group_size=MX_GROUP_SIZE,
+                scales=scales[index],
+            )
+            weights[index] = expert.dequantise(torch.bfloat16).T
         return weights
-
-    def _read_parts(self) -> tuple[Tensor, Tensor]:
-        blocks = self.parts.read(self.blocks, [torch.uint8])
-        return blocks, self.parts.read_scales(self.scales, EXPONENTS, tuple(blocks.shape[:3]))
-
-
-def _unpack_expert(blocks: Tensor, scales: Tensor, index: int) -> QuantisedMatrix:
-    codes = unpack_inputs(blocks[index].flatten(1), bits=4)
-    return QuantisedMatrix(code_type=CodeType.E2M1, codes=codes, group_size=MX_GROUP_SIZE, scales=scales[index])
