@@ -19,6 +19,7 @@ _FILLER = re.compile(r"\[PAD\d+\]")  # it stands for a row of the embedding that
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _UNSUPPORTED_FLAGS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ADDED_TYPES = (*_SPECIAL_TYPES, TokenType.USER_DEFINED)
 
 
 def has_tokenizer(metadata: Metadata) -> bool:
@@ -32,14 +33,16 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     if not has_tokenizer(metadata):
         raise CheckpointError(f"{metadata.model_name} holds no tokenizer. {_REMEDY}")
     vocabulary = _Vocabulary(metadata.under("tokenizer.ggml"))
+    # It starts empty and is filled in place, since transformers copies what it is given, through JSON. It gets no
+    # `name_or_path`, which transformers would look up on the hub.
+    tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+        tokenizer_object=tokenizers.Tokenizer(models.BPE()),
+        chat_template=_read_chat_templates(metadata),
+        clean_up_tokenization_spaces=False,
+    )
     try:
-        tokenizer: Tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-            tokenizer_object=vocabulary.build(),
-            chat_template=_read_chat_templates(metadata),
-            clean_up_tokenization_spaces=False,
-            name_or_path=metadata.model_name,
-            **vocabulary.pieces_by_role,
-        )
+        vocabulary.fill(tokenizer.backend_tokenizer)
+        tokenizer.add_special_tokens(dict(vocabulary.pieces_by_role))
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except CheckpointError:
         raise
@@ -97,7 +100,8 @@ class _Vocabulary:
             if 0 <= role_token < len(self._pieces) and self._pieces[role_token] in self._ids:
                 self.pieces_by_role[role] = self._pieces[role_token]
 
-    def build(self) -> tokenizers.Tokenizer:
+    def fill(self, tokenizer: tokenizers.Tokenizer) -> None:
+        """Gives an empty tokenizer these tokens, and all the steps between them and a text."""
         for key in _UNSUPPORTED_FLAGS:
             if self._settings.get(key, bool):
                 raise self._settings.unsupported(key, _REMEDY)
@@ -106,28 +110,31 @@ class _Vocabulary:
 
         match self._settings.get("model", str):
             case "gpt2":
-                tokenizer = self._byte_level()
+                self._fill_byte_level(tokenizer)
             case "llama":
-                tokenizer = self._sentencepiece()
+                self._fill_sentencepiece(tokenizer)
             case _:
                 raise self._settings.unsupported("model", _REMEDY)
 
         # These are matched in the text before it is cut into words. Only the special ones are left out of an output.
-        for piece, token in self._ids.items():
-            if self._types[token] in (*_SPECIAL_TYPES, TokenType.USER_DEFINED):
-                is_special = self._types[token] in _SPECIAL_TYPES
-                tokenizer.add_tokens([AddedToken(piece, special=is_special, normalized=False)])
-        return tokenizer
+        added = [
+            AddedToken(piece, special=self._types[token] in _SPECIAL_TYPES, normalized=False)
+            for piece, token in self._ids.items()
+            if self._types[token] in _ADDED_TYPES
+        ]
+        tokenizer.add_tokens(added)
 
-    def _byte_level(self) -> tokenizers.Tokenizer:
+    def _fill_byte_level(self, tokenizer: tokenizers.Tokenizer) -> None:
         splitter = SPLITTERS.get(self._settings.get("pre", str, ""))
         if splitter is None:
             raise self._settings.unsupported("pre", _REMEDY)
         if self._settings.get("add_space_prefix", bool):
             raise self._settings.unsupported("add_space_prefix", _REMEDY)
 
-        merges = [tuple(merge.split(" ")) for merge in self._settings.require("merges", StringArray)]
-        tokenizer = tokenizers.Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitter.prefers_whole_words))
+        pieces = {piece: piece for piece in self._ids}  # so that the merges share these strings, which saves much memory
+        pairs = (merge.split(" ") for merge in self._settings.require("merges", StringArray))
+        merges = [(pieces[left], pieces[right]) for left, right in pairs]
+        tokenizer.model = models.BPE(self._ids, merges, ignore_merges=splitter.prefers_whole_words)
         if self._settings.get("normalizer.nfc", bool, splitter.composes):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), behavior="isolated") for pattern in splitter.patterns]
@@ -135,12 +142,11 @@ class _Vocabulary:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.post_processor = self._ends(adds_bos_by_default=splitter.adds_bos)
-        return tokenizer
 
-    def _sentencepiece(self) -> tokenizers.Tokenizer:
+    def _fill_sentencepiece(self, tokenizer: tokenizers.Tokenizer) -> None:
         unknown = self.pieces_by_role.get("unk_token")
-        model = models.BPE(self._ids, self._merges_by_score(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        tokenizer = tokenizers.Tokenizer(model)
+        merges = self._merges_by_score()
+        tokenizer.model = models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         normalising = [normalizers.NFC()] if self._settings.get("normalizer.nfc", bool) else []
         tokenizer.normalizer = normalizers.Sequence([*normalising, normalizers.Replace(" ", _SPACE)])
 
@@ -158,7 +164,6 @@ class _Vocabulary:
             steps.append(decoders.Strip(" ", left=1))
         tokenizer.decoder = decoders.Sequence(steps)
         tokenizer.post_processor = self._ends(adds_bos_by_default=True)
-        return tokenizer
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """Returns SentencePiece's rule as merges: of all adjacent pairs, join the one whose piece scores highest."""

@@ -146,6 +146,13 @@ def test_a_grammar_works_on_a_sentencepiece_vocabulary(make_llm, open_with, sent
     assert (output.text, output.finish_reason) == ("the Tea is 寿司", "stop")
 
 
+def test_a_large_vocabulary_loads_from_the_file_alone(open_with):
+    """Above 100,000 tokens, transformers looks a tokenizer's name up on the hub."""
+    tokens = ["a", "b", "ab", *map(str, range(100_000))]
+    tokenizer = open_with(tokens=tokens, merges=["a b"], pre="qwen2").load_tokenizer()
+    assert tokenizer.encode("ab7") == [2, 10]
+
+
 def test_added_tokens_are_whole_and_only_control_tokens_are_hidden(open_with):
     tokens = ["a", "b", "ab", "<|im_start|>", "<think>", "[PAD5]"]
     types = [TokenType.NORMAL] * 3 + [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED]
