@@ -7,7 +7,8 @@ export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
 .PHONY: help demo demo-small test test-integration test-full lint clean
-.PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-ranks bench-round bench-serve check-published gpu-check
+.PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-memory bench-ranks bench-round bench-serve
+.PHONY: check-published gpu-check
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -52,6 +53,9 @@ bench-int8: .venv/installed  ## How far an int8 target is from the 16-bit one
 
 bench-int4: .venv/installed  ## The same for int4; FILES="a.gguf b.gguf" adds quantised checkpoints of the model
 	$(BIN)/python benchmarks/quality.py $(PROMPTS) --contenders int4 $(FILES)
+
+bench-memory: .venv/installed  ## Peak memory beside a model's files; FILES="a.gguf b" names the models
+	$(BIN)/python benchmarks/peak_memory.py $(FILES)
 
 bench-ranks: .venv/installed-dev  ## Two MPI ranks of one thread against one rank of two
 	$(BIN)/python benchmarks/ranks.py $(PROMPTS)

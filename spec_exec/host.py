@@ -35,8 +35,12 @@ def available_memory() -> int:
     if limit is None:
         return available
     # The cgroup's own usage counts file cache, which the system gives back; count this process instead.
-    used = psutil.Process().memory_info().rss
-    return max(0, min(available, limit - used))
+    return max(0, min(available, limit - resident_memory()))
+
+
+def resident_memory() -> int:
+    """Returns the number of bytes that this process holds in memory right now."""
+    return int(psutil.Process().memory_info().rss)
 
 
 def format_bytes(size: float) -> str:

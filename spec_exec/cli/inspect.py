@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from spec_exec import host
 from spec_exec.cli.inspect_report import InspectReport
 from spec_exec.cli.options import (
     DRAFT_HELP,
@@ -175,6 +176,13 @@ def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
     except InsufficientMemoryError:
         kv_pool_bytes = None  # this is no error, since the model may well be meant for another machine
 
+    # This process has by now what one that runs the model has before its weights: the libraries and the tokenizer.
+    program_bytes = host.resident_memory()
+    peak_bytes = None  # of the host's memory, without the KV in use
+    if resolved.args.device == "cpu" and resolved.args.device_map is None:
+        weight_bytes = resolved.target_bytes + resolved.needs.weight_bytes
+        peak_bytes = program_bytes + weight_bytes + resolved.target.loading_bytes(resolved.kernels)
+
     page_size = resolved.args.kv_cache_config.tokens_per_block
     memory = {
         "target_bytes": resolved.target_bytes,
@@ -182,5 +190,7 @@ def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
         "kv_bytes_per_token": resolved.page_bytes // page_size,
         "kv_pool_bytes": kv_pool_bytes,
         "available_bytes": resolved.available_bytes(),
+        "program_bytes": program_bytes,
+        "peak_bytes": peak_bytes,
     }
     report.add(memory=memory)

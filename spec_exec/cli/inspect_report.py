@@ -71,11 +71,12 @@ def _format_memory(memory: dict[str, Any]) -> str:
     else:
         available += ", which is too little"
 
-    lines = [
-        _format_line("weights", weights),
-        _format_line("KV cache", kv_cache),
-        _format_line("available here", available),
-    ]
+    lines = [_format_line("weights", weights), _format_line("KV cache", kv_cache)]
+    if memory["peak_bytes"] is not None:
+        program = f"Python and its libraries take {format_bytes(memory['program_bytes'])} of it"
+        peak = f"about {format_bytes(memory['peak_bytes'])} plus the KV in use; {program}"
+        lines.append(_format_line("peak memory", peak))
+    lines.append(_format_line("available here", available))
     return "\n".join(lines)
 
 

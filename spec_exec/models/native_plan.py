@@ -44,6 +44,9 @@ class NativePlan(TargetPlan):
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         return sum(kernels.kv_bytes_per_token(shape) for shape in self.spec.kv_layers(group.size))
 
+    def loading_bytes(self, kernels: Kernels) -> int:
+        return self._sizes(kernels).loading_bytes(self.spec)
+
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> CausalLM:
         return CausalLM(self._checkpoint, self.spec, kernels, group, weight_format=self._weight_format)
 

@@ -12,6 +12,8 @@ from spec_exec.kernels import UNQUANTISED, WeightFormat
 from spec_exec.kernels.formats import head_format
 from spec_exec.models.tables import EMBEDDING, HEAD
 
+_MATRICES_IN_FLIGHT = 5  # an MLP's three, and the copy in which its gate and its up projection are joined
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSizes:
@@ -52,6 +54,18 @@ class WeightSizes:
         """Returns how much of a target one token's pass reads: neither the embedding, nor the experts that it skips."""
         layers = sum(matrix.active_count * self._bytes_of_one(matrix) for matrix in spec.layer_matrices())
         return layers + self._target_head_bytes(spec)
+
+    def loading_bytes(self, spec: DecoderSpec) -> int:
+        """Returns the most memory that is taken by matrices which have been read, and have yet to be packed.
+
+        The tables do not count. They are loaded first, in the room that the layers will fill.
+        """
+
+        def unpacked_bytes(matrix: MatrixSpec) -> int:
+            bytes_per_weight = 1 if self._is_stored_quantised(matrix.name) else spec.dtype.itemsize
+            return matrix.num_weights * bytes_per_weight
+
+        return _MATRICES_IN_FLIGHT * max(unpacked_bytes(matrix) for matrix in spec.layer_matrices())
 
     def _target_head_bytes(self, spec: DecoderSpec) -> int:
         head_sizes = replace(self, weight_format=head_format(self.weight_format))

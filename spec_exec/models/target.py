@@ -95,6 +95,10 @@ class TargetPlan(ABC):
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         """Returns the size of one token's KV in all layers, on each rank."""
 
+    def loading_bytes(self, kernels: Kernels) -> int:
+        """Returns the most host memory that loading takes beside the weights, or 0 if that is not known."""
+        return 0
+
     def reachable_bytes(self, on_device: int) -> int:
         """Returns the free memory that the target may use, given what is free on the executor's own device."""
         return on_device

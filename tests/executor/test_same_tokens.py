@@ -1,15 +1,19 @@
 """The promise: however a request is run, it gives the tokens of plain decoding, alone."""
 
 import random
+import zlib
 from collections import Counter
+from functools import cache
 
 import pytest
+from form_models import FAMILIES, MIXED, opening_forms, write_random
 
 from spec_exec import LLM, SamplingParams
 
 from conformance import EVERY_MODE, MTP
 from probes import assert_all_pages_free, ids
 from random_drafters import write_eagle3, write_mtp_model
+from random_matrices import FORMS
 from tiny_models import EXPERTS, GROUPED, PROMPTS, TARGET, self_drafting, write_model
 
 MAX_SEQ_LEN = 96
@@ -40,16 +44,18 @@ def cases(tmp_path_factory, drafter):
 
 
 @pytest.fixture(scope="module")
-def baselines(cases):
-    """By (model, dtype)."""
+def baseline_of():
+    """A function that returns the plain `LLM` of a model, which it loads once."""
     options = {"max_seq_len": MAX_SEQ_LEN, "max_batch_size": 1, "kv_cache_config": {"enable_block_reuse": False}}
-    llms = {
-        (model, dtype): LLM(model, dtype=dtype, num_threads=1, **options)
-        for model in {model for model, _ in cases}
-        for dtype in ("auto", "float32", "float16")
-    }
-    yield llms
-    for llm in llms.values():
+    llms = []
+
+    @cache
+    def load(model, dtype, quantization):
+        llms.append(LLM(model, dtype=dtype, quantization=quantization, num_threads=1, **options))
+        return llms[-1]
+
+    yield load
+    for llm in llms:
         llm.shutdown()
 
 
@@ -82,11 +88,12 @@ def random_request(rng, shared):
     return prompt, params
 
 
-def check_one(seed, baselines, cases, overlap):
+def check_one(seed, baseline_of, cases, overlap, quantization=None):
     rng, seen = random.Random(seed), Counter()
     (model, speculation), dtype = cases[seed % len(cases)], rng.choice(["auto", "auto", "float32", "float16"])
-    baseline = baselines[model, dtype]
+    baseline = baseline_of(model, dtype, quantization)
     options = {
+        "quantization": quantization,
         "speculative_config": speculation and vary(rng, speculation),
         "disable_overlap_scheduler": not overlap,
         "max_batch_size": rng.choice([1, 3, 16]),
@@ -133,9 +140,40 @@ def check_one(seed, baselines, cases, overlap):
     ],
     ids=str,
 )
-def test_tokens_always_equal_plain_decoding(seeds, overlap, baselines, cases):
-    seen = sum((check_one(seed, baselines, cases, overlap) for seed in seeds), Counter())
+def test_tokens_always_equal_plain_decoding(seeds, overlap, baseline_of, cases):
+    seen = sum((check_one(seed, baseline_of, cases, overlap) for seed in seeds), Counter())
     assert all(
         seen[event] >= len(seeds) / 10
         for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")
     ), seen
+
+
+ROUNDED = ("int4", "int8")  # while they load, as `quantization` asks
+QUICK_FORMS = {(MIXED, "mla"), ("int4", "moe")}
+
+
+@pytest.mark.parametrize(
+    ("form", "family"),
+    [
+        pytest.param(form, family, marks=[] if (form, family) in QUICK_FORMS else [pytest.mark.slow])
+        for form in (*FORMS, MIXED, *ROUNDED)
+        for family in FAMILIES
+    ],
+)
+def test_tokens_of_quantised_weights_equal_plain_decoding(tmp_path, baseline_of, form, family):
+    """The target's copy has every draft accepted. Its twin, which is rounded in another way, has some rejected."""
+    quantization = form if form in ROUNDED else None
+    quantised, twin = write_random(tmp_path, family, MIXED if quantization else form)
+    target = twin if quantization else quantised
+    cases = [
+        (target, self_drafting(8, target, draft_quantization=quantization or "auto")),
+        (target, self_drafting(8, twin, draft_quantization="int8" if form == "int4" else "int4")),
+    ]
+    first_seed = zlib.crc32(f"{form} {family}".encode())
+    seen = Counter()
+    with opening_forms():
+        for seed in range(first_seed, first_seed + 20):
+            seen += check_one(seed, baseline_of, cases, overlap=seed % 3 == 0, quantization=quantization)
+            if seed > first_seed and seen["accepted"] and seen["rejected"]:
+                return
+    pytest.fail(f"drafts were never both accepted and rejected: {seen}")

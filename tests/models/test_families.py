@@ -1,19 +1,15 @@
 from collections import Counter
-from itertools import accumulate
 
 import pytest
 import torch
+from native_logits import TOKENS, our_logits
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from spec_exec import CheckpointError, SamplingParams
 from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.distributed.group import ALONE
-from spec_exec.kernels import Ragged, create_kernels
 from spec_exec.kernels.reference import ReferenceKernels
-from spec_exec.models.batch import Sequences, SlotState
-from spec_exec.models.causal_lm import CausalLM
 
 from probes import ids
 from thread_ranks import on_ranks
@@ -43,22 +39,6 @@ FAMILIES = {
         DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
     ),
 }
-TOKENS = torch.randint(300, (70,), generator=torch.Generator().manual_seed(0))
-
-
-def our_logits(folder, backend="cpu", group=ALONE, chunks=(40, 1, 1, 28)):
-    """In chunks, so that the cache is read back."""
-    checkpoint, kernels = Checkpoint(str(folder)), create_kernels(backend, torch.float32, 2 // group.size or 1)
-    model = CausalLM(checkpoint, read_decoder_spec(checkpoint), kernels, group)
-    caches = [kernels.allocate_kv(shape, 5, 16) for shape in model.kv_layers]
-    state = SlotState(kernels, 1, 80, 16)
-    state.tokens[0, :70], state.page_table[0] = TOKENS, torch.tensor([3, 0, 4, 1, 2])
-    sequences, logits = Sequences.select(state, torch.tensor([0]), 5), []
-    for start, count in zip(accumulate(chunks, initial=0), chunks, strict=False):
-        rows = Ragged.of(torch.tensor([count]), count)
-        batch = sequences.stored_rows(rows, torch.tensor([start]), torch.tensor([70]))
-        logits.append(model.logits(model.forward(batch, caches).hidden))
-    return torch.cat(logits)
 
 
 def assert_matches_transformers(folder, backend="cpu"):

@@ -208,7 +208,7 @@ def test_fp8_and_fp4_weights_in_the_target_and_its_drafter(load, tmp_path):
     ("options", "message"),
     [
         ({"tensor_parallel_size": 2}, "runs on transformers, which has one rank.*device_map"),
-        ({"quantization": "int8"}, "runs on transformers, which has no int8"),
+        ({"quantization": "int8"}, "runs on transformers, which holds only floats"),
         ({"device_map": {"": "tpu"}}, "no device tpu"),
         ({"device": "npu"}, "Ascend"),
         ({"speculative_config": {"use_dynamic_tree": True, "dynamic_tree_max_topK": 2}}, "cannot verify a tree"),

@@ -49,15 +49,23 @@ class TransformersPlan(TargetPlan):
         if args.tensor_parallel_size > 1:
             raise ConfigError(f"tensor_parallel_size: {why}, which has one rank. Spread its layers with device_map.")
         if args.quantization:
-            raise ConfigError(f"quantization: {why}, which has no int8 here. Remove it.")
+            raise ConfigError(f"quantization: {why}, which holds only floats here. Remove it.")
 
         layer_types = set(getattr(text_config, "layer_types", None) or ())
         if layer_types & _STATEFUL_LAYERS and not can_roll_back_states():
             self.why_no_rollback = "that needs a newer transformers, such as 5.27"
         self.notice = (
             f"{why}, as it has no native code. That gives up batched passes, prefix reuse, CUDA graphs, trees, "
-            "tensor parallelism, int8, and exactness: unless dtype is float32, speculation may tip a near tie."
+            "tensor parallelism, quantised weights, and exactness: unless dtype is float32, speculation may tip a "
+            "near tie."
         )
+        stored_format = checkpoint.quantisation()
+        if stored_format is not None:
+            dtype = self.spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
+            self.notice += (
+                f" Its weights ({stored_format}) are widened to {str(dtype).removeprefix('torch.')}, "
+                f"and then take {host.format_bytes(self._num_parameters * dtype.itemsize)}."
+            )
 
     def weight_bytes(self, kernels: Kernels, group: Group) -> int:
         return self._num_parameters * kernels.dtype.itemsize
