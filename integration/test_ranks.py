@@ -6,11 +6,13 @@ import time
 import uuid
 
 import pytest
+from gguf import GGMLQuantizationType
 
 from spec_exec import LLM, ConfigError, SamplingParams
 
 import mpi_jobs
 from conformance import EVERY_MODE, MTP, TRACES, pair
+from gguf_files import write_gguf
 from mpi_jobs import HOLD, LOOPBACK_TCP, MARK, altered_second_rank, launcher, standing_ranks
 from probes import ids, parts, record_proposals
 from rotation import orthogonal, rotate
@@ -92,6 +94,19 @@ def test_speculation_changes_no_bit(request, ranks, target, speculation, options
     assert ours[0].outputs[0].logprobs == expected[0].outputs[0].logprobs
     assert ours[0].outputs[0].prompt_logprobs == expected[0].outputs[0].prompt_logprobs
     assert sum(output.outputs[0].speculative_decoding.total_accepted_draft_tokens for output in ours) > 10
+
+
+def test_two_ranks_speculate_on_a_file_of_mixed_formats(two, tmp_path):
+    """As in Q4_K_M, the values and the down projection are finer. Each rank gets half of a block of `attn_output`."""
+
+    def matrix_type(name, _):
+        return GGMLQuantizationType.Q6_K if "attn_v" in name or "ffn_down" in name else GGMLQuantizationType.Q4_K
+
+    folder = write_model(tmp_path / "floats", hidden_size=256, intermediate_size=512, tie_word_embeddings=True)
+    path = write_gguf(folder, tmp_path / "model.gguf", matrix_type)
+    tokens, accepted = run(two(path, speculative_config=self_drafting(3, path, draft_quantization="auto")))
+    assert tokens == run(two(path))[0]
+    assert all(histogram[-1] >= 9 for histogram in accepted)  # of 40 tokens, in steps of 4
 
 
 def test_request_options_run_in_the_program_and_a_bad_one_harms_no_other(two):

@@ -31,6 +31,8 @@ def test_it_needs_no_file_but_the_configs(cli, tmp_path):
     assert (code, {key: report[key] for key in expected}) == (0, expected)
     assert report["memory"]["target_bytes"] == pytest.approx((TARGET / "model.safetensors").stat().st_size, rel=0.03)
     assert report["memory"]["kv_bytes_per_token"] == (8 + 2) * 2 * 2 * 32 * 2
+    held = sum(report["memory"][part] for part in ("program_bytes", "target_bytes", "draft_bytes"))
+    assert held < report["memory"]["peak_bytes"] < held + report["memory"]["target_bytes"]
 
 
 def test_a_targets_own_drafter_is_shown(cli):
