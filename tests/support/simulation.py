@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from spec_exec import LlmArgs, SamplingParams
 from spec_exec.executor.batch import DeviceTimes, RequestResult, StepResult
 from spec_exec.executor.planner import DraftingSpec, Planner
-from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
+from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource, Leaf
 from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler import PagePool, Scheduler
@@ -36,6 +36,18 @@ def honest(rng):
     """(claim, is it right), about 0.75 on average."""
     claim = rng.betavariate(1.2, 0.4)
     return claim, rng.random() < claim
+
+
+def two_guesses(rng):
+    """As `honest`, and then the same for a leaf, which is right only where the draft is wrong."""
+    claim, is_right = honest(rng)
+    leaf_claim = rng.betavariate(1.5, 2)
+    return claim, is_right, leaf_claim, not is_right and rng.random() < leaf_claim
+
+
+def clueless(rng):
+    """As a drafter of random weights is."""
+    return 1e-4, False
 
 
 def boastful(rng):
@@ -109,8 +121,11 @@ class Simulation:
         return seconds
 
     def _verify(self, entry):
-        drafts = entry.drafts.tokens[: entry.num_drafts] if entry.drafts else []
-        return [RIGHT] * ([*drafts, WRONG].index(WRONG) + 1) if entry.num_logits else []
+        depths = {0: 0}  # of the nodes that are accepted
+        for index in range(entry.num_drafts):
+            if entry.drafts.tokens[index] == RIGHT and entry.drafts.parents[index] in depths:
+                depths[index + 1] = depths[entry.drafts.parents[index]] + 1
+        return [RIGHT] * (max(depths.values()) + 1) if entry.num_logits else []
 
     def _draft(self, batch, verified):
         """Returns the results with the drafter's part, the depth that it reached, and its seconds."""
@@ -121,7 +136,7 @@ class Simulation:
         by_depth, deepest = [], max(entry.draft_len for entry in served.values())
         while len(by_depth) < deepest:
             by_depth.append({index: self._guess(served[index], lengths[index] + len(by_depth)) for index in served})
-            confidences = [confidence for confidence, _ in by_depth[-1].values()]
+            confidences = [confidence for confidence, *_ in by_depth[-1].values()]
             if len(by_depth) < deepest and batch.keep_drafting and not batch.keep_drafting(confidences):
                 break
 
@@ -130,9 +145,10 @@ class Simulation:
             length, drafts = lengths[index], None
             count = min(entry.draft_len, depth, entry.request.max_useful_drafts(length))
             if count:
-                confidences, hits = zip(*(guesses[index] for guesses in by_depth[:count]), strict=True)
+                confidences, hits, *second = zip(*(guesses[index] for guesses in by_depth[:count]), strict=True)
+                leaves = [Leaf(RIGHT if hit else WRONG, claim) for claim, hit in zip(*second, strict=True)]
                 tokens = [RIGHT if hit else WRONG for hit in hits]
-                drafts = DraftRecord(DraftSource.DEVICE, tokens, confidences, range(count))
+                drafts = DraftRecord(DraftSource.DEVICE, tokens, confidences, range(count), leaves)
             still_valid = min(entry.allocation.num_draft_cached, length - 1)
             num_cached = min(still_valid + entry.num_ingest_rows, length) + max(0, count - 1)
             results[index] = replace(results[index], num_draft_cached=num_cached, next_drafts=drafts)

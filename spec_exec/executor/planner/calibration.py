@@ -65,7 +65,7 @@ class Calibration:
         if was_right:
             self._hits[index] += 1
 
-    def age(self, steps: int) -> None:
+    def age(self, steps: float) -> None:
         """Lets the evidence fade by so many steps."""
         self._hits = _faded(self._hits, steps, _OUTCOME_MEMORY)
         self._confidences = _faded(self._confidences, steps, _OUTCOME_MEMORY)
@@ -91,7 +91,7 @@ class LaterDrafts:
         self._hits += len([outcome for outcome in later if outcome.was_right])
         self._num_drafts += len({outcome.depth for outcome in later})
 
-    def age(self, steps: int) -> None:
+    def age(self, steps: float) -> None:
         """Lets the evidence fade by so many steps."""
         kept = (1 - 2 / _OUTCOME_MEMORY) ** steps
         self._hits *= kept
@@ -102,6 +102,6 @@ def _bin(confidence: float) -> int:
     return min(int(confidence * _NUM_BINS), _NUM_BINS - 1)
 
 
-def _faded(sums: list[float], steps: int, memory: int) -> list[float]:
+def _faded(sums: list[float], steps: float, memory: int) -> list[float]:
     kept = (1 - 1 / memory) ** steps
     return [value * kept for value in sums]

@@ -30,6 +30,8 @@ _FIRST_DEPTH = 2  # until drafting has been timed
 _REFRESH_STEPS = 4  # between two samples of the costs
 _RATE_MEMORY = 32  # steps over which the long-run rate fades, and drafts over which a request's own hits do
 _PRIOR_FIRST_DRAFTS = (WeightedProbability(0.95, 0.25), WeightedProbability(0.5, 0.25))  # once evidence has faded
+_FAIR_HIT_RATE = 0.5  # of first drafts; the evidence against a drafter that does worse fades more slowly
+_SLOWEST_FADING = 1 / 8  # for one that is never right
 _PRIOR_REQUEST_HITS = 8.0  # the weight of the belief that a request fares like any other
 _EXPECTED_TOKENS_LEFT = 256  # for a request that may go on that long, and whose answer is not longer already
 _CATCH_UP_MARGIN = 1.5  # catching up must save so many times what it costs
@@ -71,6 +73,8 @@ class Planner:
         self._calibrations = defaultdict[_SourceKey, Calibration](Calibration)
         self._leaf_calibration = Calibration()
         self._later_drafts = LaterDrafts()  # of the device's drafter
+        self._hit_rate = 0.0  # of its latest first drafts, however long ago they were made
+        self._num_first_drafts = 0
 
         # Fading sums over recent steps: the tokens that each request gained, and their cost in plain steps.
         self._recent_tokens = 2.0
@@ -287,18 +291,26 @@ class Planner:
 
         if drafts.source is DraftSource.DEVICE:
             self._later_drafts.observe(outcomes)
+            if outcomes:
+                self._num_first_drafts = min(self._num_first_drafts + 1, _RATE_MEMORY)
+                self._hit_rate += (outcomes[0].was_right - self._hit_rate) / self._num_first_drafts
             if self._trials_left and entry.num_judged:
                 self._trials_left -= 1
 
     def _refresh(self) -> None:
-        """Samples the costs again, and lets the evidence about drafts fade."""
+        """Samples the costs again, and lets the evidence about drafts fade.
+
+        Once it has faded, a drafter that was given up on is tried again, and has to read all the text that it skipped.
+        So the worse it did, the longer that takes.
+        """
         self._sampled_costs = self._cost_model.sample(self._rng)
         self._expected_costs = self._cost_model.expected()
         self._is_context_stale = True
-        for calibration in self._calibrations.values():
-            calibration.age(_REFRESH_STEPS)
-        self._leaf_calibration.age(_REFRESH_STEPS)
-        self._later_drafts.age(_REFRESH_STEPS)
+        drafter_steps = _REFRESH_STEPS * max(_SLOWEST_FADING, min(1.0, self._hit_rate / _FAIR_HIT_RATE))
+        for key, calibration in self._calibrations.items():
+            calibration.age(drafter_steps if key.source is DraftSource.DEVICE else _REFRESH_STEPS)
+        self._leaf_calibration.age(drafter_steps)
+        self._later_drafts.age(drafter_steps)
 
     def _learn_rate(self, report: StepReport, seconds: float) -> None:
         """Adds a step that only decoded to the sums behind `_speed_up`."""
