@@ -24,8 +24,9 @@ FLAGS = [
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # The last flag silences a false warning inside the AVX-512 headers of GCC 12.
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-Wno-uninitialized"]
-X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+AVX512_BW = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-Wno-uninitialized"]
+AVX512 = [*AVX512_BW, "-mavx512vnni"]
+X86_FLAGS = {"avx2": AVX2, "avx512_bw": AVX512_BW, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
 
 class ObjectFile(NamedTuple):

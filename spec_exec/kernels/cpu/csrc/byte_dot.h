@@ -28,10 +28,18 @@ template <int Largest, int Steps> struct ByteDot {
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
 // `multiply_pairs` multiplies bytes, and adds each two neighbouring products. `add_pairs` adds each two of those.
-#if defined(__AVX2__)
+#if defined(__AVX512BW__)
+template <bool MayBeNegative> ALWAYS_INLINE Shorts multiply_pairs(Words codes, Words inputs) {
+  if (!MayBeNegative) return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+  // The instruction's first operand is unsigned, so the codes hand their signs to the inputs.
+  const __mmask64 negative = _mm512_movepi8_mask((__m512i)codes);
+  const __m512i signed_inputs = _mm512_mask_sub_epi8((__m512i)inputs, negative, __m512i{}, (__m512i)inputs);
+  return (Shorts)_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)codes), signed_inputs);
+}
+ALWAYS_INLINE Ints add_pairs(Shorts pairs) { return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
+#elif defined(__AVX2__)
 template <bool MayBeNegative> ALWAYS_INLINE Shorts multiply_pairs(Words codes, Words inputs) {
   if (!MayBeNegative) return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
-  // The instruction's first operand is unsigned, so the codes hand their signs to the inputs.
   const __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)codes);
   return (Shorts)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)codes), signed_inputs);
 }
@@ -64,8 +72,8 @@ template <int Largest, int Steps> struct ByteDot {
     }
 #if defined(__AVX2__)
     // This keeps GCC from making all the products first, and spilling them.
-    if ((step + 1) % kShortSteps == 0) asm("" : "+x"(sums));
-    else asm("" : "+x"(pairs));
+    if ((step + 1) % kShortSteps == 0) asm("" : "+v"(sums));
+    else asm("" : "+v"(pairs));
 #endif
   }
 };

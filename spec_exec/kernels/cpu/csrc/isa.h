@@ -46,6 +46,7 @@ struct Isa {
 
 extern const Isa isa_generic;
 extern const Isa isa_avx2;
+extern const Isa isa_avx512_bw;  // AVX-512 without VNNI, as on Skylake
 extern const Isa isa_avx512;
 extern const Isa isa_avx512_bf16;
 

@@ -25,13 +25,14 @@ std::vector<NamedIsa> runnable_isas() {
   std::vector<NamedIsa> isas;
 #if defined(SPEC_EXEC_X86)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
+  const bool avx512_bw = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool avx512 = avx512_bw && __builtin_cpu_supports("avx512vnni");
   if (avx512) isas.push_back({"avx512", &isa_avx512});
   // The bf16 dot matmul is known to beat two fp32 FMAs only on AMD.
   if (avx512 && __builtin_cpu_supports("avx512bf16"))
     isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), {"avx512_bf16", &isa_avx512_bf16});
+  if (avx512_bw) isas.push_back({"avx512_bw", &isa_avx512_bw});
   if (avx2) isas.push_back({"avx2", &isa_avx2});
 #endif
   isas.push_back({"generic", &isa_generic});
