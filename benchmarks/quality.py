@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spec_exec import LLM, SamplingParams
-from spec_exec.bench.workload import from_file
+from spec_exec.bench.workload import Item, from_file
 
 _MAX_TOKENS = 96
 _ROUNDINGS = ("int8", "int4")
@@ -40,14 +40,12 @@ def decode(llm: LLM, prompt: list[int], forced_answer: list[int] | None = None) 
     return Answer(prompt, tokens, logprobs)
 
 
-def answer_prompts(llm: LLM, questions: list[str]) -> list[Answer]:
-    """Returns the greedy answer to each question, which gets the chat template."""
-    answers = []
-    for question in questions:
-        chat = llm.chat_prompt([{"role": "user", "content": question}])
-        prompt = llm.generate(chat, SamplingParams(max_tokens=1), use_tqdm=False).prompt_token_ids
-        answers.append(decode(llm, prompt))
-    return answers
+def prompt_ids(llm: LLM, item: Item) -> list[int]:
+    """Returns the token ids of a prompt. Text gets the chat template."""
+    if not isinstance(item.prompt, str):
+        return list(item.prompt)
+    chat = llm.chat_prompt([{"role": "user", "content": item.prompt}])
+    return llm.generate(chat, SamplingParams(max_tokens=1), use_tqdm=False).prompt_token_ids
 
 
 def compare(llm: LLM, exact_answers: list[Answer]) -> str:
@@ -74,7 +72,7 @@ def main() -> None:
     workload = from_file(args.prompts, args.num_prompts, raw=False)
 
     with LLM(args.model, device="cpu") as llm:
-        exact_answers = answer_prompts(llm, [item.prompt for item in workload.items])
+        exact_answers = [decode(llm, prompt_ids(llm, item)) for item in workload.items]
     for contender in args.contenders:
         is_rounding = contender in _ROUNDINGS
         model = args.model if is_rounding else contender

@@ -234,7 +234,7 @@ class Drafter(ABC, Generic[Ingested]):
 
 
 class HostDrafter(ABC):
-    """A drafter that runs on the host, between steps, on lists of tokens. Its drafts replace a `Drafter`'s."""
+    """A drafter that runs on the host, between steps, on lists of tokens. Its drafts may replace a `Drafter`'s."""
 
     @abstractmethod
     def observe(self, request_id: int, tokens: Sequence[int], cache_salt: str | None) -> None:

@@ -71,7 +71,8 @@ class DraftDrawer:
         """
         num_depths = drafts.shape[1]
         offsets = settings.offsets[:, None] + torch.arange(num_depths, device=drafts.device)
-        by_row = DrawSettings(*(values.repeat_interleave(num_depths) for values in settings[:-1]), offsets.flatten())
+        repeated = DrawSettings(*(values.repeat_interleave(num_depths) for values in settings))
+        by_row = repeated._replace(offsets=offsets.flatten())
         others = logits.flatten(0, 1).scatter_(1, drafts.view(-1, 1), -torch.inf)
         draw = self.finish(self.run(others, by_row))
         assert draw.confidences is not None  # only the planner asks for second choices

@@ -84,7 +84,7 @@ class DrafterPlan:
 class NeuralMode(Mode):
     """A mode that loads its drafter from a checkpoint. A subclass must set `checkpoint_kind`.
 
-    Any of them may have the *enhancer*: a suffix automaton, whose drafts replace the network's after a long match.
+    Any of them may have the *enhancer*: a suffix automaton, whose drafts may replace the network's after a long match.
     """
 
     weight_format: WeightFormat
@@ -187,6 +187,6 @@ def _draft_weight_format(config: NeuralDecodingConfig, checkpoint: Checkpoint, k
     if weight_format.is_quantised and stored_format is not None:
         raise ConfigError(
             f"speculative_config.draft_quantization: {checkpoint.name} is already quantised ({stored_format}), and is "
-            f"never rounded again to {weight_format.name}. Use auto, which keeps its weights as they are stored."
+            f"never rounded again to {weight_format.name}. Use auto, which keeps its quantised weights as stored."
         )
     return weight_format

@@ -307,10 +307,13 @@ Matrix = Tensor | QuantisedMatrix
 """An `[out, in]` matrix as a checkpoint holds it: floats, or codes and scales."""
 
 
-def are_alike(first: Matrix, second: Matrix) -> bool:
-    """Returns whether two matrices have one shape and one format, so that they can be in one grouped GEMM."""
-    if first.shape != second.shape:
-        return False
+def have_one_format(first: Matrix, second: Matrix) -> bool:
+    """Returns whether two matrices are both floats, or both quantised in the same way."""
     if isinstance(first, QuantisedMatrix) and isinstance(second, QuantisedMatrix):
         return first.is_like(second)
     return isinstance(first, Tensor) and isinstance(second, Tensor)
+
+
+def are_alike(first: Matrix, second: Matrix) -> bool:
+    """Returns whether two matrices have one shape and one format, so that they can be in one grouped GEMM."""
+    return first.shape == second.shape and have_one_format(first, second)

@@ -6,11 +6,11 @@ from collections import Counter
 from functools import cache
 
 import pytest
-from form_models import FAMILIES, MIXED, opening_forms, write_random
 
 from spec_exec import LLM, SamplingParams
 
 from conformance import EVERY_MODE, MTP
+from form_models import FAMILIES, MIXED, opening_forms, write_random
 from probes import assert_all_pages_free, ids
 from random_drafters import write_eagle3, write_mtp_model
 from random_matrices import FORMS

@@ -2,7 +2,6 @@ from collections import Counter
 
 import pytest
 import torch
-from native_logits import TOKENS, our_logits
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -11,6 +10,7 @@ from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.kernels.reference import ReferenceKernels
 
+from native_logits import TOKENS, our_logits
 from probes import ids
 from thread_ranks import on_ranks
 from tiny_models import CASES, DEEPSEEK, EXPERTS, GROUPED, PROMPTS, copy_model, oracle, write_model

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from native_logits import TOKENS, our_logits
-from form_models import FAMILIES, MIXED, opening_forms, round_trained, write_random
 from torch.testing import assert_close
 
 from spec_exec import ConfigError, LlmArgs, SamplingParams
@@ -12,6 +10,8 @@ from spec_exec.distributed.group import ALONE
 from spec_exec.kernels import INT8, Kernels, create_kernels
 from spec_exec.models import plan_target
 
+from form_models import FAMILIES, MIXED, opening_forms, round_trained, write_random
+from native_logits import TOKENS, our_logits
 from probes import step_of
 from random_matrices import FORMS
 from thread_ranks import on_ranks

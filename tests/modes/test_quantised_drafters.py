@@ -1,13 +1,13 @@
 """Drafters whose weights are quantised. Their text is right whatever they draft, so their accept length is tested."""
 
 import pytest
-from form_models import opening_forms, round_trained
 
 from spec_exec import SamplingParams
 from spec_exec.kernels import INT8, Kernels
 from spec_exec.kernels.formats import INT4, INT6
 
 from conformance import EVERY_MODE
+from form_models import opening_forms, round_trained
 from probes import accept_length, ids, step_of
 from tiny_models import PROMPTS, TARGET, self_drafting
 

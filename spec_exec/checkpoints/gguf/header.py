@@ -221,7 +221,7 @@ class _HeaderReader(gguf.GGUFReader):
 
     def _measure_strings(self, start: int, count: int) -> int:
         """Returns how many bytes so many strings take."""
-        data = memoryview(self.data)
+        data = self.data.data  # a memoryview
         end = start
         try:
             for _ in range(count):

@@ -35,7 +35,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     vocabulary = _Vocabulary(metadata.under("tokenizer.ggml"))
     # It starts empty and is filled in place, since transformers copies what it is given, through JSON. It gets no
     # `name_or_path`, which transformers would look up on the hub.
-    tokenizer = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(models.BPE()),
         chat_template=_read_chat_templates(metadata),
         clean_up_tokenization_spaces=False,
@@ -131,7 +131,8 @@ class _Vocabulary:
         if self._settings.get("add_space_prefix", bool):
             raise self._settings.unsupported("add_space_prefix", _REMEDY)
 
-        pieces = {piece: piece for piece in self._ids}  # so that the merges share these strings, which saves much memory
+        # The merges share these strings, which saves much memory.
+        pieces = {piece: piece for piece in self._ids}
         pairs = (merge.split(" ") for merge in self._settings.require("merges", StringArray))
         merges = [(pieces[left], pieces[right]) for left, right in pairs]
         tokenizer.model = models.BPE(self._ids, merges, ignore_merges=splitter.prefers_whole_words)

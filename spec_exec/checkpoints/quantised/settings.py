@@ -12,7 +12,7 @@ from spec_exec.kernels.quantised import MIN_GROUP_SIZE, WHOLE_ROW
 T = TypeVar("T")
 _OTHER_CHECKPOINT = (
     "Use the model's 16-bit checkpoint, with quantization: int4 or int8 to shrink it, "
-    "or one in a format that docs/models.md lists."
+    "or one in a format that docs/quantisation.md lists."
 )
 _MAX_QUOTED = 80  # characters of a value in a message
 

@@ -14,7 +14,7 @@ from spec_exec.modes.registry import ModeChoice
 logger = logging.getLogger(__name__)
 
 _DRAFT_FORMAT_KEY = "speculative_config.draft_quantization"
-# A repeat replaces the drafter's own guess, so unasked it has to be long enough to be as good a guess.
+# A repeat competes with the drafter's own guess, so unasked it has to be long enough to be as good a guess.
 _UNASKED_LOOKUP_THRESHOLD = 8
 
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors into layers for one back end. Of a sharded matrix, it reads only this rank's part."""
+"""Reads a checkpoint's tensors into layers for one back end. Of a sharded matrix, it keeps only this rank's part."""
 
 import logging
 from collections.abc import Callable, Sequence

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
+from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, have_one_format
 
 
 class UnlikeMatricesError(Exception):
@@ -41,7 +41,7 @@ def insist_on_one_format(read: Callable[[int], Matrix]) -> Callable[[int], Matri
         matrix = read(index)
         if first_row is None:
             first_row = matrix[torch.tensor([0])]
-        if not _are_alike(first_row, matrix):
+        if not have_one_format(first_row, matrix):
             raise UnlikeMatricesError
         return matrix
 
@@ -67,10 +67,3 @@ def widen(matrix: Matrix) -> Tensor:
     if isinstance(matrix, QuantisedMatrix):
         return matrix.dequantise()
     return matrix
-
-
-def _are_alike(first: Matrix, second: Matrix) -> bool:
-    """Returns whether one grouped GEMM can hold both."""
-    if isinstance(first, QuantisedMatrix) and isinstance(second, QuantisedMatrix):
-        return first.is_like(second)
-    return isinstance(first, Tensor) and isinstance(second, Tensor)

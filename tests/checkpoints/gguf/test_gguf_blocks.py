@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf_files import quantize, write_file
 
 from spec_exec import CheckpointError
 from spec_exec.checkpoints.gguf import blocks
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.kernels.quantised import QuantisedMatrix
+
+from gguf_files import quantize, write_file
 
 # Where each block of a quantised type has its float16 numbers.
 HALVES = {

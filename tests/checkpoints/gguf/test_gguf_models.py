@@ -8,7 +8,6 @@ import psutil
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf_files import write_gguf
 from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 
@@ -22,6 +21,7 @@ from spec_exec.kernels.quantised import QuantisedMatrix
 from spec_exec.models.batch import Sequences, SlotState
 from spec_exec.models.causal_lm import CausalLM
 
+from gguf_files import write_gguf
 from probes import accept_length, ids
 from thread_ranks import on_ranks
 from tiny_models import DATA, DEEPSEEK, EXPERTS, GROUPED, PROMPTS, byte_tokenizer, copy_model, oracle, write_model

@@ -6,7 +6,6 @@ import huggingface_hub
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from gguf_files import write_gguf
 
 from spec_exec import CheckpointError, SamplingParams
 from spec_exec.checkpoints.gguf import header
@@ -14,6 +13,7 @@ from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.weights import Weights
 
 import mock_hub
+from gguf_files import write_gguf
 from tiny_models import write_model
 
 REPO = "someone/model-GGUF"

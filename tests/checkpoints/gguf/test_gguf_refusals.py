@@ -7,13 +7,13 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from gguf_files import quantize, write_file, write_gguf
 
 from spec_exec import CheckpointError
 from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.weights import Weights
 
+from gguf_files import quantize, write_file, write_gguf
 from tiny_models import write_model
 
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import pytest
 from gguf import TokenType
-from gguf_files import write_gguf
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -16,6 +15,7 @@ from spec_exec.checkpoints.gguf.splitters import SPLITTERS
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 
+from gguf_files import write_gguf
 from tiny_models import CHATML, copy_model, with_chat_template
 
 FRAGMENTS = [*"ab Z17.'\n\r\t/é寿司٣²😀", "e\u0301", "  ", "the", "Tea", "'s", "'LL", "2024", " (", "!!"]

@@ -10,7 +10,7 @@ from spec_exec.executor.planner.online_fit import OnlineFit
 from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 
-from simulation import Machine, Simulation, boastful, honest
+from simulation import Machine, Simulation, boastful, clueless, honest, two_guesses
 
 MACHINES = {
     "six free rows": Machine(),
@@ -45,6 +45,20 @@ def test_it_gives_up_on_a_confident_fool_and_notices_when_it_improves():
     sim.drafter = honest
     sim.run(1, 8)
     assert sim.run(1, 4) > 1.9
+
+
+def test_a_clueless_drafter_is_soon_left_alone():
+    sim = Simulation(Machine(draft_pass=0.2), clueless)
+    assert sim.run(1, 6) > 0.97 * Simulation(Machine(), fixed=0).run(1, 6)
+    assert sim.draftless["does_not_pay"] > 0.9 * len(sim.decodes)
+
+
+def test_leaves_pay_where_rows_are_free_and_cost_nothing_where_they_are_dear():
+    def gain(machine):
+        return Simulation(machine, two_guesses).run(1, 24) / Simulation(machine, honest).run(1, 24)
+
+    assert gain(MACHINES["fourteen free rows"]) > 1.05
+    assert gain(MACHINES["dear rows"]) > 0.98
 
 
 def test_it_follows_a_machine_whose_rows_get_dearer():
