@@ -212,7 +212,10 @@ class SpyDrafter(modes.Drafter):
 
 
 def attributes(path, instance):
-    return {f"{path}.{name}": {} for name in getattr(instance, "__dict__", ()) if not name.startswith("_")}
+    """Lists what can be read from an object, whether it is stored or is a property."""
+    properties = [name for name, member in vars(type(instance)).items() if isinstance(member, property)]
+    names = [*getattr(instance, "__dict__", ()), *properties]
+    return {f"{path}.{name}": {} for name in names if not name.startswith("_")}
 
 
 def interface(path, instance):

@@ -132,7 +132,8 @@ def test_every_mode_drafts_from_the_salted_stream(make_llm, monkeypatch, mode):
 
 @pytest.mark.parametrize("rejection", [False, True])
 def test_the_offsets_of_every_draw(make_llm, monkeypatch, rejection):
-    llm = make_llm(speculative_config=self_drafting(3, use_rejection_sampling=rejection))
+    # The C++ back end draws inside a fused pass, where the offsets cannot be read.
+    llm = make_llm(speculative_config=self_drafting(3, use_rejection_sampling=rejection), backend_kernels="reference")
     kernels, gumbels, uniforms = parts(llm).kernels, [], []
 
     def recording(function, calls):
