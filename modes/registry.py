@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from spec_exec.checkpoints.drafters.mtp import can_read_mtp
@@ -13,7 +14,7 @@ from spec_exec.config.draft_words import DraftWord, draft_word
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.options import as_mapping
 from spec_exec.config.speculative import AutoDecodingConfig, DecodingBaseConfig, NGramDecodingConfig, SADecodingConfig
-from spec_exec.errors import ConfigError
+from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.modes.interface import Mode
 
 logger = logging.getLogger(__name__)
@@ -136,7 +137,7 @@ def _route_drafter(config: DecodingBaseConfig, target: Checkpoint, requested: Dr
         return route(target, None, requested)
     word = draft_word(name)
     if word is None:
-        return route(target, target.open_partner(name), requested)
+        return route(target, _open_drafter(target, name), requested)
     if word is not DraftWord.SELF:
         raise ConfigError(
             f"speculative_config.speculative_model: {word} picks the mode itself, so it contradicts "
@@ -145,6 +146,16 @@ def _route_drafter(config: DecodingBaseConfig, target: Checkpoint, requested: Dr
     if requested in (None, DrafterKind.LANGUAGE_MODEL):
         return route_to_own_copy(target)
     return route(target, None, requested)  # such as the target's own MTP layers
+
+
+def _open_drafter(target: Checkpoint, name: str) -> Checkpoint:
+    """Opens the drafter that a user named. A single word that leads to none may have been meant as a `DraftWord`."""
+    try:
+        return target.open_partner(name)
+    except CheckpointError as error:
+        if not str(name).isalpha() or Path(name).exists():
+            raise
+        raise CheckpointError(f"{error} To draft with no second model, use one of {', '.join(DraftWord)}.") from None
 
 
 def _fall_back_to_sa(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`ModelFiles`: the files of a model, in a folder or on the hub, which are fetched only when they are asked for."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,18 @@ class ModelFiles:
     def find(self, filename: str) -> Path | None:
         """Returns the local path of one file, which is downloaded if need be, or None if there is no such file."""
         return self._source.find(filename)
+
+    def fetch_weights(self, filenames: Iterable[str], remedy: str) -> list[Path]:
+        """Returns the local paths of all a model's weight files, after which the cache can stand in for the hub."""
+        paths = []
+        for filename in filenames:
+            path = self.find(filename)
+            if path is None:
+                raise self.missing_error(filename, remedy)
+            paths.append(path)
+        if isinstance(self._source, HubRepository):
+            self._source.remember_commit()
+        return paths
 
     def has(self, filename: str) -> bool:
         """Returns whether `find` can supply a file, without downloading it."""

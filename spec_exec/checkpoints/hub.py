@@ -119,8 +119,23 @@ class HubRepository:
             path = hub.hf_hub_download(self.name, filename, revision=self.commit)
         except Exception as error:  # the HTTP client's own errors come through
             raise self._refusal(error, filename) from None
-        self._remember_commit()
+        if self._cached_commit() is None:
+            self.remember_commit()
         return Path(path)
+
+    def remember_commit(self) -> None:
+        """Makes this the commit that runs without the hub will use.
+
+        An older commit may be whole in the cache, so it keeps that place until this one's weights have arrived.
+        """
+        if self._cached_commit() == self.commit:
+            return
+        reference = self._cache / "refs" / self._revision
+        unfinished = reference.with_name(f"{reference.name}.{os.getpid()}.tmp")  # others may be reading the reference
+        with suppress(OSError):  # the cache may be read-only
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.write_text(self.commit)
+            unfinished.replace(reference)
 
     def needs_download(self, filename: str) -> bool:
         """Returns whether `find` would download a file."""
@@ -208,7 +223,7 @@ class HubRepository:
         return None
 
     # The library notes a branch's commit and a file's absence in its cache only when it asks the hub about them itself.
-    # The methods below read and write the same notes, in the layout that it documents, for runs without the hub.
+    # This class reads and writes the same notes, in the layout that it documents, for runs without the hub.
 
     @property
     def _cache(self) -> Path:
@@ -220,16 +235,6 @@ class HubRepository:
         commit = reference.read_text().strip() if reference.is_file() else self._revision
         is_cached = _COMMIT.fullmatch(commit) and (self._cache / "snapshots" / commit).is_dir()
         return commit if is_cached else None
-
-    def _remember_commit(self) -> None:
-        if self._cached_commit() == self.commit:
-            return
-        reference = self._cache / "refs" / self._revision
-        unfinished = reference.with_name(f"{reference.name}.{os.getpid()}.tmp")  # others may be reading the reference
-        with suppress(OSError):  # the cache may be read-only
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.write_text(self.commit)
-            unfinished.replace(reference)
 
     def _remember_absence(self, filename: str) -> None:
         if filename not in _LOST_WITHOUT:

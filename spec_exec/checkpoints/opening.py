@@ -25,6 +25,8 @@ def open_checkpoint(name: str, revision: str | None = None, lora: str | None = N
         return checkpoint
     if isinstance(checkpoint, MergedCheckpoint) and checkpoint.is_named(lora):
         raise CheckpointError(f"{name} is both the model and `lora`, and would be merged twice. Remove `lora`.")
+    if Path(lora).expanduser().is_file():
+        raise CheckpointError(f"`lora` is the file {lora}. Name the folder that peft saved, with its {ADAPTER_CONFIG}.")
     adapter_files = ModelFiles(lora)
     return MergedCheckpoint(checkpoint, adapter_files, LoraSettings.read(adapter_files))
 

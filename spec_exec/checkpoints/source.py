@@ -76,7 +76,10 @@ class Checkpoint:
 
     @property
     def fp8_block(self) -> tuple[int, int] | None:
-        """The rows and columns of a matrix that share a scale, or None unless the weights are FP8 in blocks."""
+        """The rows and columns of a matrix that share a scale, or None unless the weights are FP8 in blocks.
+
+        It is kept for plug-ins. `stored_format` describes every format.
+        """
         match self.config.get("quantization_config"):
             case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
                 return rows, columns
@@ -126,12 +129,10 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """Returns the local paths of all the weight files, downloaded if need be. Safetensors come before pickles."""
         for filename in (_WEIGHTS, _PICKLED_WEIGHTS):
-            whole = self.find(filename)
-            if whole is not None:
-                return [whole]
-            shards = set(self._read_index(filename).values())
-            if shards:
-                return [self._find_shard(shard) for shard in sorted(shards)]
+            is_whole = self.find(filename) is not None
+            names = [filename] if is_whole else sorted(set(self._read_index(filename).values()))
+            if names:
+                return self.files.fetch_weights(names, "Its index lists it; download the checkpoint again.")
         raise self.files.missing_error(_WEIGHTS, "Save the model with transformers, or download it again.")
 
     def listed_tensors(self) -> list[str] | None:
@@ -160,12 +161,6 @@ class Checkpoint:
         if not isinstance(weight_map, dict):
             return {}
         return {name: str(shard) for name, shard in weight_map.items()}
-
-    def _find_shard(self, shard: str) -> Path:
-        path = self.find(shard)
-        if path is None:
-            raise self.files.missing_error(shard, "Its index lists it; download the checkpoint again.")
-        return path
 
     def _read_config(self) -> dict[str, Any]:
         config = self.read_json("config.json")

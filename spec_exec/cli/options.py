@@ -72,6 +72,11 @@ class DrafterFlags:
             raise ConfigError(f"{self.given[0]} needs a drafter. {ADD_A_DRAFTER}")
         if self.no_lookup and draft_word(self.draft) is DraftWord.LOOKUP:
             raise ConfigError("--no-lookup contradicts --draft lookup. Remove one of the two.")
+        if self.no_lookup and draft_word(self.draft) is DraftWord.AUTO:
+            raise ConfigError(
+                "--no-lookup contradicts --draft auto, which may mean lookup. "
+                "For the model's own drafter alone, give the model's name as --draft."
+            )
 
         if "speculative_model_dir" in speculation:
             # This is an alias of `speculative_model`, and `--draft` has to override it too.

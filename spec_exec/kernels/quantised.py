@@ -177,7 +177,7 @@ class QuantisedMatrix:
         return self._map_rows(lambda part: part[rows])
 
     def pad_rows(self, count: int) -> Self:
-        """Returns the matrix with `count` more rows, whose weights are zero. With E8M0 scales, so are their codes."""
+        """Returns the matrix with `count` more rows, whose codes and tables are all zero, and so their weights too."""
         return self._map_rows(lambda part: torch.cat([part, part.new_zeros(count, part.shape[1])]))
 
     def take_inputs(self, inputs: slice) -> Self:

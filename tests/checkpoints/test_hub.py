@@ -70,6 +70,28 @@ def test_a_failed_request_is_not_a_missing_file(hub, filename, status):
     assert start() == (EOS_IDS, CHATML)
 
 
+def test_an_interrupted_update_leaves_the_older_commit_in_use(hub, model, tmp_path):
+    assert start() == (EOS_IDS, CHATML)
+    newer = copy_model(model, tmp_path / "newer")
+    (newer / "generation_config.json").write_text(json.dumps({"eos_token_id": 3}))
+    hub.publish(REPO, newer)
+    hub.failures = {"model.safetensors": 503}
+    with pytest.raises(CheckpointError, match="HTTP 503"):
+        start()
+    hub.failures = {"/": 503}
+    assert start() == (EOS_IDS, CHATML)
+
+    hub.failures = {}
+    assert start() == ({3}, CHATML)
+    hub.failures = {"/": 503}
+    assert start() == ({3}, CHATML)
+
+
+def test_a_misspelt_draft_word_is_offered_the_right_ones(hub, make_llm):
+    with pytest.raises(CheckpointError, match=r"slef.*use one of self, lookup, auto"):
+        make_llm(speculative_config={"speculative_model": "slef"})
+
+
 def test_a_time_out_is_not_a_missing_file(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
     monkeypatch.setattr(huggingface_hub.file_download, "_ETAG_RETRY_TIMEOUT", 0.05)

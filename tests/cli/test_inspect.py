@@ -116,3 +116,4 @@ def test_it_says_what_will_run_and_what_could_draft(cli):
     assert 4.5 / 16 * 0.9 < found["memory"]["draft_bytes"] / found["memory"]["target_bytes"] < 4.5 / 16 * 1.1
     assert report("--draft", "self", "--no-lookup")[1] == ["bfloat16", "Draft_Target", "int4", False]
     assert "contradicts" in cli("inspect", TARGET, "--draft", "lookup", "--no-lookup")[0]
+    assert "contradicts" in cli("inspect", TARGET, "--draft", "auto", "--no-lookup")[0]

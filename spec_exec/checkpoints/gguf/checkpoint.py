@@ -66,13 +66,7 @@ class GgufCheckpoint(Checkpoint):
         return [key.removeprefix("model.") for key in self._sources]
 
     def weight_files(self) -> list[Path]:
-        paths = []
-        for part in self._parts:
-            path = self.files.find(part)
-            if path is None:
-                raise self.files.missing_error(part, "Download the model again.")
-            paths.append(path)
-        return paths
+        return self.files.fetch_weights(self._parts, "Download the model again.")
 
     def has_tokenizer(self) -> bool:
         return tokenizer.has_tokenizer(self._header.metadata)

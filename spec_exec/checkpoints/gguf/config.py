@@ -22,6 +22,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.sliding_window": (0,),
     "expert_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
     "expert_used_count": (0,),
     "nextn_predict_layers": (0,),
     "pooling_type": (0,),

@@ -47,6 +47,8 @@ def locate(name: str, revision: str | None) -> tuple[ModelFiles, list[str]]:
         return ModelFiles(place, revision), _all_parts(filename)
 
     tagged = None if is_folder else _TAGGED.fullmatch(name)
+    if tagged and _names_file(tagged["place"]):
+        raise CheckpointError(f"{tagged['place']} is one file, so it takes no tag. Remove :{tagged['tag']}.")
     files = ModelFiles(tagged["place"] if tagged else name, revision)
     filename = _choose_model(files, tagged["tag"] if tagged else None)
     return files, _all_parts(filename)
@@ -97,7 +99,7 @@ def _choose_model(files: ModelFiles, tag: str | None) -> str:
     if len(matches) == 1:
         return matches[0]
     if not matches:
-        raise CheckpointError(f"{files.name} has no GGUF model with the tag {tag}. {_offer(files, models)}")
+        raise files.missing_error(f"GGUF model with the tag {tag}", _offer(files, models))
     raise CheckpointError(
         f"{files.name} holds {len(matches)} GGUF models that could be meant. {_offer(files, matches)}"
     )

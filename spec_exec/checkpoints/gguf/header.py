@@ -154,7 +154,7 @@ def _entry_of(field: gguf.ReaderField, data_start: int, filename: str, described
         readable = ", ".join(each.name for each in (*BLOCK_TYPES, *FLOAT_TYPES))
         raise CheckpointError(
             f"{described} stores {field.name} in the GGUF type {type_names.get(type_id, type_id)}, which cannot be "
-            f"read. Use another file of the model, such as its Q4_K_M, Q4_0 or Q8_0. These types can be: {readable}."
+            f"read. Use another file of the model, such as its Q4_K_M, Q4_0 or Q8_0. Readable types: {readable}."
         )
     return TensorEntry(
         name=field.name,

@@ -150,9 +150,9 @@ class Adapter:
 
 def _open_weights(files: ModelFiles) -> dict[str, StoredTensor]:
     for filename in _WEIGHT_FILES:
-        path = files.find(filename)
-        if path is None:
+        if files.find(filename) is None:
             continue
+        (path,) = files.fetch_weights([filename], "Download the adapter again.")
         tensors = open_tensor_file(path)
         if not tensors:
             raise CheckpointError(f"{path} holds no tensors. Save the adapter again, with all its shards gathered.")

@@ -43,9 +43,9 @@ def why_no_own_copy(target: Checkpoint, plan: TargetPlan, args: LlmArgs) -> str 
         return f"{target.name} runs on transformers, which cannot quantise it. {remedy}"
     stored = target.quantisation()
     if stored is not None:
-        return f"{target.name} is in {stored} already, and is never requantised. {remedy}, or start from 16-bit weights"
+        return f"the target is in {stored} already, and is never requantised. {remedy}, or start from 16-bit weights"
     if args.quantization == INT4.name:
-        return f"quantization makes the target int4 too, so the copy would be no faster. {remedy}, or remove that"
+        return f"quantization makes the target int4 too, so the copy would be no faster. {remedy}, or unset it"
     return None
 
 

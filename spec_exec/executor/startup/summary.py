@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.draft_words import DraftWord
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.errors import SpecExecError
@@ -75,12 +76,11 @@ def _float_type(resolved: ResolvedConfig) -> str:
 
 def _describe_drafter(choice: ModeChoice, resolved: ResolvedConfig) -> str:
     mode = choice.config.decoding_type
-    if choice.drafts_itself:
-        return f"a copy of the model ({mode})"
     if choice.route is None:
         return f"lookup ({mode})" if choice.is_lookup else mode
     if choice.route.checkpoint is resolved.checkpoint:
-        return f"the model's own ({mode})"
+        is_whole_model = choice.route.kind is DrafterKind.LANGUAGE_MODEL
+        return f"a copy of the model ({mode})" if is_whole_model else f"the model's own ({mode})"
     return f"{choice.route.checkpoint.name} ({mode})"
 
 

@@ -40,7 +40,7 @@ class TransformersPlan(TargetPlan):
         with reading_config(checkpoint.name):
             self._model_class, self._config = _causal_model(checkpoint)
             text_config = self._config.get_text_config(decoder=True)  # of a multimodal model, its language model's
-            self.spec = _target_spec(self._config, text_config)
+            self.spec = _target_spec(self._config, text_config, is_quantised=checkpoint.quantisation() is not None)
             self._cached_features = memory.cached_features(text_config)
             with torch.device("meta"):  # builds the model without allocating its weights
                 self._num_parameters: int = self._model_class(self._config).num_parameters()
@@ -130,15 +130,16 @@ def _causal_class_name(family: str, architectures: Iterable[str]) -> str | None:
     return str(name) if generates_text else None
 
 
-def _target_spec(config: Any, text_config: Any) -> TargetSpec:
+def _target_spec(config: Any, text_config: Any, *, is_quantised: bool) -> TargetSpec:
     """Returns what the executor and the drafters need to know of the model's shape."""
     stated_dtypes = [dtype for dtype in (config.dtype, text_config.dtype) if dtype in MODEL_DTYPES]
+    default_dtype = torch.bfloat16 if is_quantised else torch.float32
     return TargetSpec(
         vocab_size=text_config.vocab_size,
         hidden_size=text_config.hidden_size,
         windows=(None,) * text_config.num_hidden_layers,  # the model applies any sliding windows itself
         max_positions=_max_positions(text_config),
-        dtype=stated_dtypes[0] if stated_dtypes else torch.float32,
+        dtype=stated_dtypes[0] if stated_dtypes else default_dtype,
         streams=getattr(text_config, "hc_mult", 1),
     )
 

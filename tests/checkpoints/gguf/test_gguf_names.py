@@ -135,6 +135,13 @@ def test_a_tag_on_the_hub_downloads_only_its_parts_and_then_runs_offline(hub, ma
     assert hub.requests == []
 
 
+def test_a_tag_that_is_not_cached_is_blamed_on_the_outage(hub):
+    open_checkpoint(f"{REPO}:Q4_0").weight_files()
+    hub.failures["/"] = 503
+    with pytest.raises(CheckpointError, match=r"tag Q8_0 of .* is not in the local cache, and the hub failed"):
+        open_checkpoint(f"{REPO}:Q8_0")
+
+
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_opening_a_model_on_the_hub_fetches_only_its_header(hub, published, tmp_path, monkeypatch, honours_ranges):
     hub.honours_ranges = honours_ranges

@@ -53,6 +53,19 @@ def test_a_setting_that_cannot_be_honoured_is_refused_on_opening(original, tmp_p
         open_checkpoint(str(path))
 
 
+def test_a_shared_expert_of_no_width_changes_nothing(original, path, tmp_path):
+    """Qwen3-Coder's files have such a key."""
+    with_key = write_gguf(original, tmp_path / "key.gguf", metadata={"llama.expert_shared_feed_forward_length": 0})
+    assert open_checkpoint(str(with_key)).config["hidden_size"] == open_checkpoint(str(path)).config["hidden_size"]
+
+
+def test_a_file_takes_no_tag_and_is_no_adapter(path):
+    with pytest.raises(CheckpointError, match="takes no tag"):
+        open_checkpoint(f"{path}:Q4_0")
+    with pytest.raises(CheckpointError, match="Name the folder that peft saved"):
+        open_checkpoint(str(path), lora=str(path))
+
+
 def test_another_architecture_is_refused_by_name(tmp_path):
     path = write_file(tmp_path / "model.gguf", {}, architecture="gemma3")
     with pytest.raises(CheckpointError, match=r"GGUF architecture gemma3, and only llama, qwen2.*safetensors"):
