@@ -8,6 +8,8 @@ It reads the committed tokens that it has not yet seen, and then each of its own
 
 It needs only tokens, and none of the target's states. The KV of accepted drafts stays valid, so the next step does not
 read those again. Its second choice at each depth is offered as a leaf.
+
+A rounded copy of the target (`self`) attends to the target's own KV, so it never reads a prompt, and nothing is unseen.
 """
 
 import logging
@@ -21,6 +23,7 @@ from torch import Tensor
 from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.tokenizer import check_same_tokens
+from spec_exec.config.draft_words import DraftWord, draft_word
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels import AttentionLayout, KvCache
@@ -104,6 +107,8 @@ class DraftTargetMode(LanguageModelMode):
         default_len = DEFAULT_PLANNED_LEN if config.plans_every_draft else DEFAULT_DRAFT_LEN
         draft_len = chain_length(config, default_len)
         self.needs = replace(self.chain_needs(draft_len, max_total_draft_tokens=draft_len), leaves=True)
+        if draft_word(config.speculative_model) is DraftWord.SELF:
+            self.needs = replace(self.needs, kv_layers=(), shares_target_kv=True)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "LanguageModelDrafter":
         return LanguageModelDrafter(self.load_model(target), sampler)

@@ -80,6 +80,10 @@ class ModeNeeds:
     page_state: int = 0  # how many floats it keeps with each page
     weight_bytes: int = 0  # the memory to set aside for its weights, on each rank
 
+    # A drafter of the target's own shape may use the target's KV caches in place of `kv_layers`. It then ingests only
+    # the anchor. It must write nothing before the anchor; what it writes from there on, the target overwrites.
+    shares_target_kv: bool = False
+
     @property
     def max_drafts(self) -> int:
         """The most drafts that one step verifies for a request. A chain leaves any further room unused."""
@@ -152,7 +156,7 @@ class DraftBatch:
     draft_lens: Tensor  # [requests] how deep each request drafts; 0 for one that only ingests
 
     # The drafter's own memory.
-    caches: Sequence[KvCache]  # one for each of `ModeNeeds.kv_layers`
+    caches: Sequence[KvCache]  # one for each of `ModeNeeds.kv_layers`, or the target's if it shares those
     page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last entry belongs to padding
 
     go_on: GoOn | None = None  # the planner's rule, which `stops_after` asks; always None in a graph

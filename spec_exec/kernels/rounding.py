@@ -1,7 +1,8 @@
 """Rounds a floating-point matrix to int8, int6 or int4 while it loads. It needs no calibration data.
 
 With 8 bits, a group's scale is just large enough for its largest weight. With fewer, that wastes codes on one outlier,
-so several scales are tried, and the one that leaves the least squared error is kept.
+so several scales are tried, and the one that leaves the least error is kept. The errors of large weights count for
+more: plain least squares clips those weights, which harms a real model more than its smaller error helps.
 """
 
 from collections.abc import Callable
@@ -59,8 +60,8 @@ def trial_peaks(bits: int) -> Tensor:
 def search_scales(groups: Tensor, bits: int) -> Tensor:
     """Returns the best scale that was found for each row of float32 `[groups, group size]` weights.
 
-    Each trial rounds the weights w to integers q. The scale that fits those best is Σwq / Σq², and it leaves a squared
-    error of Σw² - (Σwq)² / Σq². So the trial with the largest last term wins.
+    Each trial rounds the weights w to integers q, and each squared error counts m = w² times. The scale that fits best
+    is then Σmwq / Σmq², and it leaves an error of Σmw² - (Σmwq)² / Σmq². So the trial with the largest last term wins.
     """
     limit = 1 << (bits - 1)
     peaks = groups.gather(1, groups.abs().argmax(1, keepdim=True))
@@ -69,8 +70,9 @@ def search_scales(groups: Tensor, bits: int) -> Tensor:
     best_fits = torch.zeros_like(peaks)
     for trial in trial_peaks(bits).tolist():
         integers = (relative * trial).round().clamp(-limit, limit - 1)
-        products = (relative * integers).sum(1, keepdim=True)
-        scales = products / integers.square().sum(1, keepdim=True).clamp(min=1)
+        weighted = integers * relative.square()
+        products = (relative * weighted).sum(1, keepdim=True)
+        scales = products / (integers * weighted).sum(1, keepdim=True).clamp(min=1)
         fits = scales * products
         best_scales = scales.where(fits > best_fits, best_scales)
         best_fits = fits.maximum(best_fits)

@@ -148,6 +148,14 @@ def test_tokens_always_equal_plain_decoding(seeds, overlap, baseline_of, cases):
     ), seen
 
 
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)], ids=str)
+def test_a_copy_that_writes_to_the_targets_kv_changes_no_token(seeds, baseline_of, cases):
+    models = dict.fromkeys(model for model, _ in reversed(cases))
+    copies = [(model, {"speculative_model": "self", "max_draft_len": 8}) for model in models]
+    seen = sum((check_one(seed, baseline_of, copies, overlap=seed % 3 == 0) for seed in seeds), Counter())
+    assert all(seen[event] for event in ("prefix hits", "mixed steps", "accepted", "rejected")), seen
+
+
 ROUNDED = ("int4", "int8")  # while they load, as `quantization` asks
 QUICK_FORMS = {(MIXED, "mla"), ("int4", "moe")}
 

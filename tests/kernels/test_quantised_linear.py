@@ -144,4 +144,7 @@ def test_int4_has_less_error_than_q4_0_at_the_same_size():
     theirs = torch.from_numpy(gguf.dequantize(q4_0, gguf.GGMLQuantizationType.Q4_0))
     ours = rounding.round_matrix(weight, INT4, rounding.search_scales)
     assert ours.format.weight_bytes(weight.numel(), torch.float32) == q4_0.nbytes
-    assert (ours.dequantise() - weight).square().sum() < 0.92 * (theirs - weight).square().sum()
+    our_errors = ours.dequantise() - weight
+    their_errors = theirs - weight
+    assert our_errors.square().sum() < their_errors.square().sum()
+    assert (our_errors * weight).square().sum() < 0.92 * (their_errors * weight).square().sum()  # as the search counts

@@ -264,7 +264,7 @@ class Planner:
         length = progress.min_tokens
         draft_cached = progress.min_start - progress.max_draft_lag
         backlog = length - draft_cached - 2  # a drafter that keeps up still lacks the anchor and its own last draft
-        if backlog <= 0 or not self._drafting.may_lag:
+        if backlog <= 0 or not self._drafting.may_lag or self._drafting.shares_target_kv:
             return True
         tokens_left = min(request.max_len - length, max(_EXPECTED_TOKENS_LEFT, length - request.prompt_len))
         seconds_saved = forecast.seconds_saved * tokens_left / self._speed_up

@@ -267,7 +267,7 @@ class Step:
             start = prepared.start
             num_unread = state.num_cached[slots] - start
         else:
-            start = state.num_draft_cached[slots]
+            start = (state.num_cached if self.needs.shares_target_kv else state.num_draft_cached)[slots]
             num_unread = num_tokens - start
         rows = Ragged.of(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
         end = start + rows.lengths

@@ -36,6 +36,8 @@ def add_drafter_work(
         is_caught_up = True
         if not drafting.may_lag:
             num_ingest_rows = _max_kept_rows(entry, drafting)
+        elif drafting.shares_target_kv:  # it lacks only the new anchor, and reads that only to draft from it
+            num_ingest_rows = min(1, wanted_len, entry.num_logits)
         elif wanted_len > 0:
             num_unread = _max_unread_tokens(entry, progress)
             own_rows = entry.num_rows + 1  # and the token that the step yields

@@ -108,6 +108,7 @@ def _build_scheduler(
         max_tree_nodes=needs.max_drafts if needs.tree else 0,
         has_drafter=info.has_drafter,
         may_lag=not needs.taps,
+        shares_target_kv=needs.shares_target_kv,
         stops_early=info.stops_early and resolved.host_waits,
         draft_width=needs.draft_width,
         overhang=needs.overhang,

@@ -96,9 +96,11 @@ def _with_pages(step: Step, num_pages: int) -> Step:
     """Returns the step with so many KV pages, for the target and for the drafter."""
     kernels = step.kernels
     page_size = step.state.page_size
+    target_caches = [kernels.allocate_kv(shape, num_pages, page_size) for shape in step.target.kv_layers]
+    draft_caches = [kernels.allocate_kv(shape, num_pages, page_size) for shape in step.needs.kv_layers]
     return replace(
         step,
-        target_caches=[kernels.allocate_kv(shape, num_pages, page_size) for shape in step.target.kv_layers],
-        draft_caches=[kernels.allocate_kv(shape, num_pages, page_size) for shape in step.needs.kv_layers],
+        target_caches=target_caches,
+        draft_caches=target_caches if step.needs.shares_target_kv else draft_caches,
         page_state=kernels.zeros((num_pages + 1, step.needs.page_state), torch.float32),
     )

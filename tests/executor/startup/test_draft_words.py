@@ -1,18 +1,21 @@
 """`self`, `lookup` and `auto`, and lookup beside a drafter. Any drafter gives the right text, so these see drafts."""
 
+from copy import deepcopy
+
 import pytest
 import torch
-from resolving import resolve, summary
 from transformers import DynamicCache
 
 from spec_exec import AutoDecodingConfig, ConfigError, DraftTargetDecodingConfig, SamplingParams
 from spec_exec.executor.startup.summary import RunSummary
 from spec_exec.kernels import INT4
 from spec_exec.kernels.rounding import round_matrix, search_scales
+from spec_exec.modes import draft_target
 
 from conformance import EVERY_MODE, MTP, altered
 from probes import accept_length, ids, price_steps, record_drafts
 from random_drafters import write_eagle3
+from resolving import resolve, summary
 from tiny_models import DATA, PROMPTS, TARGET, copy_model, oracle, write_model
 
 LONG = SamplingParams(max_tokens=40, ignore_eos=True)
@@ -28,17 +31,15 @@ def rounded_to_int4(model):
     return model
 
 
-def greedy_shares(models, output, drafts):
-    """For each model, the share of the steps whose drafts are all its own greedy choices."""
+def greedy_share(output, drafts, *, reader, drafter):
+    """The share of steps whose drafts are all `drafter`'s greedy choices, on `reader`'s KV from before the anchor."""
     text = output.prompt_token_ids + output.outputs[0].token_ids
-    shares = []
-    for model in models:
-        hits = [
-            model(torch.tensor([text[: anchor + 1] + draft])).logits[0, anchor:-1].argmax(-1).tolist() == draft
-            for (_, anchor), draft in drafts.items()
-        ]
-        shares.append(sum(hits) / len(hits))
-    return shares
+    hits = []
+    for (_, anchor), draft in drafts.items():
+        cache = reader(torch.tensor([text[:anchor]]), use_cache=True).past_key_values
+        logits = drafter(torch.tensor([[text[anchor], *draft]]), cache=cache).logits
+        hits.append(logits[0, :-1].argmax(-1).tolist() == draft)
+    return sum(hits) / len(hits)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +47,30 @@ def gpt2(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("gpt2"), "gpt2", n_embd=48, n_layer=2, n_head=4)
 
 
-def test_self_drafts_what_the_model_says_in_int4(make_llm, random_model):
+def test_self_drafts_in_int4_on_the_targets_own_kv(make_llm, random_model):
     options = {"dtype": "float32", "backend_kernels": "reference"}  # which leave the activations as they are
     llm = make_llm(random_model, speculative_config=SELF | {"max_draft_len": 3}, **options)
     drafts = record_drafts(llm)
     output = llm.generate("the tea", LONG)
-    rounded, exact = greedy_shares([rounded_to_int4(oracle(random_model)), oracle(random_model)], output, drafts)
-    assert rounded == 1
-    assert exact < 0.9
+    exact = oracle(random_model)
+    rounded = rounded_to_int4(oracle(random_model))
+    assert greedy_share(output, drafts, reader=exact, drafter=rounded) == 1
+    assert greedy_share(output, drafts, reader=exact, drafter=exact) < 0.9
+    assert greedy_share(output, drafts, reader=rounded, drafter=rounded) < 0.9
+
+
+def test_self_reads_no_prompt_and_takes_no_kv_of_its_own(make_llm, monkeypatch):
+    rows_read = []
+    read_rows = draft_target.read_rows
+
+    def recording(model, batch, rows):
+        rows_read.append(len(rows.tokens))
+        return read_rows(model, batch, rows)
+
+    monkeypatch.setattr(draft_target, "read_rows", recording)
+    make_llm(speculative_config=SELF | {"max_draft_len": 3}, max_num_tokens=8).generate(PROMPTS[0] * 3, LONG)
+    assert set(rows_read) == {1}
+    assert resolve(SELF, TARGET).needs.kv_layers == ()
 
 
 @pytest.mark.slow
@@ -68,9 +85,9 @@ def test_the_copy_has_the_adapter_merged_in(make_llm, random_model, tmp_path):
     llm = make_llm(random_model, speculative_config=SELF | {"max_draft_len": 3}, **options)
     drafts = record_drafts(llm)
     output = llm.generate("the tea", LONG)
-    models = [rounded_to_int4(tuned.merge_and_unload().eval()), rounded_to_int4(oracle(random_model))]
-    merged, base = greedy_shares(models, output, drafts)
-    assert merged > 0.9 > 0.3 > base
+    merged = tuned.merge_and_unload().eval()
+    assert greedy_share(output, drafts, reader=merged, drafter=rounded_to_int4(deepcopy(merged))) > 0.9
+    assert greedy_share(output, drafts, reader=merged, drafter=rounded_to_int4(oracle(random_model))) < 0.3
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1, "seed": 3}])

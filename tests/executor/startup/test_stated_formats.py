@@ -4,12 +4,12 @@ import json
 
 import pytest
 from gguf import GGMLQuantizationType
-from resolving import summary
 
 from spec_exec import ConfigError
 from spec_exec.config.llm_args import LlmArgs
 
 from gguf_files import write_gguf
+from resolving import summary
 from tiny_models import TARGET, write_model
 
 INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}

@@ -29,8 +29,9 @@ void search_lanes(const SearchScales& call, int64_t first, Floats* scratch) {
     for (int64_t i = 0; i < call.group_size; ++i) {
       const Floats nearest = fma(scratch[i], splat(call.trial_peaks[trial]), splat(kRoundingShift)) - kRoundingShift;
       const Floats integers = min_lanes(max_lanes(nearest, lowest), highest);
-      products = fma(scratch[i], integers, products);
-      squares = fma(integers, integers, squares);
+      const Floats weighted = integers * scratch[i] * scratch[i];
+      products = fma(scratch[i], weighted, products);
+      squares = fma(integers, weighted, squares);
     }
     const Floats scales = products / max_lanes(squares, splat(1));
     const Floats fits = scales * products;
