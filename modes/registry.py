@@ -37,10 +37,14 @@ class ModeChoice:
     is_automatic: bool = False  # the user asked for whatever works, which may be nothing
 
     @property
+    def is_whole_model(self) -> bool:
+        """Whether the drafter is a language model in its own right."""
+        return self.route is not None and self.route.kind is DrafterKind.LANGUAGE_MODEL
+
+    @property
     def drafts_itself(self) -> bool:
         """Whether the drafter is a quantised copy of the target."""
-        is_whole_model = self.route is not None and self.route.kind is DrafterKind.LANGUAGE_MODEL
-        return is_whole_model and draft_word(getattr(self.config, "speculative_model", None)) is DraftWord.SELF
+        return self.is_whole_model and draft_word(getattr(self.config, "speculative_model", None)) is DraftWord.SELF
 
     @property
     def is_lookup(self) -> bool:

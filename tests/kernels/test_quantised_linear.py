@@ -133,7 +133,7 @@ def test_rounding_is_within_a_step_and_alike_on_all_back_ends(cpu, weight_format
         assert packed.format.name == weight_format.name
         assert not restored[5].any()
         assert (restored - weight).abs().max() <= weight.float().abs().max() / (2**weight_format.bits - 6) * 2
-        errors.append((restored - weight).square().sum())
+        errors.append(((restored - weight) * weight).square().sum())  # as the search counts them
     assert_close(*errors, rtol=1e-3, atol=0)
 
 

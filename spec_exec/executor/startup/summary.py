@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.config.draft_words import DraftWord
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.errors import SpecExecError
@@ -79,8 +78,7 @@ def _describe_drafter(choice: ModeChoice, resolved: ResolvedConfig) -> str:
     if choice.route is None:
         return f"lookup ({mode})" if choice.is_lookup else mode
     if choice.route.checkpoint is resolved.checkpoint:
-        is_whole_model = choice.route.kind is DrafterKind.LANGUAGE_MODEL
-        return f"a copy of the model ({mode})" if is_whole_model else f"the model's own ({mode})"
+        return f"a copy of the model ({mode})" if choice.is_whole_model else f"the model's own ({mode})"
     return f"{choice.route.checkpoint.name} ({mode})"
 
 
