@@ -140,9 +140,12 @@ def test_a_refusal_leaves_the_ranks_usable_and_a_tokenizer_stays_in_the_program(
 def test_a_rank_that_goes_its_own_way_follows_rank_0(tmp_path, caplog):
     """The second draws wrong tokens, and has little memory. The drafter's three heads cannot be shared."""
     astray = """
+import torch
 from spec_exec import host
 from spec_exec.kernels.cpu import CpuKernels
-CpuKernels.gumbel_argmax = lambda self, scores, *_: scores.argmin(1)
+def least_likely(self, scores, *_):
+    return self.torch_call(lambda rows: rows.argmin(1), scores, shape=scores.shape[:1], dtype=torch.int64)
+CpuKernels.gumbel_argmax = least_likely
 host.available_memory = lambda: 2 * (260 << 20)
 """
     odd = write_model(tmp_path, tokenizer=False, vocab_size=256, num_attention_heads=3, num_key_value_heads=3)
