@@ -12,7 +12,7 @@ import llguidance.hf
 from llguidance import LLMatcher, LLTokenizer
 
 from spec_exec.checkpoints.tokenizer import Tokenizer, token_bytes
-from spec_exec.config.sampling_params import GuidedDecodingParams
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar import Grammar, Preamble, failure_reason
 

@@ -11,8 +11,9 @@ from spec_exec.config.drafters import (
     PARDDecodingConfig,
     SAEnhancerConfig,
 )
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.config.llm_args import CapacitySchedulerPolicy, CudaGraphConfig, KvCacheConfig, LlmArgs, SchedulerConfig
-from spec_exec.config.sampling_params import GuidedDecodingParams, SamplingParams
+from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.config.speculative import (
     AutoDecodingConfig,
     DecodingBaseConfig,

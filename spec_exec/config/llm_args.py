@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from spec_exec.config.options import Location, Options, Unsupported, as_mapping, normalise_format_name, normalise_name
+from spec_exec.config.parser_names import ReasoningParserName
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 
@@ -198,7 +199,7 @@ class LlmArgs(Options):
     # How requests are decoded.
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance is used in every case
-    reasoning_parser: Literal["auto", "deepseek-r1", "qwen3"] | None = None  # all read <think> in the same way
+    reasoning_parser: ReasoningParserName | None = None
 
     # Environment variables to set before the model is loaded.
     env_overrides: dict[str, str | int | float | bool] | None = None

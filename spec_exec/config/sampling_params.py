@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.config.options import Options, Unsupported
 from spec_exec.errors import ConfigError
 
@@ -13,41 +14,6 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 LogitOffset = Annotated[float, Field(ge=-1e6, le=1e6)]  # bounded, so that logits stay finite
 LogitsProcessor = Callable[..., object]
 """A function that edits `logits` in place. It is called as `(request_id, logits, token_ids, stream_ptr, client_id)`."""
-
-
-class GuidedDecodingParams(Options):
-    """A constraint that the output must match.
-
-    Give exactly one of `json`, `regex`, `grammar`, `json_object` and `structural_tag`.
-    """
-
-    json_schema: dict[str, Any] | str | None = None  # given as `json`; a pydantic model stands for its schema
-    regex: str | None = None
-    grammar: str | None = None  # EBNF as in GBNF, or llguidance's Lark
-    json_object: bool = False
-    structural_tag: dict[str, Any] | str | None = None
-    after: str | NonNegativeInt | None = None  # the output is free until it holds this text or token
-
-    aliases: ClassVar[Mapping[str, str]] = {"json": "json_schema"}
-
-    @field_validator("json_schema", mode="before")
-    @classmethod
-    def _schema_of_model(cls, value: object) -> object:
-        if isinstance(value, BaseModel):
-            value = type(value)
-        if isinstance(value, type) and issubclass(value, BaseModel):
-            return value.model_json_schema()
-        return value
-
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> Self:
-        kinds = (self.json_schema, self.regex, self.grammar, self.structural_tag)
-        count = len([kind for kind in kinds if kind is not None])
-        if self.json_object:
-            count += 1
-        if count != 1:
-            raise ConfigError(f"json, regex, grammar, json_object, structural_tag: give one of them, not {count}")
-        return self
 
 
 class SamplingParams(Options):
@@ -87,6 +53,7 @@ class SamplingParams(Options):
     no_repeat_ngram_size: Annotated[int, Field(ge=0, le=256)] | None = None
     logits_processor: LogitsProcessor | list[LogitsProcessor] | None = None
     guided_decoding: GuidedDecodingParams | None = None
+    thinking_token_budget: NonNegativeInt | None = None  # a thought that reaches so many tokens is closed
 
     # What is reported beside the tokens.
     logprobs: NonNegativeInt | None = None

@@ -1,10 +1,11 @@
 """The options of the HTTP server. Those of the model behind it are `LlmArgs`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from spec_exec.config.options import Options
+from spec_exec.config.parser_names import ToolParserName
 from spec_exec.config.sampling_params import LogitsProcessor
 
 
@@ -14,10 +15,11 @@ class ServerArgs(Options):
     host: str = "localhost"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     api_key: str | None = Field(default=None, min_length=1, repr=False)
+    allowed_origins: list[str] = Field(default_factory=list)  # of the web pages that may call the server; * for all
     served_model_name: str | None = None
     chat_template: str | None = None
     allow_request_chat_template: bool = False
-    tool_parser: Literal["auto", "hermes", "qwen3", "llama3_json"] = "auto"
+    tool_parser: ToolParserName = "auto"
     logits_processors: dict[str, LogitsProcessor] = Field(default_factory=dict)  # requests choose these by name
     drain_timeout: NonNegativeInt = 300  # the seconds that admitted requests get to finish, at shutdown
 
@@ -30,3 +32,4 @@ class ServerArgs(Options):
     max_bad_words: PositiveInt = 1024
     max_logprobs: NonNegativeInt = 20
     max_queue_size: NonNegativeInt = 256  # the sequences that may wait beyond a full batch
+    max_stored_bytes: NonNegativeInt = 64 << 20  # of the conversations that are kept for `previous_response_id`

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, StrictInt, model_validator
 
-from spec_exec.config.sampling_params import GuidedDecodingParams
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 
 Name = Annotated[str, Field(min_length=1)]
 # With `fail_fast`, a long list of wrong items costs one validation error, and not one for each.

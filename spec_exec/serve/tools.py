@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from spec_exec.checkpoints.tokenizer import Tokenizer
-from spec_exec.config.sampling_params import GuidedDecodingParams
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar_compiler import lark_json, lark_literal, lark_tagged
 from spec_exec.serve.protocol import ChatRequest, Function, NamedTool
