@@ -21,6 +21,7 @@ LAYERS = [
     "distributed",
     "kernels",
     "checkpoints",
+    "chat",
     "models",
     "samplers",
     "modes",
