@@ -20,6 +20,10 @@ class EncodedPrompt(NamedTuple):
     token_ids: list[int]
 
 
+class ChatPrompt(dict[str, Any]):
+    """A prompt dict that ends where a message begins, so that the output starts a new text."""
+
+
 def is_batch(inputs: object) -> bool:
     """Returns whether `inputs` is a list of prompts. A list of token ids is a single prompt."""
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Sequence):
@@ -56,6 +60,8 @@ def sample_requests(
     streaming: bool,
     cache_salt: str | None,
     priority: float = DEFAULT_PRIORITY,
+    shown_special_ids: frozenset[int] = frozenset(),
+    starts_new_text: bool = False,
 ) -> list[ExecutorRequest]:
     """Returns one executor request for each sample of a prompt: `best_of` of them, or else `n`."""
     return [
@@ -66,6 +72,8 @@ def sample_requests(
             priority=priority,
             cache_salt=cache_salt,
             sample_index=sample_index,
+            shown_special_ids=shown_special_ids,
+            starts_new_text=starts_new_text,
         )
         for sample_index in range(params.num_samples)
     ]
@@ -77,7 +85,8 @@ def render_chat(
     """Returns a conversation as a prompt dict, ready for the assistant's turn."""
     text = apply_template(messages, tokenizer, template, template_kwargs)
     token_ids = _tokenize(text, tokenizer, add_special_tokens=False)  # the template has written them
-    return {"prompt": text, "prompt_token_ids": token_ids}
+    prompt = {"prompt": text, "prompt_token_ids": token_ids}
+    return prompt if template_kwargs.get("continue_final_message") else ChatPrompt(prompt)
 
 
 def apply_template(

@@ -45,6 +45,10 @@ class ExecutorRequest:
     priority: float = DEFAULT_PRIORITY
     cache_salt: str | None = None
     sample_index: int = 0
+    # Special tokens whose text stays in the output despite `skip_special_tokens`, such as the markers of tool calls.
+    shown_special_ids: frozenset[int] = frozenset()
+    # Whether the output is a text of its own, as a chat reply is. Otherwise it is decoded as the prompt's continuation.
+    starts_new_text: bool = False
 
 
 @dataclass(frozen=True)

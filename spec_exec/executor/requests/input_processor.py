@@ -89,6 +89,15 @@ class InputProcessor:
         self._check_options(given, params)
         max_tokens = self._max_tokens(params, len(prompt))
         end_ids = self._eos_ids if params.end_id is None else frozenset({params.end_id} - {_NO_END_ID})
+        output = OutputProcessor(
+            params,
+            max_tokens,
+            end_ids,
+            self.tokenizer,
+            prompt=prompt,
+            starts_new_text=given.starts_new_text,
+            shown_special_ids=given.shown_special_ids,
+        )
         request = Request(
             id=request_id,
             tokens=prompt,
@@ -97,7 +106,7 @@ class InputProcessor:
             max_draft_len=self._max_draft_len(params),
             params=params,
             seed=sample_seed(params.seed, given.sample_index),
-            output=OutputProcessor(params, max_tokens, end_ids, self.tokenizer),
+            output=output,
             prediction=copy.copy(prepared.prediction),  # a cursor of its own, over the shared index
             priority=given.priority,
             cache_salt=given.cache_salt,

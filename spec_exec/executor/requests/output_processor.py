@@ -28,7 +28,15 @@ class OutputProcessor:
     """
 
     def __init__(
-        self, params: SamplingParams, max_tokens: int, eos_ids: frozenset[int], tokenizer: "Tokenizer | None"
+        self,
+        params: SamplingParams,
+        max_tokens: int,
+        eos_ids: frozenset[int],
+        tokenizer: "Tokenizer | None",
+        *,
+        prompt: Sequence[int] = (),
+        starts_new_text: bool = False,
+        shown_special_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
