@@ -18,6 +18,7 @@ LAYERS = [
     "errors",
     "host",
     "config",
+    "sampling_params",
     "distributed",
     "kernels",
     "checkpoints",
