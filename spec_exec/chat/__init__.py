@@ -1,1 +1,16 @@
-"""Chat."""
+"""Conversations as a model reads and writes them. Nothing here knows of HTTP, tensors or the executor.
+
+On the way in, a conversation becomes a prompt:
+
+    conversation.py      The messages, calls and functions, whichever API they came by.
+    template.py          A chat template, which renders any conversation with nothing missing.
+    probes.py            What a template demands, found by rendering small conversations.
+    rewrites.py          The changes that fit a conversation to those demands.
+
+On the way out, a reply becomes thoughts, text and calls:
+
+    call_formats.py      How each family of models writes a call, as data.
+    thought_formats.py   How each family marks a thought, as data.
+    reply_parser.py      The one parser, which reads any of those formats as the text arrives.
+    reply_grammar.py     The grammar that forces a call in any of those formats.
+"""
