@@ -192,7 +192,12 @@ class LLM:
                 text, token_ids = prompts.encode(prompt, sampling, self.tokenizer)
             output = RequestOutput(text, prompts.truncate(token_ids, sampling), sampling, streaming)
             samples = prompts.sample_requests(
-                token_ids, sampling, streaming=streaming, priority=priorities[index], cache_salt=cache_salts[index]
+                token_ids,
+                sampling,
+                streaming=streaming,
+                priority=priorities[index],
+                cache_salt=cache_salts[index],
+                starts_new_text=isinstance(prompt, prompts.ChatPrompt),
             )
             outputs.append(output)
             sample_counts.append(len(samples))

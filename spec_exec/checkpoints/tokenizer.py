@@ -148,11 +148,19 @@ def shorten(tokenizer: "Tokenizer | None", text: str, count: int, *, keep_end: b
     return text
 
 
+def token_spelling(tokenizer: Tokenizer, token: int) -> str | None:
+    """Returns a token as the vocabulary spells it, or None if the vocabulary has no such id."""
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):  # a caller's own tokenizer need only encode and decode
+        return decode(tokenizer, [token])
+    piece = tokenizer.convert_ids_to_tokens(token)
+    return None if piece is None else str(piece)
+
+
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """Returns the bytes that a token adds in the middle of a text, even if they are only a part of a character."""
-    once = _decode_verbatim(tokenizer, [token])
+    once = decode(tokenizer, [token])
     if "\N{REPLACEMENT CHARACTER}" in once:  # decoding lost the bytes, but the vocabulary's own spelling has them
-        piece = str(tokenizer.convert_ids_to_tokens(token))
+        piece = token_spelling(tokenizer, token) or ""
         single_byte = _BYTE_FALLBACK_PIECE.fullmatch(piece)
         if single_byte is not None:
             return bytes.fromhex(single_byte[1])
@@ -160,12 +168,13 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
             return bytes(_BYTE_BY_CHARACTER[character] for character in piece)
 
     # Some decoders drop the space before a text's first token, so the token is decoded after a copy of itself.
-    twice = _decode_verbatim(tokenizer, [token, token])
+    twice = decode(tokenizer, [token, token])
     return twice[len(once) :].encode()
 
 
-def _decode_verbatim(tokenizer: Tokenizer, tokens: list[int]) -> str:
-    return str(tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+def decode(tokenizer: Tokenizer, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
+    """Returns the text of these tokens, with every space that they spell."""
+    return str(tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
 
 
 def check_same_tokens(target: Tokenizer, drafter: Tokenizer, drafter_name: str) -> None:

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from spec_exec.executor.requests.detokenizer import safe_length
 from spec_exec.executor.requests.reasoning import THINK_END, THINK_START
+from spec_exec.executor.requests.stop_strings import safe_length
 
 
 class ReasoningParser:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from spec_exec.executor.requests.detokenizer import safe_length
+from spec_exec.executor.requests.stop_strings import safe_length
 
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 DATA = Path(__file__).parents[1] / "data"
@@ -39,6 +39,8 @@ CHATML = (
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {{ opening }}{% endif %}"
 )
+MARKER = "<｜tool▁call｜>"  # noqa: RUF001 (DeepSeek's spelling, which a SentencePiece decoder would alter)
+OPENER = "<|start|>"
 
 
 def write_model(folder, family="llama", *, seed=0, dtype=torch.bfloat16, tokenizer=True, shard="1GB", **config):
@@ -64,6 +66,38 @@ def byte_tokenizer(text="the café sells naïve 寿司 and the tea " * 20):
     trainer = trainers.BpeTrainer(vocab_size=280, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([text], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+
+
+def sentencepiece_tokenizer():
+    """Drops a leading space, and spells unknown characters in bytes, as Llama 2 and Mistral do."""
+    pieces = ["<s>", "</s>", "▁", "t", "e", "a", "▁t", "▁te", "▁tea", "▁▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    merges = [("▁", "t"), ("▁t", "e"), ("▁te", "a"), ("▁", "▁")]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return _with_markers(PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"))
+
+
+def word_tokenizer():
+    """Has no decoder, and so puts a space between any two tokens."""
+    tokenizer = Tokenizer(models.WordLevel({"<unk>": 0, "tea": 1, "a": 2, "t": 3}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return _with_markers(PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>"))
+
+
+def _with_markers(tokenizer):
+    tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in (MARKER, OPENER)])
+    return tokenizer
+
+
+# One for each way in which decoders treat spaces and split characters, each with two more special tokens.
+TOKENIZER_STYLES = {
+    "bytes": lambda: _with_markers(byte_tokenizer()),
+    "sentencepiece": sentencepiece_tokenizer,
+    "words": word_tokenizer,
+}
 
 
 def with_chat_template(folder, template=CHATML):

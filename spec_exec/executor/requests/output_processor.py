@@ -8,8 +8,9 @@ from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import RequestError
 from spec_exec.executor.messages import ExecutorResponse, FinishReason, RequestPerfMetrics
-from spec_exec.executor.requests.detokenizer import Detokenizer, find_stop, safe_length
+from spec_exec.executor.requests.detokenizer import Detokenizer
 from spec_exec.executor.requests.draft_tally import DraftTally
+from spec_exec.executor.requests.stop_strings import StopStrings
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 
@@ -54,18 +55,24 @@ class OutputProcessor:
         self._max_tokens = max_tokens
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._stop_strings = params.stop_strings
+        self._stop_strings = StopStrings(params.stop_strings) if params.stop_strings else None
         self._stop_reason: str | int | None = None
         self._cumulative_logprob = 0.0
 
-        self._text = ""
+        self._num_chars = 0  # of the whole text
         self._detokenizer = None
-        if tokenizer is not None and (params.detokenize or self._stop_strings):
-            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        if tokenizer is not None and (params.detokenize or params.stop_strings):
+            self._detokenizer = Detokenizer(
+                tokenizer,
+                params.skip_special_tokens,
+                prompt=() if starts_new_text else prompt,
+                shown_special_ids=shown_special_ids,
+            )
 
         # What the responses so far have carried, and what the next one has to.
         self._num_tokens_sent = 0
         self._num_chars_sent = 0
+        self._unsent_texts: list[str] = []
         self._unsent_draft_spans: list[tuple[int, int]] = []
         self._unsent_logprobs: list[TokenLogprobs] = []
 
@@ -87,15 +94,15 @@ class OutputProcessor:
                 not_finite = RequestError("The logits are NaN or infinite. Check the checkpoint, or try float32.")
                 self.fail(logits_error or not_finite)
                 return index
-            text_start = len(self._text)
+            text_start = self._num_chars
             self._add_token(token)
             if logprobs:
                 self._add_logprobs(token, logprobs[index])
             if self.is_finished:
                 break
             is_draft = index < len(tokens) - 1
-            if is_draft and len(self._text) > text_start:
-                self._unsent_draft_spans.append((text_start, len(self._text)))
+            if is_draft and self._num_chars > text_start:
+                self._unsent_draft_spans.append((text_start, self._num_chars))
 
         self.metrics.last_token_time = time.monotonic()
         if self.metrics.first_token_time is None:
@@ -107,7 +114,7 @@ class OutputProcessor:
         self.finish_reason = reason
         self._stop_reason = stop_reason
         if self._detokenizer is not None and not isinstance(stop_reason, str):
-            self._text += self._detokenizer.flush()
+            self._append_text(self._detokenizer.held_text())
 
     def fail(self, error: Exception) -> None:
         """Ends the output with an error, which the final response carries."""
@@ -116,11 +123,12 @@ class OutputProcessor:
     def take_response(self, request_id: int, prompt_len: int) -> ExecutorResponse:
         """Returns a response with all that has not been sent yet, and marks that as sent."""
         end = self._sendable_text_length()
+        text, held_text = self._split_unsent_text(end)
         spans = self._unsent_draft_spans
         response = ExecutorResponse(
             request_id=request_id,
             token_ids=self.token_ids[self._num_tokens_sent :],
-            text=self._text[self._num_chars_sent : end],
+            text=text,
             draft_spans=[(start, min(stop, end)) for start, stop in spans if start < end],
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
@@ -137,6 +145,7 @@ class OutputProcessor:
         )
         self._num_tokens_sent = len(self.token_ids)
         self._num_chars_sent = end
+        self._unsent_texts = [held_text] if self._params.detokenize else []
         self._unsent_draft_spans = [(max(start, end), stop) for start, stop in spans if stop > end]
         self._unsent_logprobs = []
         return response
@@ -145,15 +154,21 @@ class OutputProcessor:
         """Returns how much of the text the caller may have. An ending that could become a stop string is held back."""
         if not self._params.detokenize:
             return 0
-        if self.is_finished:
-            return len(self._text)
-        return safe_length(self._text, self._stop_strings)
+        if self.is_finished or self._stop_strings is None:
+            return self._num_chars
+        return self._stop_strings.streamable_length()
+
+    def _split_unsent_text(self, position: int) -> tuple[str, str]:
+        """Returns the unsent text before and after a position in the whole text."""
+        unsent = "".join(self._unsent_texts)
+        cut = position - self._num_chars_sent
+        return unsent[:cut], unsent[cut:]
 
     def _add_token(self, token: int) -> None:
         self.token_ids.append(token)
         is_stop_token = token in self._stop_ids or token in self._eos_ids
         if self._detokenizer is not None and (self._params.include_stop_str_in_output or not is_stop_token):
-            self._add_text(self._detokenizer.add(token))
+            self._add_text(token, self._detokenizer)
         if self.is_finished:
             return
         if is_stop_token:
@@ -161,18 +176,29 @@ class OutputProcessor:
         elif len(self.token_ids) >= self._max_tokens:
             self.finish("length")
 
-    def _add_text(self, text: str) -> None:
-        """Appends a token's text, and ends the output if that completes a stop string."""
-        num_checked = len(self._text)
-        self._text += text
-        if len(self.token_ids) < (self._params.min_tokens or 0):
+    def _add_text(self, token: int, detokenizer: Detokenizer) -> None:
+        """Appends a token's text, and ends the output if the token completes a stop string."""
+        text = detokenizer.add(token)
+        self._append_text(text)
+        if self._stop_strings is None:
             return
-        found = find_stop(self._text, num_checked, self._stop_strings)
-        if found is not None:
-            start, stop_string = found
-            end = start + len(stop_string) if self._params.include_stop_str_in_output else start
-            self._text = self._text[:end]
-            self.finish("stop", stop_string)
+        if text:
+            found = self._stop_strings.add_text(text)
+        else:
+            found = self._stop_strings.add_skipped(detokenizer.skipped_text(token))
+        if found is None or len(self.token_ids) < (self._params.min_tokens or 0):
+            return
+
+        kept_text, _ = self._split_unsent_text(found.start)
+        self._unsent_texts = [kept_text]
+        self._num_chars = found.start
+        if self._params.include_stop_str_in_output:
+            self._append_text(found.stop_string)
+        self.finish("stop", found.stop_string)
+
+    def _append_text(self, text: str) -> None:
+        self._unsent_texts.append(text)
+        self._num_chars += len(text)
 
     def _add_logprobs(self, token: int, logprobs: TokenLogprobs) -> None:
         self._cumulative_logprob += logprobs[token].logprob
