@@ -1,9 +1,11 @@
 """Loads tokenizers, turns text into tokens and tokens into bytes, and checks that two vocabularies agree."""
 
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from spec_exec.checkpoints.chat_templates import named_template_files, read_chat_templates
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.errors import CheckpointError, ConfigError
 
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_NAMED_TEMPLATES = "additional_chat_templates/"
-_PROCESSOR_TEMPLATE = "chat_template.json"  # of some multimodal models; transformers' tokenizers do not read it
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 # Patterns for the other files that one of transformers' tokenizers may read.
 _OTHER_FILES = (
@@ -34,6 +34,7 @@ _OTHER_FILES = (
     "tokenizer.*",
     "vocab.*",
 )
+_LANGUAGE_MODEL_SECTIONS = ("text_config", "decoder", "generator")  # where transformers looks for it
 _CUT_MARGIN = 256  # tokens next to a cut, which may differ from those of the whole text
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess
 _BYTE_FALLBACK_PIECE = re.compile("<0x([0-9A-F]{2})>")  # how SentencePiece spells a single byte
@@ -56,13 +57,19 @@ _BYTE_BY_CHARACTER = _byte_level_alphabet()
 
 
 def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
-    """Loads a tokenizer from a folder or the hub, ready to be used from any thread."""
-    from transformers import AutoTokenizer  # slow to import, so only once a model is loaded
+    """Loads a tokenizer from a folder or the hub, ready to be used from any thread.
+
+    A tokenizer.json is used as it is written. transformers' class for a family would keep only its vocabulary, and
+    replace the rules around that with its own, which are wrong for many a checkpoint that names the class.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow to import, so only once a model is loaded
 
     location = _fetch_tokenizer(files)
+    is_as_written = use_fast and files.has("tokenizer.json")
+    loader = PreTrainedTokenizerFast if is_as_written else AutoTokenizer
     try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            location, revision=files.commit, local_files_only=True, use_fast=use_fast, trust_remote_code=False
+        tokenizer: Tokenizer = loader.from_pretrained(
+            location, revision=files.commit, local_files_only=True, trust_remote_code=False
         )
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
@@ -70,9 +77,20 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
         raise CheckpointError(
             f"Cannot load the tokenizer of {files.name}: {reason} Download it again, or name another with `tokenizer`."
         ) from None
-    if tokenizer.chat_template is None:
-        tokenizer.chat_template = _read_template_setting(files, _PROCESSOR_TEMPLATE)
+    if is_as_written:
+        _name_end_tokens(tokenizer, files.read_json("config.json") or {})
+    tokenizer.chat_template = read_chat_templates(files)
     return tokenizer
+
+
+def _name_end_tokens(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:
+    """Takes BOS and EOS from the model's config if the tokenizer's files leave them to its class, as GPT-2's do."""
+    for role in ("bos_token", "eos_token"):
+        token = config.get(f"{role}_id")
+        if role not in tokenizer.init_kwargs and isinstance(token, int):
+            added = tokenizer.added_tokens_decoder.get(token)
+            if added is not None and added.special:
+                setattr(tokenizer, role, added)
 
 
 def _fetch_tokenizer(files: ModelFiles) -> str:
@@ -83,7 +101,7 @@ def _fetch_tokenizer(files: ModelFiles) -> str:
     if files.folder is not None:
         return str(files.folder)
     names = files.names()
-    templates = [name for name in names if name.startswith(_NAMED_TEMPLATES)]
+    templates = named_template_files(files)
     others = [name for name in names if "/" not in name and any(fnmatchcase(name, each) for each in _OTHER_FILES)]
     for name in (*_USUAL_FILES, *templates, *others):
         files.find(name)
@@ -93,19 +111,6 @@ def _fetch_tokenizer(files: ModelFiles) -> str:
     return files.name if is_usual else str(files.local_folder)
 
 
-def read_chat_template(files: ModelFiles) -> str | None:
-    """Returns the chat template among these files, if there is one. They need not hold a whole tokenizer."""
-    path = files.find("chat_template.jinja")
-    if path is not None:
-        return path.read_text(encoding="utf-8", errors="replace")
-    return _read_template_setting(files, "tokenizer_config.json") or _read_template_setting(files, _PROCESSOR_TEMPLATE)
-
-
-def _read_template_setting(files: ModelFiles, filename: str) -> str | None:
-    template = (files.read_json(filename) or {}).get("chat_template")
-    return template if isinstance(template, str) else None
-
-
 def has_tokenizer(files: ModelFiles) -> bool:
     return any(files.find(filename) for filename in _VOCABULARY_FILES)
 
@@ -113,14 +118,20 @@ def has_tokenizer(files: ModelFiles) -> bool:
 def end_of_sequence_ids(checkpoint: "Checkpoint", tokenizer: "Tokenizer | None") -> frozenset[int]:
     """Returns the tokens that end a sequence: those that the checkpoint lists, and the tokenizer's own.
 
-    Chat models often end a turn with a token that only generation_config.json lists.
+    Chat models often end a turn with a token that only generation_config.json lists. Where that lists none, config.json
+    does, or in a multimodal model the section of it that describes the language model.
     """
-    config = checkpoint.read_json("generation_config.json") or checkpoint.config
-    listed = config.get("eos_token_id")
-    ids = list(listed) if isinstance(listed, list) else [listed]
-    if tokenizer is not None:
-        ids.append(tokenizer.eos_token_id)
-    return frozenset(token for token in ids if isinstance(token, int))
+    sections = [checkpoint.config.get(key) for key in _LANGUAGE_MODEL_SECTIONS]
+    configs = [checkpoint.read_json("generation_config.json"), checkpoint.config, *sections]
+    listed = (_token_ids(config.get("eos_token_id")) for config in configs if isinstance(config, dict))
+    ids = next(filter(None, listed), frozenset[int]())
+    return ids if tokenizer is None else ids | _token_ids(tokenizer.eos_token_id)
+
+
+def _token_ids(setting: object) -> frozenset[int]:
+    """Returns the ids in a setting that may be one id, a list of them, or null."""
+    values = setting if isinstance(setting, list) else [setting]
+    return frozenset(token for token in values if isinstance(token, int))
 
 
 def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -154,6 +165,13 @@ def token_spelling(tokenizer: Tokenizer, token: int) -> str | None:
         return decode(tokenizer, [token])
     piece = tokenizer.convert_ids_to_tokens(token)
     return None if piece is None else str(piece)
+
+
+def is_special(tokenizer: Tokenizer, token: int) -> bool:
+    """Returns whether `skip_special_tokens` leaves a token out. `all_special_ids` lists only some of those."""
+    if decode(tokenizer, [token], skip_special_tokens=True):
+        return False
+    return bool(decode(tokenizer, [token]))  # a lone space has no text either, at the start of a text
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:

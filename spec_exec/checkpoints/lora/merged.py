@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from spec_exec.checkpoints.chat_templates import read_chat_templates
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.checkpoints.lora.adapter import Adapter, bare_name
 from spec_exec.checkpoints.lora.settings import LoraSettings
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.stored import StoredTensor
-from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, read_chat_template
+from spec_exec.checkpoints.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from spec_exec.checkpoints.transformers_config import parse_config, reading_config
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
@@ -90,7 +91,7 @@ class MergedCheckpoint(Checkpoint):
             return tokenizer
 
         tokenizer = self._base.load_tokenizer(use_fast=use_fast)
-        tokenizer.chat_template = read_chat_template(self._adapter_files) or tokenizer.chat_template
+        tokenizer.chat_template = read_chat_templates(self._adapter_files) or tokenizer.chat_template
         return tokenizer
 
     def find(self, filename: str) -> Path | None:
