@@ -99,7 +99,8 @@ def apply_template(
         )
     if not _is_conversation(messages):
         raise ConfigError(f"A conversation should be a list of dicts with a role and content, not {messages!r:.80}.")
-    options = {"add_generation_prompt": True, **template_kwargs, "tokenize": False}
+    starts_reply = not template_kwargs.get("continue_final_message")
+    options = {"add_generation_prompt": starts_reply, **template_kwargs, "tokenize": False}
     try:
         conversation = [dict(message) for message in messages]
         return str(tokenizer.apply_chat_template(conversation, chat_template=template, **options))

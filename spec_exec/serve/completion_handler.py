@@ -11,6 +11,7 @@ from spec_exec.serve.handler import GenerationHandler
 from spec_exec.serve.protocol import CompletionRequest
 from spec_exec.serve.sampling import shared_sampling_fields
 from spec_exec.serve.service import Service
+from spec_exec.serve.text_offsets import Echo, TextOffsets, echo_tokens, offsets_in_prompt
 
 
 class CompletionHandler(GenerationHandler[CompletionRequest]):
@@ -27,8 +28,8 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
 
         # Evaluation harnesses ask for the prompt's logprobs alone. One token is then generated, and dropped.
         self._only_scores_prompt = body.echo and body.max_tokens == 0
-        # For each choice that has begun, the `text_offset` that its next token has in the logprobs.
-        self._text_offsets: dict[int, int] = {}
+        # For each choice that has begun, what finds the `text_offset` of its tokens, if it has logprobs and a text.
+        self._text_offsets: dict[int, TextOffsets | None] = {}
 
     def encode_prompts(self) -> list[list[int]]:
         body = self.body
@@ -69,20 +70,22 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         text = response.text
         token_ids = response.token_ids
         logprobs = response.logprobs or []
+        echo = Echo("", [])
         if choice_index not in self._text_offsets:  # this is the choice's first response
-            self._text_offsets[choice_index] = 0
+            prompt_index = choice_index // body.n
             if body.echo:
-                prompt_index = choice_index // body.n
-                text = self._prompt_text(prompt_index) + text
+                echo = self._echo(prompt_index)
+                text = echo.text + text
                 token_ids = self.prompt_token_ids[prompt_index] + token_ids
                 logprobs = (response.prompt_logprobs or []) + logprobs
+            self._text_offsets[choice_index] = self._start_offsets(prompt_index, len(echo.text))
 
         formatter = self.service.logprob_formatter
         # The lengths differ only if the request was cancelled during its prompt.
         if body.logprobs is not None and len(logprobs) == len(token_ids):
-            formatted, next_offset = formatter.for_completion(token_ids, logprobs, self._text_offsets[choice_index])
-            choice["logprobs"] = formatted
-            self._text_offsets[choice_index] = next_offset
+            finder = self._text_offsets[choice_index]
+            offsets = [0] * len(token_ids) if finder is None else [*echo.offsets, *map(finder.add, response.token_ids)]
+            choice["logprobs"] = formatter.for_completion(token_ids, logprobs, offsets)
         if body.prompt_logprobs is not None and response.prompt_logprobs:
             choice["prompt_logprobs"] = formatter.for_prompt(response.prompt_logprobs)
         if not body.detokenize or self.tokenizer is None:
@@ -93,13 +96,28 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     def num_completion_tokens(self, response: ExecutorResponse) -> int:
         return 0 if self._only_scores_prompt else response.num_output_tokens
 
-    def _prompt_text(self, prompt_index: int) -> str:
-        """Returns the text that `echo` repeats: the prompt as it was sent, or else its token ids decoded."""
+    def _echo(self, prompt_index: int) -> Echo:
+        """Returns what `echo` repeats: the prompt as it was sent, or else its token ids decoded."""
         body = self.body
         if not body.detokenize or self.tokenizer is None:
-            return ""
+            return Echo("", [])
         given = self._given_prompts[prompt_index]
-        if isinstance(given, str) and body.truncate_prompt_tokens is None:
-            return given
-        token_ids = self.prompt_token_ids[prompt_index]
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=body.skip_special_tokens))
+        if not isinstance(given, str) or body.truncate_prompt_tokens is not None:
+            return echo_tokens(
+                self.tokenizer,
+                self.prompt_token_ids[prompt_index],
+                skip_special_tokens=body.skip_special_tokens,
+                with_offsets=body.logprobs is not None,
+                is_continued=not self._only_scores_prompt,
+            )
+        if body.logprobs is None:
+            return Echo(given, [])
+        return Echo(given, offsets_in_prompt(self.tokenizer, given, add_special_tokens=body.add_special_tokens))
+
+    def _start_offsets(self, prompt_index: int, num_echoed_chars: int) -> TextOffsets | None:
+        """Returns what finds the offsets of a choice's own tokens, or None if it has no logprobs or no text."""
+        body = self.body
+        if body.logprobs is None or not body.detokenize or self.tokenizer is None:
+            return None
+        prompt = self.prompt_token_ids[prompt_index]
+        return TextOffsets(self.tokenizer, body.skip_special_tokens, prompt, num_echoed_chars)

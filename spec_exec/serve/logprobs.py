@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 
-from spec_exec.checkpoints.tokenizer import Tokenizer, token_bytes
+from spec_exec.checkpoints.tokenizer import Tokenizer, is_special, token_bytes, token_spelling
 from spec_exec.samplers.logprobs import Logprob, TokenLogprobs
 from spec_exec.serve.encoding import Json
 
@@ -30,16 +30,10 @@ class LogprobFormatter:
             content.append(item)
         return {"content": content}
 
-    def for_completion(
-        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], text_offset: int
-    ) -> tuple[Json, int]:
-        """Returns the `logprobs` of a completion's choice, and the `text_offset` of the token after these.
-
-        `text_offset` is the number of characters before the first of these tokens.
-        """
+    def for_completion(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: list[int]) -> Json:
+        """Returns the `logprobs` of a completion's choice. `offsets` say where each token starts in its text."""
         token_logprobs: list[float | None] = []
         top_logprobs: list[dict[str, float] | None] = []
-        text_offsets = []
         for token, entry in zip(token_ids, entries, strict=True):
             if entry:
                 token_logprobs.append(_finite(entry[token]))
@@ -47,15 +41,12 @@ class LogprobFormatter:
             else:
                 token_logprobs.append(None)
                 top_logprobs.append(None)
-            text_offsets.append(text_offset)
-            text_offset += _num_characters(self._bytes(token))
-        logprobs = {
+        return {
             "tokens": [self._text(token) for token in token_ids],
             "token_logprobs": token_logprobs,
             "top_logprobs": top_logprobs,
-            "text_offset": text_offsets,
+            "text_offset": offsets,
         }
-        return logprobs, text_offset
 
     def for_prompt(self, entries: Sequence[TokenLogprobs]) -> list[dict[int, Json] | None]:
         """Returns the `prompt_logprobs` of a choice on either route."""
@@ -79,15 +70,12 @@ class LogprobFormatter:
 
 
 def _bytes_or_id(tokenizer: "Tokenizer | None", token: int) -> bytes:
-    """Returns a token's bytes or, without a tokenizer, a stand-in that holds its id."""
+    """Returns a token's bytes, a special token's spelling or, without a tokenizer, a stand-in that holds the id."""
     if tokenizer is None:
         return f"token_id:{token}".encode()
+    if is_special(tokenizer, token):
+        return (token_spelling(tokenizer, token) or "").encode()
     return token_bytes(tokenizer, token)
-
-
-def _num_characters(utf8: bytes) -> int:
-    """Returns how many characters begin in these bytes. Continuation bytes, 0x80 to 0xBF, begin none."""
-    return sum(1 for byte in utf8 if not 0x80 <= byte <= 0xBF)
 
 
 def _best_first(entry: TokenLogprobs) -> list[int]:

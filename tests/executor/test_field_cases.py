@@ -57,7 +57,10 @@ def test_a_stop_token_inside_a_block(llms, baseline, position):
 @pytest.mark.parametrize(("first", "last"), [(2, 2), (9, 10), (3, 11)])
 def test_a_stop_string_inside_a_block_or_across_steps(make_llm, plain, first, last, include):
     tokens = plain.generate(PROMPTS[0]).outputs[0].token_ids
-    before, through = (plain.tokenizer.decode(tokens[:end]) for end in (first, last + 1))
+    prompt_text = plain.tokenizer.decode(PROMPTS[0])
+    before, through = (
+        plain.tokenizer.decode(PROMPTS[0] + tokens[:end]).removeprefix(prompt_text) for end in (first, last + 1)
+    )
     stop = through[len(before) :]
     params = SamplingParams(stop=["never", stop], include_stop_str_in_output=include)
     sample = streamed(make_llm(speculative_config=self_drafting(8)), PROMPTS[0], params)

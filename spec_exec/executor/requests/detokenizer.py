@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Collection, Sequence
 from itertools import islice
 
-from spec_exec.checkpoints.tokenizer import Tokenizer, decode, token_bytes, token_spelling
+from spec_exec.checkpoints.tokenizer import Tokenizer, decode, is_special, token_bytes, token_spelling
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a split character decode to
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a split character decode to
 _MAX_CHARACTER_TOKENS = 4  # a character has at most so many bytes
 _MAX_WINDOW_TOKENS = 64
 
@@ -44,15 +44,15 @@ class Detokenizer:
 
         self._window.append(token)
         text = self._decode(self._window)
-        complete_text = text.rstrip(_INCOMPLETE)
+        complete_text = text.rstrip(INCOMPLETE)
         new_text = self._unreturned(complete_text)
         if new_text and complete_text == text:
             self._start_window(self._window[self._num_context :])
         elif len(self._window) > _MAX_WINDOW_TOKENS:
             # No token has ended a character for long. Only the last character can still change, so the rest is let go.
-            new_text = self._unreturned(text.removesuffix(_INCOMPLETE))
+            new_text = self._unreturned(text.removesuffix(INCOMPLETE))
             self._start_window(self._window[-_MAX_CHARACTER_TOKENS:])
-            self._returned = self._returned.removesuffix(_INCOMPLETE)
+            self._returned = self._returned.removesuffix(INCOMPLETE)
         elif new_text:
             self._returned = complete_text
         return new_text
@@ -79,9 +79,9 @@ class Detokenizer:
             self._add_shown(context[-1])
             return
         self._start_window(context)
-        if self._returned.endswith(_INCOMPLETE) and ends_inside_character(self._tokenizer, context):
+        if self._returned.endswith(INCOMPLETE) and ends_inside_character(self._tokenizer, context):
             self._num_context = 0
-            self._returned = self._returned.rstrip(_INCOMPLETE)
+            self._returned = self._returned.rstrip(INCOMPLETE)
 
     def _add_shown(self, token: int) -> str:
         text = self.held_text() + (token_spelling(self._tokenizer, token) or "")
@@ -100,7 +100,7 @@ class Detokenizer:
         """Returns what follows the returned part in a text of the window."""
         if text.startswith(self._returned):
             return text[len(self._returned) :]
-        return text[len(self._returned.rstrip(_INCOMPLETE)) :]  # later bytes have made a character of its ending
+        return text[len(self._returned.rstrip(INCOMPLETE)) :]  # later bytes have made a character of its ending
 
     def _skips(self, token: int) -> bool:
         """Returns whether a token is left out: a special one, or an id that only pads the model's vocabulary."""
@@ -108,12 +108,10 @@ class Detokenizer:
             return False
         if token_spelling(self._tokenizer, token) is None:
             return True
-        if not self._skip_special_tokens or self._decode([token], skip_special_tokens=True):
-            return False
-        return bool(self._decode([token]))  # a lone space has no text either, at the start of a text
+        return self._skip_special_tokens and is_special(self._tokenizer, token)
 
-    def _decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
-        return decode(self._tokenizer, tokens, skip_special_tokens=skip_special_tokens)
+    def _decode(self, tokens: list[int]) -> str:
+        return decode(self._tokenizer, tokens)
 
 
 def ends_inside_character(tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
