@@ -69,7 +69,7 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
     loader = PreTrainedTokenizerFast if is_as_written else AutoTokenizer
     try:
         tokenizer: Tokenizer = loader.from_pretrained(
-            location, revision=files.commit, local_files_only=True, trust_remote_code=False
+            location, revision=files.commit or "main", local_files_only=True, trust_remote_code=False
         )
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
