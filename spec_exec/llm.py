@@ -188,6 +188,8 @@ class LLM:
             with naming_item("Prompt", index, len(batch)):
                 given = params_by_prompt[index]
                 sampling = SamplingParams() if given is None else SamplingParams.coerce(given)
+                if self.args.return_perf_metrics:
+                    sampling = sampling.model_copy(update={"return_perf_metrics": True})
                 check_streamable(sampling, streaming)
                 text, token_ids = prompts.encode(prompt, sampling, self.tokenizer)
             output = RequestOutput(text, prompts.truncate(token_ids, sampling), sampling, streaming)

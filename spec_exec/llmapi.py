@@ -20,6 +20,13 @@ from spec_exec.config.speculative import (
     NGramDecodingConfig,
     SADecodingConfig,
 )
+from spec_exec.config.tuning import (
+    AttentionDpConfig,
+    ContextChunkingPolicy,
+    DynamicBatchConfig,
+    MoeConfig,
+    TorchCompileConfig,
+)
 from spec_exec.errors import (
     CheckpointError,
     ConfigError,
@@ -40,21 +47,25 @@ from spec_exec.llm import LLM
 from spec_exec.outputs import CompletionOutput, RequestOutput
 from spec_exec.samplers import AcceptanceBoundError, SampleState, SlotSettings, SpecSampler, Verification
 from spec_exec.samplers.logprobs import Logprob
+from spec_exec.sampling_params import LogitsProcessor
 
 __all__ = [
     "LLM",
     "AcceptanceBoundError",
+    "AttentionDpConfig",
     "AutoDecodingConfig",
     "CapacitySchedulerPolicy",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "ContextChunkingPolicy",
     "CudaGraphConfig",
     "DFlashDecodingConfig",
     "DSparkDecodingConfig",
     "DSparkVariant",
     "DecodingBaseConfig",
     "DraftTargetDecodingConfig",
+    "DynamicBatchConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
     "ExecutorRequest",
@@ -64,8 +75,10 @@ __all__ = [
     "InsufficientMemoryError",
     "KvCacheConfig",
     "LlmArgs",
+    "LogitsProcessor",
     "Logprob",
     "MTPDecodingConfig",
+    "MoeConfig",
     "NGramDecodingConfig",
     "PARDDecodingConfig",
     "PyExecutor",
@@ -82,5 +95,6 @@ __all__ = [
     "SpecExecError",
     "SpecSampler",
     "SpeculativeDecodingStats",
+    "TorchCompileConfig",
     "Verification",
 ]

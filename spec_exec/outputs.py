@@ -10,8 +10,9 @@ from typing import Any, Self, TypeVar
 
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
-from spec_exec.executor import ExecutorResponse, RequestPerfMetrics, SpeculativeDecodingStats
+from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
 from spec_exec.executor.messages import FinishReason
+from spec_exec.perf_metrics import GroupedPerfMetrics
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 Sample = TypeVar("Sample", "CompletionOutput", ExecutorResponse)  # the server ranks final responses
@@ -35,7 +36,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
     prompt_logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
-    request_perf_metrics: RequestPerfMetrics | None = field(default=None, repr=False, compare=False)
+    request_perf_metrics: GroupedPerfMetrics | None = field(default=None, repr=False, compare=False)
     # The three diffs hold what the latest read of a stream added.
     logprobs_diff: list[TokenLogprobs] = field(default_factory=list, repr=False, compare=False)
     text_diff: str = field(default="", repr=False, compare=False)
@@ -45,6 +46,11 @@ class CompletionOutput:
     def length(self) -> int:
         """The number of generated tokens."""
         return len(self.token_ids)
+
+    @property
+    def generation_logits(self) -> None:
+        """Always None, as in TensorRT-LLM when a request does not ask for logits."""
+        return None
 
 
 def keep_best(samples: list[Sample], count: int) -> list[Sample]:
@@ -98,6 +104,11 @@ class RequestOutput:
         self._num_running = params.num_samples
         self._async_waiters: set[asyncio.Future[None]] = set()
         self._cancel: Callable[[], None] | None = None  # also keeps the `LLM` alive while the request runs
+
+    @property
+    def context_logits(self) -> None:
+        """Always None, as in TensorRT-LLM when a request does not ask for logits."""
+        return None
 
     @property
     def decoding_iter(self) -> int:
@@ -244,7 +255,7 @@ class RequestOutput:
         output.speculative_decoding = response.speculative_decoding
         output.cumulative_logprob = response.cumulative_logprob
         if self._keeps_metrics:
-            output.request_perf_metrics = response.perf_metrics
+            output.request_perf_metrics = GroupedPerfMetrics.of(response)
         self._steps_by_sample[output.index] = response.decoding_iter
         if output.index == 0:
             self.cached_tokens = response.cached_tokens

@@ -28,6 +28,7 @@ LAYERS = [
     "modes",
     "executor",
     "prompts",
+    "perf_metrics",
     "outputs",
     "llm",
     "llmapi",

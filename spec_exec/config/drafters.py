@@ -154,7 +154,7 @@ class Eagle3DecodingConfig(TreeDecodingConfig):
     }
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         **NeuralDecodingConfig.unsupported,
-        "eagle3_model_arch": Unsupported(neutral=("llama3",)),
+        "eagle3_model_arch": Unsupported(neutral=("llama3",), remedy="only Llama-style drafters load; remove it"),
     }
 
     @property
@@ -213,7 +213,15 @@ class MTPDecodingConfig(TreeDecodingConfig):
     begin_thinking_phase_token: NonNegativeInt = 128798  # the defaults are DeepSeek-R1's markers
     end_thinking_phase_token: NonNegativeInt = 128799
 
-    tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {"mtp_eagle_one_model"}
+    aliases: ClassVar[Mapping[str, str]] = {
+        **DecodingBaseConfig.aliases,
+        "BEGIN_THINKING_PHASE_TOKEN": "begin_thinking_phase_token",
+        "END_THINKING_PHASE_TOKEN": "end_thinking_phase_token",
+    }
+    tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {
+        "mtp_eagle_one_model",
+        "num_nextn_predict_layers_from_model_config",
+    }
 
     def __init__(self, /, **given: Any) -> None:
         older_draft_len = given.pop("num_nextn_predict_layers", None)  # the older name of `max_draft_len`

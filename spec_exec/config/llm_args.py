@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
+from spec_exec.config import trtllm_keys
 from spec_exec.config.options import Location, Options, Unsupported, as_mapping, normalise_format_name, normalise_name
 from spec_exec.config.parser_names import ReasoningParserName
 from spec_exec.config.speculative import DecodingBaseConfig
@@ -29,7 +30,7 @@ class SchedulerConfig(Options):
     capacity_scheduler_policy: CapacitySchedulerPolicy = CapacitySchedulerPolicy.MAX_UTILIZATION
     waiting_queue_policy: Literal["priority", "fcfs"] = "priority"
 
-    tuning_keys: ClassVar[frozenset[str]] = frozenset({"context_chunking_policy", "dynamic_batch_config"})
+    tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.SCHEDULER_TUNING_KEYS
 
     @field_validator("waiting_queue_policy", mode="before")
     @classmethod
@@ -47,19 +48,8 @@ class KvCacheConfig(Options):
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     dtype: Literal["auto", "fp8"] = "auto"
 
-    tuning_keys: ClassVar[frozenset[str]] = frozenset(
-        {
-            "copy_on_partial_reuse",
-            "disk_cache_size",
-            "enable_partial_reuse",
-            "host_cache_size",
-            "mamba_ssm_cache_dtype",
-            "onboard_blocks",
-            "sink_token_length",
-            "use_kv_cache_manager_v2",
-        }
-    )
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {"max_attention_window": Unsupported()}
+    tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.KV_CACHE_TUNING_KEYS
+    unsupported: ClassVar[Mapping[str, Unsupported]] = trtllm_keys.KV_CACHE_UNSUPPORTED
 
     @field_validator("dtype")
     @classmethod
@@ -76,6 +66,10 @@ class CudaGraphConfig(Options):
     max_batch_size: NonNegativeInt = 0  # 0 for no limit
     enable_padding: bool = True  # a batch may use the graph of the next larger size
 
+    aliases: ClassVar[Mapping[str, str]] = {"padding_enabled": "enable_padding"}
+    tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.CUDA_GRAPH_TUNING_KEYS
+    unsupported: ClassVar[Mapping[str, Unsupported]] = trtllm_keys.CUDA_GRAPH_UNSUPPORTED
+
     @field_validator("max_batch_size")
     @classmethod
     def _check_against_batch_sizes(cls, value: int, info: ValidationInfo) -> int:
@@ -91,74 +85,8 @@ _FULL_PREDICTIONS_PER_STEP = 8
 _CHUNKED_TOKEN_BUDGET = 256
 _UNCHUNKED_TOKEN_BUDGET = 8192
 
-# TensorRT-LLM's keys that tune its speed on a GPU. They cannot change results.
-_TUNING_KEYS = frozenset(
-    {
-        # Processes and parallelism.
-        "allreduce_strategy",
-        "attention_dp_config",
-        "enable_attention_dp",
-        "enable_lm_head_tp_in_adp",
-        "gpus_per_node",
-        "moe_cluster_parallel_size",
-        "moe_expert_parallel_size",
-        "moe_tensor_parallel_size",
-        "num_postprocess_workers",
-        # Kernels, compilation and graphs.
-        "attn_backend",
-        "enable_autotuner",
-        "enable_min_latency",
-        "moe_config",
-        "nvfp4_gemm_config",
-        "prefill_capture_num_tokens",
-        "prefill_cuda_graph_backend",
-        "pytorch_backend_config",
-        "sampler_type",
-        "torch_compile_config",
-        "use_cute_dsl_*",
-        # Waiting for a batch to fill.
-        "batch_wait_max_tokens_ratio",
-        "batch_wait_timeout_iters",
-        "batch_wait_timeout_ms",
-        # The rest.
-        "disable_mm_encoder",
-        "garbage_collection_gen0_threshold",
-        "telemetry_config",
-    }
-)
-
-# TensorRT-LLM's keys for features that are not offered here.
-_MUST_BE_OFF = Unsupported(neutral=(False, {}))
-_ONLY_TENSOR_PARALLELISM = Unsupported(
-    neutral=(1,), remedy="set it to 1, and spread the model with tensor_parallel_size"
-)
-_ONLY_MERGED_LORA = Unsupported(
-    neutral=(False, {}), remedy="requests cannot choose adapters; remove it, and name the one to merge with `lora`"
-)
-_UNSUPPORTED = {
-    "backend": Unsupported(neutral=("pytorch",)),
-    "checkpoint_format": Unsupported(neutral=("HF",)),
-    "load_format": Unsupported(neutral=("auto",)),
-    "max_beam_width": Unsupported(neutral=(1,), remedy="there is no beam search; set it to 1"),
-    "context_parallel_size": _ONLY_TENSOR_PARALLELISM,
-    "pipeline_parallel_size": _ONLY_TENSOR_PARALLELISM,
-    "batched_logits_processor": _MUST_BE_OFF,
-    "cache_transceiver_config": _MUST_BE_OFF,
-    "custom_tokenizer": _MUST_BE_OFF,
-    "enable_lora": _ONLY_MERGED_LORA,
-    "encode_only": _MUST_BE_OFF,
-    "force_dynamic_quantization": _MUST_BE_OFF,
-    "kv_cache_compression_config": _MUST_BE_OFF,
-    "kv_connector_config": _MUST_BE_OFF,
-    "lora_config": _ONLY_MERGED_LORA,
-    "model_kwargs": _MUST_BE_OFF,
-    "orchestrator_type": _MUST_BE_OFF,
-    "post_processor_hook": _MUST_BE_OFF,
-    "quant_config": Unsupported(
-        neutral=(False, {}), remedy="keep only its quant_algo, or remove it, since a checkpoint states its own format"
-    ),
-    "sparse_attention_config": _MUST_BE_OFF,
-}
+# The keys of `kv_cache_config` that older files give at the top level, by their names there.
+OLDER_CACHE_KEYS = {"kv_cache_free_gpu_memory_fraction": "free_gpu_memory_fraction", "kv_cache_dtype": "dtype"}
 
 
 class LlmArgs(Options):
@@ -214,13 +142,11 @@ class LlmArgs(Options):
     perf_metrics_max_requests: NonNegativeInt = 0
 
     aliases: ClassVar[Mapping[str, str]] = {"hf_revision": "revision"}
-    tuning_keys: ClassVar[frozenset[str]] = _TUNING_KEYS
-    unsupported: ClassVar[Mapping[str, Unsupported]] = _UNSUPPORTED
+    tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.LLM_TUNING_KEYS
+    unsupported: ClassVar[Mapping[str, Unsupported]] = trtllm_keys.LLM_UNSUPPORTED
 
     def __init__(self, /, **given: Any) -> None:
-        fraction = given.pop("kv_cache_free_gpu_memory_fraction", None)  # the older place of a `kv_cache_config` key
-        if fraction is not None:
-            given["kv_cache_config"] = _with_memory_fraction(given.get("kv_cache_config"), fraction)
+        _move_older_cache_keys(given)
         _move_quant_algo(given)
         super().__init__(**given)
 
@@ -282,16 +208,20 @@ class LlmArgs(Options):
         return _DTYPE_BY_ALIAS.get(name, name)
 
 
-def _with_memory_fraction(kv_cache_config: object, fraction: object) -> dict[str, Any]:
-    """Returns the keys of a `kv_cache_config`, in any of its forms, with `free_gpu_memory_fraction` added."""
-    if isinstance(kv_cache_config, KvCacheConfig):
-        values = kv_cache_config.model_dump(exclude_unset=True)
-    else:
-        values = as_mapping(kv_cache_config or {}, "kv_cache_config")
-    values.setdefault("free_gpu_memory_fraction", fraction)
-    if values["free_gpu_memory_fraction"] != fraction:
-        raise ConfigError("kv_cache_free_gpu_memory_fraction: differs from that in kv_cache_config; keep one")
-    return values
+def _move_older_cache_keys(given: dict[str, Any]) -> None:
+    """Moves the `OLDER_CACHE_KEYS` into `kv_cache_config`, which may be in any of its forms."""
+    for older_key, key in OLDER_CACHE_KEYS.items():
+        value = given.pop(older_key, None)
+        if value is None or value == KvCacheConfig.model_fields[key].default:
+            continue
+        config = given.get("kv_cache_config")
+        if isinstance(config, KvCacheConfig):
+            values = config.model_dump(exclude_unset=True)
+        else:
+            values = as_mapping(config or {}, "kv_cache_config")
+        if values.get(key) not in (None, value):
+            raise ConfigError(f"{older_key}: differs from that in kv_cache_config; keep one")
+        given["kv_cache_config"] = values | {key: value}
 
 
 def _move_quant_algo(given: dict[str, Any]) -> None:

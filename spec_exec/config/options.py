@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -44,6 +43,16 @@ class Unsupported(NamedTuple):
     neutral: tuple[object, ...] = ()  # the values that change nothing
     remedy: str = "remove it"  # the end of the error message for any other value
 
+    def accepts(self, value: object) -> bool:
+        """Returns whether a value changes nothing. Case does not matter, nor do the null keys of a section."""
+        if value is None:
+            return True
+        if isinstance(value, str):
+            return any(isinstance(name, str) and name.lower() == value.lower() for name in self.neutral)
+        if isinstance(value, Mapping):
+            return {} in self.neutral and all(item is None for item in value.values())
+        return isinstance(value, int | float | list) and value in self.neutral
+
 
 class Options(BaseModel):
     """A set of validated options. Every problem is reported at once, as a `ConfigError` with one line each.
@@ -70,12 +79,12 @@ class Options(BaseModel):
         ignored = []
         for spelling, value in given.items():
             key = self.aliases.get(spelling, spelling)
-            if any(fnmatchcase(key, pattern) for pattern in self.tuning_keys):
-                ignored.append(key)
-                continue
+            value = _from_tensorrt_llm(value)
             if self._asks_for_default(key, value):
                 continue
-            value = _from_tensorrt_llm(value)
+            if self._is_tuning_key(key) or (value is None and self._may_be_of_a_later_release(key)):
+                ignored.append(key)
+                continue
             if key in values and values[key] != value:
                 raise ConfigError(f"{key}: given twice with different values, also under an alias; keep one")
             values[key] = value
@@ -87,8 +96,15 @@ class Options(BaseModel):
             raise ConfigError("\n".join(self._describe_problems(error))) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        key = self.aliases.get(name, name)
+        if key not in type(self).model_fields:
+            if self._asks_for_default(key, value):
+                return
+            if self._is_tuning_key(key):
+                _warn_of_ignored([key])
+                return
         try:
-            super().__setattr__(name, value)
+            super().__setattr__(key, value)
         except ValidationError as error:
             raise ConfigError("\n".join(self._describe_problems(error))) from None
 
@@ -107,11 +123,25 @@ class Options(BaseModel):
             none_has_a_meaning = type(None) in get_args(field.annotation)
             return value is None and not none_has_a_meaning
         if key in cls.unsupported:
-            if value is None:
-                return True
-            is_plain_data = isinstance(value, str | int | float | list | dict)
-            return is_plain_data and value in cls.unsupported[key].neutral
-        return False
+            return cls.unsupported[key].accepts(value)
+        return value is None and cls._is_tuning_key(key)
+
+    @classmethod
+    def _is_tuning_key(cls, key: str) -> bool:
+        if key in cls.tuning_keys:
+            return True
+        return any(key.startswith(pattern[:-1]) for pattern in cls.tuning_keys if pattern.endswith("*"))
+
+    @classmethod
+    def _may_be_of_a_later_release(cls, key: str) -> bool:
+        """Returns whether a key is unknown to a class that mirrors one of TensorRT-LLM's, and is no misspelt field.
+
+        At null such a key asks for nothing. A misspelt field may: a null `max_tokens` lifts the limit.
+        """
+        mirrors_tensorrt_llm = bool(cls.tuning_keys or cls.unsupported)
+        if key in cls.model_fields or not mirrors_tensorrt_llm:
+            return False
+        return not difflib.get_close_matches(key, cls.model_fields, n=1, cutoff=0.8)
 
     @classmethod
     def _describe_problems(cls, error: ValidationError) -> Iterator[str]:
@@ -162,7 +192,11 @@ def _one_notice(ignored: list[str]) -> Iterator[None]:
     finally:
         _ignored_keys.reset(token)
     if ignored:
-        logger.warning("These TensorRT-LLM tuning options have no effect here: %s.", ", ".join(ignored))
+        _warn_of_ignored(ignored)
+
+
+def _warn_of_ignored(keys: list[str]) -> None:
+    logger.warning("These TensorRT-LLM tuning options have no effect here: %s.", ", ".join(keys))
 
 
 def as_mapping(value: object, name: str) -> dict[str, Any]:

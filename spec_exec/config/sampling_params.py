@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.config.options import Options, Unsupported
+from spec_exec.config.trtllm_keys import SAMPLING_UNSUPPORTED
 from spec_exec.errors import ConfigError
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -70,19 +71,7 @@ class SamplingParams(Options):
     max_draft_len: NonNegativeInt | None = None  # caps this request's drafts; 0 turns them off
     prediction: str | list[int] | None = None  # text or tokens that the output is expected to resemble
 
-    unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "beam_search_diversity_rate": Unsupported(neutral=(0,)),
-        "early_stopping": Unsupported(neutral=([], False)),
-        "exclude_input_from_output": Unsupported(neutral=(True,)),
-        "length_penalty": Unsupported(neutral=(1,)),
-        "return_context_logits": Unsupported(neutral=(False,)),
-        "return_generation_logits": Unsupported(neutral=(False,)),
-        "spaces_between_special_tokens": Unsupported(neutral=(True,)),
-        "top_p_decay": Unsupported(neutral=(1,)),
-        "top_p_min": Unsupported(neutral=(0,)),
-        "top_p_reset_ids": Unsupported(neutral=([], False)),
-        "use_beam_search": Unsupported(neutral=(False,)),
-    }
+    unsupported: ClassVar[Mapping[str, Unsupported]] = SAMPLING_UNSUPPORTED
 
     @property
     def is_greedy(self) -> bool:
@@ -115,6 +104,12 @@ class SamplingParams(Options):
         without_processors = self.model_copy(update={"logits_processor": None})
         copied = without_processors.model_copy(deep=True)
         return copied.model_copy(update={"logits_processor": self.logits_processors})
+
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @classmethod
+    def _false_as_none(cls, value: object) -> object:
+        """Reads False as no logprobs. As the number 0, it would ask for each token's own."""
+        return None if value is False else value
 
     @field_validator("embedding_bias", mode="before")
     @classmethod

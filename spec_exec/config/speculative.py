@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from spec_exec.config.options import Location, Options, Unsupported
+from spec_exec.config.trtllm_keys import LLM_UNSUPPORTED
 from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ class DecodingBaseConfig(Options):
         {"allow_advanced_sampling", "advanced_sampling_mode", "enable_penalty"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "rejection_sample_method": Unsupported(neutral=("standard",)),
-        "load_format": Unsupported(neutral=("auto",)),
+        "rejection_sample_method": Unsupported(neutral=("standard",), remedy="drafts are judged one by one; remove it"),
+        "load_format": LLM_UNSUPPORTED["load_format"],
         "speculative_model": Unsupported(
             remedy="this decoding_type has no draft model; remove it, or use Draft_Target"
         ),
