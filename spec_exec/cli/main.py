@@ -8,6 +8,7 @@ import typer
 
 import spec_exec
 from spec_exec.cli.bench import bench
+from spec_exec.cli.flag_translation import TranslatingCommand
 from spec_exec.cli.generate import generate
 from spec_exec.cli.inspect import inspect
 from spec_exec.cli.serve import serve
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 app.command(no_args_is_help=True)(generate)
 app.command(no_args_is_help=True)(inspect)
-app.command(no_args_is_help=True)(serve)
+app.command(no_args_is_help=True, cls=TranslatingCommand)(serve)
 app.command(no_args_is_help=True)(bench)
 
 

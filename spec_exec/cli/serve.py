@@ -44,7 +44,7 @@ def _limit(name: str, help_text: str) -> Any:
 def _with_default(name: str, help_text: str) -> str:
     """Returns a flag's help text, followed by the default that `ServerArgs` has for it, if any."""
     field = ServerArgs.model_fields.get(name)
-    if field is None or not field.default:
+    if field is None or field.default_factory is not None or not field.default:
         return help_text
     return f"{help_text} By default {field.default}."
 
@@ -57,15 +57,18 @@ def serve(
     port: Annotated[Integer, _server("port", "0 picks a free one.")] = None,
     report_addr: Annotated[File, _server("report_addr", "A file for the bound host:port.")] = None,
     api_key: Annotated[Text, _server("api_key", "Guards all routes but /health. Or set SPEC_EXEC_API_KEY.")] = None,
+    allowed_origins: Annotated[
+        Texts, _server("allowed_origins", "Web pages that may call the server, or *; repeatable, or a JSON list.")
+    ] = None,
     served_model_name: Annotated[Text, _server("served_model_name", "The name that clients see.")] = None,
     chat_template: Annotated[Text, _server("chat_template", "A file, or the template itself.")] = None,
     allow_request_chat_template: Annotated[
         Switch, _server("allow_request_chat_template", "Let requests bring their own template.")
     ] = None,
     reasoning_parser: Annotated[
-        Text, _server("reasoning_parser", "auto, deepseek-r1 or qwen3: split off <think>.")
+        Text, _server("reasoning_parser", "auto, or a family such as qwen3: split off thoughts.")
     ] = None,
-    tool_parser: Annotated[Text, _server("tool_parser", "hermes, qwen3, llama3_json or auto.")] = None,
+    tool_parser: Annotated[Text, _server("tool_parser", "auto, or a family such as hermes.")] = None,
     logits_processor: Annotated[Texts, _server("logits_processor", "NAME=module:callable; repeatable.")] = None,
     drain_timeout: Annotated[Integer, _server("drain_timeout", "Seconds to finish requests after SIGTERM.")] = None,
     log_level: Annotated[str, _server("log_level", "debug, info, warning or error.")] = "info",
@@ -78,6 +81,7 @@ def serve(
     max_bad_words: Annotated[Integer, _limit("max_bad_words", "Bad words in one request.")] = None,
     max_logprobs: Annotated[Integer, _limit("max_logprobs", "Alternatives for each token.")] = None,
     max_queue_size: Annotated[Integer, _limit("max_queue_size", "Sequences waiting beyond a full batch.")] = None,
+    max_stored_bytes: Annotated[Integer, _limit("max_stored_bytes", "Kept for previous_response_id.")] = None,
     # Speculation
     draft: Annotated[Text, _speculation("draft", DRAFT_HELP)] = None,
     max_draft_len: Annotated[Integer, _speculation("max_draft_len", "The most drafts per step.")] = None,
@@ -125,7 +129,7 @@ def serve(
     middleware: Annotated[Text, hidden_flag("middleware")] = None,
     media_io_kwargs: Annotated[Text, hidden_flag("media_io_kwargs")] = None,
 ) -> None:
-    """Serve the OpenAI API. Flags take dashes or underscores, and those of trtllm-serve are all understood."""
+    """Serve the OpenAI API. Flags take dashes or underscores. Those of trtllm-serve and vllm serve work too."""
     level = parse_log_level(log_level)
     logging.getLogger("spec_exec").setLevel(level.upper())
 

@@ -3,6 +3,7 @@
 Among the model's options, `--set` outranks the other flags, and those outrank the YAML file.
 """
 
+import json
 import logging
 import os
 import pkgutil
@@ -12,6 +13,7 @@ from typing import Any
 import yaml
 
 from spec_exec.cli.options import DrafterFlags, json_object, llm_options, override
+from spec_exec.config.llm_args import OLDER_CACHE_KEYS
 from spec_exec.config.options import as_mapping
 from spec_exec.config.server import ServerArgs
 from spec_exec.config.vllm import from_vllm
@@ -75,6 +77,8 @@ def _server_args(*, logits_processor: tuple[str, ...] = (), **fields: Any) -> Se
     """Returns the server's options. Each flag in `fields` sets the option of its name."""
     fields.setdefault("api_key", os.environ.get("SPEC_EXEC_API_KEY"))
     fields["logits_processors"] = dict(_import_processor(flag_value) for flag_value in logits_processor)
+    if "allowed_origins" in fields:
+        fields["allowed_origins"] = [origin for text in fields["allowed_origins"] for origin in _read_origins(text)]
     if "chat_template" in fields:
         fields["chat_template"] = _read_template(fields["chat_template"])
     return ServerArgs(**fields)
@@ -112,10 +116,10 @@ def _model_options(
 def _override_kv_cache(options: dict[str, Any], cache_flags: dict[str, Any]) -> None:
     """Lays flags over the `kv_cache_config` in `options`."""
     from_file = as_mapping(options.get("kv_cache_config") or {}, "kv_cache_config")
-    # Older files give the fraction at the top level, and the flag has to override that too.
-    top_level_fraction = options.pop("kv_cache_free_gpu_memory_fraction", None)
-    if top_level_fraction is not None:
-        from_file.setdefault("free_gpu_memory_fraction", top_level_fraction)
+    for older_key, key in OLDER_CACHE_KEYS.items():  # the flags have to override these too
+        top_level_value = options.pop(older_key, None)
+        if top_level_value is not None:
+            from_file.setdefault(key, top_level_value)
     options["kv_cache_config"] = override(from_file, cache_flags)
 
 
@@ -134,6 +138,19 @@ def _apply_assignment(options: dict[str, Any], assignment: str) -> None:
         section[key] = yaml.safe_load(text)
     except yaml.YAMLError:
         raise ConfigError(f"--set {path}: {text} is not valid YAML. Quote it.") from None
+
+
+def _read_origins(flag_value: str) -> list[str]:
+    """Returns the origins in one `--allowed_origins`: a JSON list as in vLLM, or names with commas between them."""
+    if not flag_value.lstrip().startswith("["):
+        return [origin.strip() for origin in flag_value.split(",") if origin.strip()]
+    try:
+        origins: list[str] = json.loads(flag_value)
+    except ValueError:
+        raise ConfigError(
+            f"""--allowed_origins takes an origin or a JSON list, such as '["http://localhost"]', not {flag_value}"""
+        ) from None
+    return origins
 
 
 def _read_template(flag_value: str) -> str:
