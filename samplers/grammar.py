@@ -11,7 +11,7 @@ from torch import Tensor
 from spec_exec.errors import ConfigError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
 _QUOTED_GRAMMAR_LINE = re.compile(r"(?m)^ *\d* \|.*$")  # as in "  3 | start: ..."
 _MAX_REASON_LENGTH = 300
@@ -25,19 +25,45 @@ class Preamble:
     opener: int | None = None  # if given, there is a preamble only if the output starts with this token
 
 
+class CompiledGrammar:
+    """A grammar that many requests may follow.
+
+    Copies of a matcher share its lexer, which keeps every state that any of them has explored, up to a limit. Once that
+    is reached all of them fail, and only compiling the grammar again gives an empty lexer.
+    """
+
+    def __init__(self, source: str, vocabulary: "LLTokenizer") -> None:
+        self._source = source
+        self._vocabulary = vocabulary
+        self.renew()
+
+    def new_matcher(self) -> "LLMatcher":
+        """Returns a matcher at the grammar's beginning."""
+        return self._initial_matcher.deep_copy()
+
+    def renew(self) -> None:
+        """Compiles the grammar, so that the matchers from now on share nothing with the earlier ones."""
+        from llguidance import LLMatcher, LLParserLimits  # a request without a grammar never loads llguidance
+
+        matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise ConfigError(f"guided_decoding: cannot be compiled: {failure_reason(matcher)}")
+        self._initial_matcher = matcher
+
+
 class Grammar:
     """One request's place in a grammar. Committed tokens advance it; drafts are tried out, and then taken back."""
 
     def __init__(
         self,
-        matcher: "LLMatcher",
+        compiled: CompiledGrammar,
         vocab_size: int,
         eos_ids: Collection[int],
         end_ids: Collection[int],
         preamble: Preamble | None,
     ) -> None:
         """Starts at the grammar's beginning. `eos_ids` are the model's; `end_ids` are those that end this request."""
-        self._initial_matcher = matcher  # other requests share it, so it is only ever copied
+        self._compiled = compiled
         self._vocab_size = vocab_size
         self._eos_ids = set(eos_ids)
         self._end_ids = list(end_ids)
@@ -82,18 +108,22 @@ class Grammar:
 
     def _forbidden_by_grammar(self, drafts: Sequence[int], guided_start: int) -> Tensor:
         """Advances the matcher past `drafts`, takes its mask there, and rolls it back."""
-        if self._matcher is None:
-            self._matcher = self._initial_matcher.deep_copy()
-            self._matcher.consume_tokens(self._without_ends(self._output[guided_start:]))
-        matcher = self._matcher
-
         tried = self._guided_part(drafts, guided_start)
-        matcher.consume_tokens(tried)
-        allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if the token is forbidden
-        may_end = matcher.is_accepting()
-        if matcher.is_error():
-            # A matcher never recovers. The cause may be only a draft, so the next call starts from a new copy.
+        # A matcher never recovers from an error. The cause may be a lexer that drafts, other requests or earlier masks
+        # have filled, so only an error with a new lexer counts.
+        for _ in range(2):
+            if self._matcher is None:
+                self._matcher = self._compiled.new_matcher()
+                self._matcher.consume_tokens(self._without_ends(self._output[guided_start:]))
+            matcher = self._matcher
+            matcher.consume_tokens(tried)
+            allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if the token is forbidden
+            may_end = matcher.is_accepting()
+            if not matcher.is_error():
+                break
             self._matcher = None
+            self._compiled.renew()
+        else:
             raise ConfigError(
                 f"guided_decoding: the grammar could not be followed: {failure_reason(matcher)} Simplify it."
             )

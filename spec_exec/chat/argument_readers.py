@@ -9,10 +9,12 @@ import regex
 
 from spec_exec.chat.call_syntax import LiteralArguments, TaggedArguments
 from spec_exec.chat.cursor import SPACE, Cursor, Emit, Reading, marker_pattern
-from spec_exec.chat.schemas import argument_types, type_of_value
+from spec_exec.chat.schemas import TYPES, argument_schemas, argument_types, type_of_value
 
 _JSON_ESCAPE = r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})'
 _BARE_VALUE = r"""[^,:=(){}\[\]<"'`\s]{1,256}"""  # such as a number, `true` or `None`
+_PYTHON_VALUE = regex.compile(r"True|False|None|\[.*\]|\{.*\}", regex.DOTALL)  # that is not likely to be a text
+_ANY_TYPE = {*TYPES, "integer"}
 _CLOSER_OF = {"{": "}", "[": "]", "(": "]"}  # in JSON, where a tuple is an array
 
 
@@ -59,10 +61,12 @@ def read_tagged(
         emit(f"{comma}{_to_json(key)}: ")
         comma = ", "
 
-        types = argument_types(parameters, key)
+        types = argument_types(parameters, key) or _ANY_TYPE
+        listed = [value for schema in argument_schemas(parameters, key) for value in schema.get("enum", ())]
         if syntax.type_labels:  # the model has said whether it is a string
-            types = {"string"} if start_tag["type"] == syntax.type_labels["string"] else set()
-        if types == {"string", "null"}:
+            types = {"string"} if start_tag["type"] == syntax.type_labels["string"] else _ANY_TYPE - {"string"}
+            listed = []
+        if types == {"string", "null"} and not listed:
             is_null = yield from cursor.is_at(f"(?:null|None){padding}{regex.escape(syntax.end_tag)}")
             types = {"null"} if is_null else {"string"}
 
@@ -73,7 +77,8 @@ def read_tagged(
         else:
             pieces: list[str] = []
             is_whole = yield from _read_tagged_value(cursor, pieces.append, syntax, padding, tail)
-            emit(_typed_json("".join(pieces), types))
+            text = "".join(pieces)
+            emit(_to_json(text) if text in listed else _typed_json(text, types))
         if not is_whole:
             return  # the JSON stays open, so that no client takes half a value for a whole one
     emit("}")
@@ -96,7 +101,8 @@ def _read_tagged_value(cursor: Cursor, emit: Emit, syntax: TaggedArguments, padd
 def read_literal(cursor: Cursor, emit: Emit, syntax: LiteralArguments) -> Reading[None]:
     """Reads arguments that are written as in Python, or in Gemma's dialect of JSON."""
     quote = regex.escape(syntax.raw_quote) if syntax.raw_quote else "[\"']"
-    quoted_key = f"(?P<quote>{quote})(?P<key>.{{0,256}}?)(?P=quote)"
+    character = "." if syntax.raw_quote else r"(?:\\.|[^\\\n])"
+    quoted_key = f"(?P<quote>{quote})(?P<key>{character}{{0,256}}?)(?P=quote)"
     bare_key = r"(?P<key>[^:=,(){}\[\]<\n]{1,256}?)"
 
     emit("{")
@@ -118,7 +124,8 @@ def read_literal(cursor: Cursor, emit: Emit, syntax: LiteralArguments) -> Readin
             key = yield from cursor.match(f"(?:{quoted_key}|{bare_key}){SPACE}[:=]{SPACE}")
             if key is None:
                 return
-            emit(f"{_to_json(key['key'])}: ")
+            has_escapes = key["quote"] and not syntax.raw_quote
+            emit(f"{_escaped_key(key['key']) if has_escapes else _to_json(key['key'])}: ")
 
         if opener := (yield from cursor.match(r"[({\[]")):
             emit("{" if opener[0] == "{" else "[")
@@ -131,7 +138,7 @@ def read_literal(cursor: Cursor, emit: Emit, syntax: LiteralArguments) -> Readin
                 return
             emit('"')
         elif bare := (yield from cursor.match(_BARE_VALUE)):
-            emit(_typed_json(bare[0], types=set()))
+            emit(_typed_json(bare[0], _ANY_TYPE - {"string"}))
         else:
             return
 
@@ -159,18 +166,30 @@ def _read_python_string(cursor: Cursor, emit: Emit, quote: str) -> Reading[bool]
     return False
 
 
+def _escaped_key(text: str) -> str:
+    """Returns the JSON of a key that was written in quotes, with the escapes of JSON or else with none."""
+    try:
+        json.loads(f'"{text}"')
+    except ValueError:
+        return _to_json(text)
+    return f'"{text}"'
+
+
 def _typed_json(text: str, types: set[str]) -> str:
     """Returns the JSON of a value that was written bare. It is a string unless it spells another of the `types`."""
-    for parse in (json.loads, _python_literal):
+    written = text.strip()
+    try:
+        value = json.loads(written, parse_constant=_python_literal)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        if "string" in types and not _PYTHON_VALUE.fullmatch(written):
+            return _to_json(text)
         try:
-            value = parse(text.strip())
+            value = _python_literal(written)
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-        could_be_string = "string" in types or (not types and isinstance(value, str))
-        if not could_be_string or type_of_value(value) in types - {"string"}:
-            return written
-    return _to_json(text)
+            return _to_json(text)
+    is_string = "string" in types and type_of_value(value) not in types - {"string"}
+    return _to_json(text) if is_string else written
 
 
 def _python_literal(text: str) -> Any:
