@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _QUOTED_GRAMMAR_LINE = re.compile(r"(?m)^ *\d* \|.*$")  # as in "  3 | start: ..."
 _MAX_REASON_LENGTH = 300
+# The most work for one mask. At llguidance's default, a tenth of this, `(\w+\s?){1,500}` fails within 40 words.
+_LEXER_FUEL = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class CompiledGrammar:
         """Compiles the grammar, so that the matchers from now on share nothing with the earlier ones."""
         from llguidance import LLMatcher, LLParserLimits  # a request without a grammar never loads llguidance
 
-        matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=limits)
         if matcher.is_error():
             raise ConfigError(f"guided_decoding: cannot be compiled: {failure_reason(matcher)}")
         self._initial_matcher = matcher

@@ -1,11 +1,9 @@
 """Turns schemas, regular expressions and tags into grammars, with llguidance."""
 
 import json
-import re
 import threading
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
 
 import llguidance
 from llguidance import LLMatcher, LLTokenizer
@@ -88,27 +86,3 @@ class GrammarCompiler:
             if self._marked is None:
                 self._marked = MarkedVocabulary(self._tokenizer, self._plain_vocabulary(), self._eos_ids)
             return self._marked
-
-
-def lark_literal(text: str, tokenizer: Tokenizer) -> str:
-    """Returns the Lark expression for exactly `text`. Added tokens, such as `<tool_call>`, match only by id."""
-    added_tokens = tokenizer.get_added_vocab()
-    parts = []
-    for piece in re.split("(<[^<>]+>)", text):
-        if not piece:
-            continue
-        if piece in added_tokens:
-            parts.append(f"<[{added_tokens[piece]}]>")
-        else:
-            parts.append(json.dumps(piece, ensure_ascii=False))
-    return " ".join(parts)
-
-
-def lark_json(schema: dict[str, Any]) -> str:
-    """Returns the Lark expression for JSON that follows `schema`."""
-    return f"%json {enforceable_schema(schema, strict=True)}"
-
-
-def lark_tagged(begin: str, schema: dict[str, Any], end: str, tokenizer: Tokenizer) -> str:
-    """Returns the Lark expression for JSON that follows `schema`, between the texts `begin` and `end`."""
-    return f"{lark_literal(begin, tokenizer)} {lark_json(schema)} {lark_literal(end, tokenizer)}"

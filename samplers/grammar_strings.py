@@ -13,8 +13,10 @@ from spec_exec.samplers.grammar_schemas import format_name
 from spec_exec.samplers.grammar_vocabulary import MARK
 
 ANY_TEXT = "/(?s:.*)/"
+# llguidance sees at once that the complement of this is empty. For that of `ANY_TEXT`, it tries every allowed length.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _MARK = f"\\x{ord(MARK):02x}"
-UNMARKED_TEXT = f"/[^{_MARK}]*/"
+_UNMARKED_TEXT = f"/[^{_MARK}]*/"
 
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -36,6 +38,7 @@ _FORMAT_PATTERNS = {
 }
 _PATTERN_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # an escape, a class or a character
 _CACHED_PATTERNS = 512
+_MAX_MIN_LENGTH = 256  # for each mask, llguidance looks as far ahead as the shortest string that could end
 
 
 def literal(text: str) -> str:
@@ -53,14 +56,14 @@ def text_without(texts: list[str]) -> str:
     """Returns the expression for any text that holds none of `texts`."""
     if not texts:
         return ANY_TEXT
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {any_spelling(texts)} {ANY_TEXT})"
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {any_spelling(texts)} {_ANY_BYTES})"
 
 
 def string_conditions(schema: Schema, excluded_patterns: list[str], strict: bool) -> list[str]:
     """Returns expressions that a string must all match to follow a schema, and to hold none of the patterns."""
     conditions = _schema_conditions(schema, strict)
     if conditions:
-        conditions.append(UNMARKED_TEXT)  # a mark would count as a character
+        conditions.append(_UNMARKED_TEXT)  # a mark would count as a character
     return conditions + [f"~({found})" for pattern in excluded_patterns if (found := _search(pattern, strict))]
 
 
@@ -82,8 +85,12 @@ def _schema_conditions(schema: Schema, strict: bool) -> list[str]:
             pass_over(f"{keyword} on a raw string", strict)
 
     if schema.keys() & {"minLength", "maxLength"}:
+        shortest = int(schema.get("minLength", 0))
+        if shortest > _MAX_MIN_LENGTH:
+            pass_over(f"a minLength above {_MAX_MIN_LENGTH} on a raw string", strict)
+            shortest = 0
         longest = int(schema["maxLength"]) if "maxLength" in schema else ""
-        conditions.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{longest}}})/")
+        conditions.append(f"/(?s:.{{{shortest},{longest}}})/")
     return [condition for condition in conditions if condition]
 
 
@@ -109,7 +116,7 @@ def _search_expression(pattern: str) -> str:
     expressions = []
     for pieces in branches:
         before = "" if "^" in pieces else ANY_TEXT
-        after = "" if "$" in pieces else ANY_TEXT
+        after = "" if "$" in pieces else _ANY_BYTES
         expressions.append(f"{before} /(?:{regex_to_lark(''.join(pieces), 'dw')})/ {after}")
     expression = f"({' | '.join(expressions)})"
     is_refused, _ = LLMatcher.validate_grammar_with_warnings(f"start: TEXT\nTEXT: {expression}")

@@ -2,8 +2,8 @@
 
 llguidance's lexer takes the longest match and never goes back. If `"\\n"` and `"\\n</calls>"` were two terminals, the
 text `"\\n<call>"` could not begin with the first, and free text would swallow whatever follows it. So a format is
-written from its end to its beginning, and each stretch of text up to the next JSON value, grammar or trigger, or the end of
-a tag's marker, becomes one terminal.
+written from its end to its beginning, and each stretch of text up to the next JSON value, grammar or trigger, or the
+end of a tag's marker, becomes one terminal.
 """
 
 import json
@@ -21,7 +21,6 @@ from spec_exec.samplers.grammar_formats import Format, read_structural_tag
 from spec_exec.samplers.grammar_schemas import enforceable_schema
 from spec_exec.samplers.grammar_strings import (
     ANY_TEXT,
-    UNMARKED_TEXT,
     any_spelling,
     literal,
     string_conditions,
@@ -76,7 +75,7 @@ class _Writer:
                 conditions = string_conditions(part.json_schema, part.excluded_patterns, self._is_strict(part))
                 return self._prefixed(" & ".join([text_without(part.excludes + ends), *conditions]), after)
             case formats.Regex():
-                return self._prefixed(f"/(?:{regex_to_lark(part.pattern, '')})/ & {UNMARKED_TEXT}", after)
+                return self._prefixed(f"/(?:{regex_to_lark(part.pattern, '')})/", after)
             case formats.JsonSchema():
                 return self._value(part, after, ends)
             case formats.Ebnf():

@@ -1,11 +1,11 @@
-"""The request options that edit logits on the host: penalties, bias, bans, processors, grammars and `min_tokens`.
+"""The request options that edit logits on the host: penalties, bias, bans, processors, grammars and length limits.
 
 Each edit is a function of a row's history, which is the committed text and the drafts before the row. So an edit cannot
 tell a draft from a committed token, and nothing has to be undone when a draft is rejected.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,6 +44,22 @@ class EditTables:
         )
 
 
+@dataclass(frozen=True)
+class ThoughtBudget:
+    """A limit on a thought. If the output is still inside one at the length `limit`, the closing marker is forced."""
+
+    limit: int
+    closing: Sequence[int]  # the marker's tokens
+    is_open_after: Callable[[Sequence[int]], bool]  # whether the given output ends inside a thought
+
+    def forced_token(self, output: Tensor) -> int | None:
+        """Returns the token that must follow `output`, if there is one."""
+        num_forced = len(output) - self.limit
+        if 0 <= num_forced < len(self.closing) and self.is_open_after(output[: self.limit].tolist()):
+            return self.closing[num_forced]
+        return None
+
+
 class LogitEditor:
     """Applies one request's edits to its rows of logits, and follows the request's text for that."""
 
@@ -62,6 +78,7 @@ class LogitEditor:
             params.logits_processors,
             params.guided_decoding,
             params.min_tokens,
+            params.thinking_token_budget is not None,
         )
         return any(options)
 
@@ -73,6 +90,7 @@ class LogitEditor:
         tables: EditTables,
         stop_ids: Collection[int],
         grammar: Grammar | None,
+        budget: ThoughtBudget | None = None,
     ) -> None:
         self._request_id = request_id
         self._prompt_len = len(prompt)
@@ -80,6 +98,7 @@ class LogitEditor:
         self._tables = tables
         self._stop_ids = _as_tensor(stop_ids)
         self._grammar = grammar
+        self._budget = budget
         self._committed = torch.tensor(prompt)  # the prompt, then the output as of the last `catch_up`
 
     def catch_up(self, tokens: Sequence[int]) -> None:
@@ -102,6 +121,7 @@ class LogitEditor:
         if self._grammar is not None:
             logits.masked_fill_(self._grammar.forbidden(drafts), -torch.inf)
         self._ban_early_stops(logits, history)
+        self._close_long_thought(logits, history)
         if logits.max() == -torch.inf:
             raise ConfigError("The request's bans, bias and grammar leave no token to choose. Loosen one of them.")
 
@@ -162,6 +182,12 @@ class LogitEditor:
         # If only stop tokens are left, a grammar has ended, and that outranks the minimum.
         if without_stops.max() > -torch.inf:
             logits.copy_(without_stops)
+
+    def _close_long_thought(self, logits: Tensor, history: Tensor) -> None:
+        forced = None if self._budget is None else self._budget.forced_token(history[self._prompt_len :])
+        if forced is not None:
+            logits.fill_(-torch.inf)
+            logits[forced] = 0
 
 
 def _as_tensor(tokens: Collection[int]) -> Tensor:

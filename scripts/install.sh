@@ -18,3 +18,6 @@ fi
 
 echo "Installing spec_exec and compiling its kernels"
 $pip install -q -c constraints.txt -e ".${1:+[$1]}"
+
+# The tests read the chat templates that trl ships, and never import it, so they need none of its dependencies.
+[ "${1:-}" != dev ] || $pip install -q -c constraints.txt --no-deps trl

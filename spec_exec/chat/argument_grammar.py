@@ -31,14 +31,14 @@ _KEY_CHARACTERS = "0-9A-Za-z_$@\u00c0-\u167f\u3041-\ud7a3"  # most scripts, at f
 _BARE_KEY = f"^[{_KEY_CHARACTERS}][{_KEY_CHARACTERS}.-]{{0,127}}$"
 _TAGGED_KEY = regex.compile(r'[^<>"\s]([^<>"\n]{0,254}[^<>"\s])?')
 # The raw strings that a reader, or the grammar's lexer, could take for a value of another type and its end tag.
-_LOOKALIKES = {
-    "number": r"^\s*-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?\s*([\n<](?s:.*))?$",
-    "integer": r"^\s*-?[0-9]+\s*([\n<](?s:.*))?$",
-    "boolean": r"^\s*([Tt]rue|[Ff]alse)\s*([\n<](?s:.*))?$",
-    "null": r"^\s*(null|None)\s*([\n<](?s:.*))?$",
-    "array": r"^\s*\[",
-    "object": r"^\s*\{",
+_WORDS = {
+    "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
+    "integer": "-?[0-9]+",
+    "boolean": "([Tt]rue|[Ff]alse)",
+    "null": "(null|None)",
 }
+_LOOKALIKES = {name: rf"^\s*{word}\s*$|^\s*{word}[\x00-\x1f<]" for name, word in _WORDS.items()}
+_LOOKALIKES |= {"array": r"^\s*\[", "object": r"^\s*\{"}
 _RECURSION_BUDGETS = (3, 2, 1, 0)  # how often a value may lie within one of its own schema; the first that fits
 _MAX_VALUES = 2000  # in the format of one call
 
@@ -64,7 +64,7 @@ def arguments_format(schema: Schema | None, syntax: ArgumentSyntax, strict: bool
             written = _literal_arguments(arguments, syntax, root, strict)
     except ConfigError:
         raise
-    except (TypeError, ValueError, RecursionError) as error:  # such as a count that is no number
+    except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:  # such as a count that is no number
         raise ConfigError(f"tools: a function's parameters are not a valid schema: {error!s:.200}") from None
     if written is None:
         raise ConfigError("tools: no arguments can follow a function's parameters. Correct the schema.")

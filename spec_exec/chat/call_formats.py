@@ -175,6 +175,7 @@ _GPT_OSS = CallFormat(
         r"(?:to=functions\.$name ?<\|channel\|>\w{1,16}|<\|channel\|>\w{1,16} to=functions\.$name)"
         r" ?(?:<\|constrain\|>)? ?(?:json|code)?<\|message\|>"
     ),
+    other_heads=("<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",),
     arguments=_JSON,
     separator="<|end|><|start|>assistant",
     allows_several=False,

@@ -5,6 +5,7 @@ A *marker* is fixed text around the parts of a call. It may have slots: `$name` 
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from string import Template
@@ -88,6 +89,7 @@ class CallFormat:
     closing: str = ""
 
     head_pattern: str | None = None  # a regular expression to read in place of `head`, where models vary it
+    other_heads: tuple[str, ...] = ()  # what a grammar allows beside `head`, where models prefer those
     id_spelling: str | None = None  # what a call's id must be, where the template writes the id for the name
     allows_several: bool = True  # false where a call ends the reply
 
@@ -95,6 +97,19 @@ class CallFormat:
     def is_unmarked(self) -> bool:
         """Whether nothing marks a call, which can then stand only at the start of the answer."""
         return not self.opening and not self.head
+
+    @property
+    def trigger(self) -> str:
+        """The tag with which the first call begins. It is empty if calls begin with none."""
+        tag = re.match(r"<[^<>]+>|\[[A-Z_]+\]", self.opening + self.head)
+        return tag[0] if tag else ""
+
+    @property
+    def markers(self) -> list[str]:
+        """All the fixed text that calls in this format may hold."""
+        arguments = self.arguments.write("", {"key": "value"})
+        head_pattern = (self.head_pattern or "").replace("\\", "")
+        return [self.opening, self.head, head_pattern, arguments, self.tail, self.separator, self.closing]
 
     def write(self, calls: Sequence[Call]) -> str:
         """Returns calls as the model would write them."""

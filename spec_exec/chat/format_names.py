@@ -7,6 +7,7 @@ from spec_exec.chat.thought_formats import THINK, THOUGHT_FORMATS, ThoughtFormat
 # Other engines' names. Where one covers several versions of a family, the template decides among them.
 _CALL_FORMATS_BY_ALIAS = {
     "qwen3": ("hermes",),
+    "qwen3_json": ("hermes",),
     "qwen25": ("hermes",),
     "granite4": ("hermes",),
     "qwen3_xml": ("qwen3_coder",),

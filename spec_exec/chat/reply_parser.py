@@ -17,7 +17,7 @@ Kind = Literal["thought", "text", "call"]
 Start = Literal["reply", "thought", "answer"]  # where the prompt leaves off: before the reply, or inside a part of it
 
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args")
-_ENVELOPE_KEY = SPACE + r',?' + SPACE + r'"(?P<key>\w{1,32})"' + SPACE + ":"
+_ENVELOPE_KEY = SPACE + r",?" + SPACE + r'"(?P<key>\w{1,32})"' + SPACE + ":"
 
 
 @dataclass

@@ -129,7 +129,7 @@ def alternatives(schema: Any, root: Schema) -> list[Schema] | None:
     References into the document `root` are followed, `allOf` is merged, and `oneOf` is read as `anyOf`. Keywords that
     cannot be merged, and references that cannot be followed, are left in an `allOf`.
     """
-    found = []
+    found: list[Schema] = []
     pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # what is merged, and what has yet to be
     for _ in range(_MAX_PARTS):
         if not pending:
@@ -163,6 +163,9 @@ def _taken_apart(schema: Schema, root: Schema) -> tuple[Schema, list[list[Any]]]
             return {}, [[without(keyword), branch] for branch in schema[keyword]]
 
     own = without("const")
+    own.pop("allOf", None)  # it is no list, and so is malformed
+    if not isinstance(own.get("enum"), list):
+        own.pop("enum", None)
     if "const" in schema:
         own["enum"] = [schema["const"]]
     if "type" in own:
@@ -192,7 +195,7 @@ def _merge(first: Schema, second: Schema) -> Schema:
             merged[keyword] = _common_types(*both)
         elif keyword == "required":
             merged[keyword] = list(dict.fromkeys(required_keys(first) + required_keys(second)))
-        elif keyword == "enum" and all(isinstance(each, list) for each in both):
+        elif keyword == "enum":
             merged[keyword] = [value for value in both[0] if value in both[1]]
         elif keyword in _LOWER_BOUNDS | _UPPER_BOUNDS and all(type(each) in (int, float) for each in both):
             merged[keyword] = max(both) if keyword in _LOWER_BOUNDS else min(both)

@@ -9,6 +9,7 @@ class Frames:
 
     next_message: str  # what stands between a thought's closing and the next message's label
     answer_label: str
+    answer_closing: str  # what stands between an answer and a call that follows it
     pattern: str  # a regular expression for every marker that is to be left out of the answer
 
 
@@ -21,9 +22,20 @@ class ThoughtFormat:
     closing: str
     frames: Frames | None = None
 
+    @property
+    def markers(self) -> list[str]:
+        """All the fixed text that a reply in this format may hold."""
+        frames = [] if self.frames is None else [self.frames.answer_closing, self.frames.pattern.replace("\\", "")]
+        return [self.opening, self.closing, *frames]
+
     def is_opened_by(self, prompt: str) -> bool:
         """Returns whether the prompt ends with the opening marker, which some templates write for the model."""
         return prompt.rstrip().endswith(self.opening.strip())
+
+    def is_skipped_by(self, prompt: str) -> bool:
+        """Returns whether the prompt ends where the answer begins, as it does in some templates if reasoning is off."""
+        last_marker = self.closing if self.frames is None else self.frames.answer_label
+        return prompt.rstrip().endswith(last_marker.strip())
 
     def is_open_after(self, reply: str) -> bool:
         """Returns whether the reply has begun with a thought, and has not closed it."""
@@ -44,6 +56,7 @@ THOUGHT_FORMATS = (
         frames=Frames(
             next_message="<|start|>assistant",
             answer_label="<|channel|>final<|message|>",
+            answer_closing="<|end|><|start|>assistant",
             pattern=(
                 r"<\|start\|>assistant|<\|end\|>|<\|call\|>"
                 r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|> ?\w{1,16})?<\|message\|>"
@@ -57,6 +70,7 @@ THOUGHT_FORMATS = (
         frames=Frames(
             next_message="<|start|>assistant",
             answer_label=" to=user<|message|>",
+            answer_closing="<|eom|><|start|>assistant",
             pattern=r"<\|start\|>assistant|<\|eom\|>|(?: ?to=user)?<\|message\|>",
         ),
     ),
@@ -67,6 +81,7 @@ THOUGHT_FORMATS = (
         frames=Frames(
             next_message="<|message_model|>",
             answer_label="<|content_text|>",
+            answer_closing="<|end_message|><|message_model|>",
             pattern=r"<\|message_model\|>|<\|content_text\|>|<\|end_message\|>",
         ),
     ),
@@ -77,6 +92,7 @@ THOUGHT_FORMATS = (
         frames=Frames(
             next_message="",
             answer_label="<|open|>response<|sep|>",
+            answer_closing="<|close|>response<|sep|>",
             pattern=r"(?:<\|open\|>|<\|close\|>)(?:response|message)<\|sep\|>",
         ),
     ),

@@ -8,7 +8,7 @@ from typing import Literal
 # fmt: off
 ToolParserName = Literal[
     "auto",
-    "hermes", "qwen3", "qwen25", "granite4",
+    "hermes", "qwen3", "qwen3_json", "qwen25", "granite4",
     "qwen3_coder", "qwen3_xml", "step3p5",
     "llama3_json", "llama4_json",
     "glm4", "glm45", "glm47", "poolside_v1",
@@ -22,8 +22,8 @@ ToolParserName = Literal[
 # `LlmArgs` turns underscores into dashes before it compares a name with these.
 ReasoningParserName = Literal[
     "auto",
-    "deepseek-r1", "deepseek-v3", "deepseek-v4", "qwen3", "qwen3-5", "glm45", "glm47", "kimi-k2", "kimi-k25",
-    "minimax-m2", "nano-v3", "nemotron-v3", "olmo3", "laguna", "poolside-v1", "step3", "step3p5",
+    "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41", "qwen3", "qwen3-5", "glm45", "glm47",
+    "kimi-k2", "kimi-k25", "minimax-m2", "nano-v3", "nemotron-v3", "olmo3", "laguna", "poolside-v1", "step3", "step3p5",
     "gpt-oss", "openai-gptoss",
     "gemma4", "inkling", "kimi-k3", "mistral", "muse", "seed-oss",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from spec_exec.chat.thought_formats import ThoughtFormat
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.samplers.logprobs import TokenLogprobs
 
@@ -49,6 +50,8 @@ class ExecutorRequest:
     shown_special_ids: frozenset[int] = frozenset()
     # Whether the output is a text of its own, as a chat reply is. Otherwise it is decoded as the prompt's continuation.
     starts_new_text: bool = False
+    # The markers of a thought, which then may come before a grammar. `None` leaves them to the `reasoning_parser`.
+    thought_format: ThoughtFormat | None = None
 
 
 @dataclass(frozen=True)

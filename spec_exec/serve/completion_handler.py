@@ -6,15 +6,15 @@ from typing import Any
 from spec_exec import prompts
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorResponse
+from spec_exec.serve.choices_handler import ChoicesHandler
 from spec_exec.serve.encoding import Json
-from spec_exec.serve.handler import GenerationHandler
 from spec_exec.serve.protocol import CompletionRequest
 from spec_exec.serve.sampling import shared_sampling_fields
 from spec_exec.serve.service import Service
 from spec_exec.serve.text_offsets import Echo, TextOffsets, echo_tokens, offsets_in_prompt
 
 
-class CompletionHandler(GenerationHandler[CompletionRequest]):
+class CompletionHandler(ChoicesHandler[CompletionRequest]):
     """The handler of one completion request, which has one prompt or several, as text or as token ids."""
 
     id_prefix = "cmpl"

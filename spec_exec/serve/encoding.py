@@ -20,6 +20,11 @@ def server_sent_event(content: Json) -> str:
     return f"data: {to_json(content)}\n\n"
 
 
+def named_event(content: Json) -> str:
+    """Returns a server-sent event that is named after its content's `type`."""
+    return f"event: {content['type']}\n{server_sent_event(content)}"
+
+
 class AsciiJsonResponse(JSONResponse):
     """A JSON reply that is written by `to_json`."""
 

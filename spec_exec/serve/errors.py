@@ -1,4 +1,4 @@
-"""Turns any error into an HTTP reply that both TensorRT-LLM's and OpenAI's clients can read."""
+"""Turns any error into an HTTP reply that TensorRT-LLM's, OpenAI's and Anthropic's clients can read."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -11,19 +11,37 @@ from spec_exec.errors import ConfigError, SpecExecError
 from spec_exec.serve.encoding import AsciiJsonResponse, Json
 
 _OPENAI_ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_ANTHROPIC_ROUTES = "/v1/messages"
 _MAX_PROBLEMS_SHOWN = 8
 
 
 class HttpError(SpecExecError):
-    """An error with the status and the headers of its reply. `param` names the field of the body that is at fault."""
+    """An error with the status and the headers of its reply.
+
+    `param` names the field of the body that is at fault, and `code` is the API's word for an error that clients act on.
+    """
 
     def __init__(
-        self, status: int, message: str, headers: Mapping[str, str] | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        param: str | None = None,
+        code: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
         self.param = param
+        self.code = code
 
     @classmethod
     def from_exception(cls, error: Exception) -> "HttpError":
@@ -44,10 +62,40 @@ class HttpError(SpecExecError):
     def body(self) -> Json:
         """The reply's JSON. TensorRT-LLM's fields are at the top, and OpenAI's are the same ones under `error`."""
         fields = {"message": str(self), "type": _error_type(self.status), "param": self.param, "code": self.status}
-        return {"object": "error", **fields, "error": fields}
+        return {"object": "error", **fields, "error": fields | {"code": self.code or self.status}}
 
-    def to_response(self) -> AsciiJsonResponse:
-        return AsciiJsonResponse(self.body, self.status, self.headers)
+    @property
+    def anthropic_body(self) -> Json:
+        """The reply's JSON on the Messages API."""
+        error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
+        error: Json = {"type": error_type, "message": str(self)}
+        if self.code is not None:
+            error["details"] = {"error_code": self.code}
+        return {"type": "error", "error": error}
+
+    def to_response(self, path: str) -> AsciiJsonResponse:
+        """Returns the reply, in the shape of the API that the route `path` belongs to."""
+        body = self.anthropic_body if path.startswith(_ANTHROPIC_ROUTES) else self.body
+        return AsciiJsonResponse(body, self.status, self.headers)
+
+
+class ContextLengthError(HttpError):
+    """A prompt leaves no room for a reply. Agents know this error by its wording, and then shorten their history."""
+
+    def __init__(self, max_seq_len: int, num_prompt_tokens: int | None) -> None:
+        """`num_prompt_tokens` is `None` for a prompt that is so long that it was not counted."""
+        length = num_prompt_tokens or f"more than {max_seq_len}"
+        remedy = "Please reduce the length of the messages, set truncate_prompt_tokens, or raise max_seq_len."
+        message = (
+            f"This model's maximum context length is {max_seq_len} tokens. "
+            f"However, your messages resulted in {length} tokens. {remedy}"
+        )
+        super().__init__(400, message, code="context_length_exceeded")
+        self._anthropic_message = f"prompt is too long: {length} tokens > {max_seq_len - 1} maximum. {remedy}"
+
+    @property
+    def anthropic_body(self) -> Json:
+        return HttpError(self.status, self._anthropic_message).anthropic_body
 
 
 def _error_type(status: int) -> str:

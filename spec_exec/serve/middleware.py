@@ -31,11 +31,11 @@ class GuardMiddleware:
         headers = Headers(scope=scope)
         try:
             if scope["path"] != "/health":
-                self._check_api_key(headers.get("authorization", ""))
+                self._check_api_key(headers)
             body = await self._read_body(headers.get("content-length", ""), receive)
             self._check_nesting(body)
         except HttpError as error:
-            response = error.to_response()
+            response = error.to_response(scope["path"])
             await response(scope, receive, send)
             return
 
@@ -43,15 +43,15 @@ class GuardMiddleware:
         state["body_bytes"] = len(body)
         await self._app(scope, _replaying(body, receive), send)
 
-    def _check_api_key(self, authorization: str) -> None:
+    def _check_api_key(self, headers: Headers) -> None:
         api_key = self._args.api_key
         if api_key is None:
             return
-        scheme, _, given_key = authorization.partition(" ")
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        given_keys = [credentials if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         # Headers are decoded as Latin-1, so this restores the bytes that were sent.
-        key_matches = secrets.compare_digest(given_key.strip().encode("latin-1"), api_key.encode())
-        if not key_matches or scheme.lower() != "bearer":
-            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+        if not any(secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode()) for key in given_keys):
+            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or x-api-key: KEY."
             raise HttpError(401, message, headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, declared_length: str, receive: Receive) -> bytes:

@@ -1,12 +1,15 @@
-"""The HTTP routes. The two that generate text pass their body to a handler; the others answer here."""
+"""The HTTP routes. Those that generate text pass their body to a handler; the others answer here."""
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse, Response
 
 import spec_exec
@@ -14,13 +17,22 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import SpecExecError
 from spec_exec.executor import ExecutorRequest
 from spec_exec.executor.messages import DEFAULT_PRIORITY
-from spec_exec.serve.chat_handler import ChatHandler
+from spec_exec.serve import tokenizing
+from spec_exec.serve.chat_completions.handler import ChatHandler
+from spec_exec.serve.chat_completions.protocol import ChatRequest
 from spec_exec.serve.completion_handler import CompletionHandler
-from spec_exec.serve.encoding import AsciiJsonResponse
+from spec_exec.serve.encoding import AsciiJsonResponse, Json
 from spec_exec.serve.errors import HttpError
+from spec_exec.serve.messages.handler import MessagesHandler
+from spec_exec.serve.messages.protocol import MessagesPrompt, MessagesRequest
 from spec_exec.serve.middleware import GuardMiddleware
-from spec_exec.serve.protocol import ChatRequest, CompletionRequest
+from spec_exec.serve.protocol import CompletionRequest
+from spec_exec.serve.responses.handler import ResponsesHandler
+from spec_exec.serve.responses.protocol import ResponsesRequest
+from spec_exec.serve.responses.store import ResponseStore
 from spec_exec.serve.service import Service
+
+BodyT = TypeVar("BodyT")
 
 _HIGHEST_PRIORITY = 1.0
 _ERROR_DESCRIPTION = "`message`, `type`, `param` and `code`, at the top and again under `error`"
@@ -28,9 +40,6 @@ _ERROR_DESCRIPTION = "`message`, `type`, `param` and `code`, at the top and agai
 
 def create_app(service: Service) -> FastAPI:
     """Returns the ASGI application. Every route runs on the event loop, and its docstring appears in /openapi.json."""
-    executor = service.executor
-    created = int(time.time())
-
     app = FastAPI(
         title="spec_exec",
         version=spec_exec.__version__,
@@ -39,8 +48,21 @@ def create_app(service: Service) -> FastAPI:
         responses={"4XX": {"description": _ERROR_DESCRIPTION}},
     )
     app.add_middleware(GuardMiddleware, args=service.args)
+    if service.args.allowed_origins:  # outside the guard, since a browser asks for leave without the API key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=service.args.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     for error_class in (SpecExecError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_class, _error_response)
+
+    _add_generating_routes(app, service)
+    _add_model_routes(app, service)
+    _add_operating_routes(app, service)
+    return app
+
+
+def _add_generating_routes(app: FastAPI, service: Service) -> None:
+    store = ResponseStore(service.args.max_stored_bytes)
 
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
@@ -52,18 +74,74 @@ def create_app(service: Service) -> FastAPI:
         """Answers a conversation, in a whole reply or as server-sent events."""
         return await ChatHandler(service, body).handle(request)
 
+    @app.post("/v1/messages")
+    async def messages(body: MessagesRequest, request: Request) -> Response:
+        """Answers a conversation on Anthropic's Messages API."""
+        return await MessagesHandler(service, body).handle(request)
+
+    @app.post("/v1/responses")
+    async def responses(body: ResponsesRequest, request: Request) -> Response:
+        """Answers a conversation on OpenAI's Responses API."""
+        return await ResponsesHandler(service, body, store).handle(request)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        """Returns a stored response."""
+        return AsciiJsonResponse(store.reply(response_id))
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        """Forgets a stored response."""
+        store.delete(response_id)
+        return AsciiJsonResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    model = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "tensorrt_llm",
+        "max_model_len": service.executor.args.max_seq_len,
+    }
+
+    async def answer_on_worker(answer: Callable[[Service, BodyT], Json], body: BodyT, request: Request) -> Response:
+        pool = service.worker_pool(request.state.body_bytes)
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: AsciiJsonResponse(answer(service, body)))
+
     @app.get("/v1/models")
     async def models() -> Response:
         """Lists the one model that is served."""
-        model = {
-            "id": service.model_name,
-            "object": "model",
-            "created": created,
-            "owned_by": "tensorrt_llm",
-            "max_model_len": executor.args.max_seq_len,
-        }
         return AsciiJsonResponse({"object": "list", "data": [model]})
 
+    @app.get("/v1/models/{model_id:path}")
+    async def get_model(model_id: str) -> Response:
+        """Describes the model that is served."""
+        if model_id != service.model_name:
+            message = f"There is no model {model_id!r:.80}. This server has {service.model_name!r}."
+            raise HttpError(404, message, code="model_not_found")
+        return AsciiJsonResponse(model)
+
+    @app.post("/tokenize")
+    async def tokenize(body: tokenizing.TokenizeRequest, request: Request) -> Response:
+        """Returns the token ids of a text, or of the prompt that a chat request would have."""
+        return await answer_on_worker(tokenizing.tokenize, body, request)
+
+    @app.post("/detokenize")
+    async def detokenize(body: tokenizing.DetokenizeRequest, request: Request) -> Response:
+        """Returns the text of token ids."""
+        return await answer_on_worker(tokenizing.detokenize, body, request)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(body: MessagesPrompt, request: Request) -> Response:
+        """Returns the length of the prompt that a request to `/v1/messages` would have."""
+        return await answer_on_worker(tokenizing.count_tokens, body, request)
+
+
+def _add_operating_routes(app: FastAPI, service: Service) -> None:
+    executor = service.executor
+
+    @app.head("/health")
     @app.get("/health")
     async def health() -> Response:
         """Returns 200, or 503 once the executor has stopped."""
@@ -103,11 +181,9 @@ def create_app(service: Service) -> FastAPI:
         """Returns the metrics in Prometheus's text format."""
         return Response(service.metrics.prometheus_text(), media_type=CONTENT_TYPE_LATEST)
 
-    return app
 
-
-async def _error_response(_: Request, error: Exception) -> Response:
-    return HttpError.from_exception(error).to_response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    return HttpError.from_exception(error).to_response(request.scope["path"])
 
 
 async def _generate_one_token(service: Service, http_request: Request) -> None:

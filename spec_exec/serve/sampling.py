@@ -5,12 +5,13 @@ from typing import Any
 from spec_exec.config.sampling_params import LogitsProcessor, SamplingParams
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
-from spec_exec.serve.protocol import GenerationRequest, Sampling, text_of
+from spec_exec.serve.body import text_of
+from spec_exec.serve.protocol import GenerationRequest, Sampling
 from spec_exec.serve.service import Service
 
 
 def shared_sampling_fields(body: GenerationRequest, service: Service) -> dict[str, Any]:
-    """Returns the fields of `SamplingParams` that both generating routes fill in the same way."""
+    """Returns the fields of `SamplingParams` that all generating routes fill in the same way."""
     fields = {name: getattr(body, name) for name in Sampling.model_fields}
     if body.temperature is None:  # unlike the Python API, HTTP samples by default
         fields["temperature"] = service.executor.sampling_defaults.get("temperature", 1.0)
@@ -19,9 +20,9 @@ def shared_sampling_fields(body: GenerationRequest, service: Service) -> dict[st
     if body.bad_words:  # vLLM's name for `bad`
         fields["bad"] = _as_list(body.bad) + body.bad_words
     fields["logits_processor"] = [_find_processor(name, service.args) for name in body.logits_processors or ()]
-    fields["guided_decoding"] = None if body.response_format is None else body.response_format.guided_decoding()
+    fields["guided_decoding"] = body.answer_grammar()
     fields["prediction"] = None if body.prediction is None else text_of(body.prediction.content, separator="")
-    return fields
+    return fields | body.own_sampling_fields()
 
 
 def check_limits(params: SamplingParams, args: ServerArgs) -> None:

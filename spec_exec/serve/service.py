@@ -9,11 +9,11 @@ from weakref import WeakSet
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import RequestError
 from spec_exec.executor import ExecutorResponse, PyExecutor
-from spec_exec.serve.chat_template import check_template_syntax
 from spec_exec.serve.errors import HttpError
 from spec_exec.serve.logprobs import LogprobFormatter
 from spec_exec.serve.metrics import Metrics
 from spec_exec.serve.response_queue import ResponseQueue
+from spec_exec.serve.templates import Templates
 
 _MAX_SMALL_BODY_BYTES = 64 << 10
 
@@ -22,10 +22,10 @@ class Service:
     """The state of one server. Its methods run on the event loop, so its counts need no lock."""
 
     def __init__(self, executor: PyExecutor, args: ServerArgs) -> None:
-        check_template_syntax(args.chat_template, executor.tokenizer)
         self.executor = executor
         self.args = args
         self.model_name = args.served_model_name or _default_model_name(executor.args.model)
+        self.templates = Templates(executor.tokenizer, args, executor.args.reasoning_parser)
         self.metrics = Metrics(executor, self.model_name)
         self.logprob_formatter = LogprobFormatter(executor.tokenizer)
 

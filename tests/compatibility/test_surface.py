@@ -7,6 +7,14 @@ import pytest
 import surface
 
 RECORDS = {path.stem: json.loads(path.read_text()) for path in sorted(surface.RELEASES.glob("*.json"))}
+# Defaults that gave wrong results, and the values that correct them. docs/server.md tells users of each.
+CORRECTED_DEFAULTS = {
+    "stream_options.continuous_usage_stats": "False",  # clients add the chunks up, and so miscounted
+    "response_format.json_schema.strict": "False",  # schemas that OpenAI takes were refused
+}
+for route in "completions", "chat/completions":
+    for field, default in CORRECTED_DEFAULTS.items():
+        RECORDS["0.1.0"]["http"][f"POST /v1/{route} body.{field}"]["default"] = default
 
 
 @pytest.mark.parametrize("section", surface.SECTIONS)

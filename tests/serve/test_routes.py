@@ -109,7 +109,16 @@ def test_joined_chunks_equal_the_whole_reply(server, seed):
 
 
 def test_chat_logprobs_have_one_entry_per_token_and_exact_bytes(server):
-    streamed = chunks(server.chat(PROMPT, **SEEDED, logprobs=True, top_logprobs=3, stream=True, stream_options={}))
+    streamed = chunks(
+        server.chat(
+            PROMPT,
+            **SEEDED,
+            logprobs=True,
+            top_logprobs=3,
+            stream=True,
+            stream_options={"continuous_usage_stats": True},
+        )
+    )
     assert streamed[0]["choices"][0]["delta"]["role"] == "assistant"
     entries = []
     for chunk in streamed[1:-1]:
@@ -259,7 +268,7 @@ def test_the_chat_template_and_its_inputs(make_server):
         ("chat", {"chat_template": "x"}, "--allow_request_chat_template"),
         ("chat", {"chat_template_kwargs": {"chat_template": "x"}}, "cannot hold a chat_template"),
         ("chat", {"top_logprobs": 2}, "needs logprobs"),
-        ("chat", {"reasoning_effort": "low"}, "has no use for it"),
+        ("chat", {"documents": [{"text": "a"}]}, "has no use for it"),
         ("chat", {"tool_choice": "required"}, "not among"),
     ],
 )

@@ -99,7 +99,7 @@ def test_a_huge_prompt_is_never_tokenised_whole(make_server, monkeypatch):
     monkeypatch.setattr(
         tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
     )
-    assert all("longer than max_seq_len" in ask(huge).text for ask in (server.complete, server.chat))
+    assert all("resulted in more than" in ask(huge).text for ask in (server.complete, server.chat))
     cut, short = (
         server.complete(text, truncate_prompt_tokens=9, seed=0, max_tokens=9).json() for text in (huge, huge[:120])
     )

@@ -1,12 +1,8 @@
-import itertools
 import json
-import random
 
 import pytest
 
-from spec_exec.serve.reasoning_parser import ReasoningParser
-from spec_exec.serve.tool_parsers import HermesParser, Llama3Parser
-
+from replies import scripted
 from tiny_models import CHATML, byte_tokenizer, copy_model, with_chat_template
 
 SCHEMA = {
@@ -19,67 +15,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
     {"type": "function", "function": {"name": "now"}},
 ]
-ONE = '{"name": "f", "arguments": {"a": "</tool_call> é"}}'
-CALL = ("f", '{"a": "</tool_call> é"}')
-
-
-def chunkings(text):
-    rng = random.Random(0)
-    for count in [0, len(text), *range(1, 12)]:
-        cuts = [0, *sorted(rng.sample(range(len(text) + 1), min(count, len(text)))), len(text)]
-        yield [
-            (text[start:end], number == len(cuts) - 2) for number, (start, end) in enumerate(itertools.pairwise(cuts))
-        ]
-
-
-@pytest.mark.parametrize(
-    ("parser", "text", "content", "calls"),
-    [
-        (HermesParser, "plain <tool text \n", "plain <tool text \n", []),
-        (
-            HermesParser,
-            f"Sure. \n<tool_call>\n{ONE}\n</tool_call>\n<tool_call>{ONE}</tool_call>\n",
-            "Sure.",
-            [CALL, CALL],
-        ),
-        (HermesParser, f"<tool_call>{ONE}</tool_call> done ", " done ", [CALL]),
-        (HermesParser, f"<tool_call>{ONE}", "", [CALL]),
-        (HermesParser, 'a <tool_call>{"name": "f", "argu', 'a <tool_call>{"name": "f", "argu', []),
-        (
-            HermesParser,
-            f'<tool_call>{{"name": "g"}}</tool_call><tool_call>{ONE}</tool_call>',
-            '<tool_call>{"name": "g"}</tool_call>',
-            [CALL],
-        ),
-        (Llama3Parser, f"<|python_tag|>{ONE}; {ONE.replace('arguments', 'parameters')}", "", [CALL, CALL]),
-        (Llama3Parser, ' {"answer": 1}', ' {"answer": 1}', []),
-        (Llama3Parser, f"Try {ONE}", f"Try {ONE}", []),
-    ],
-)
-def test_calls_are_found_however_the_text_is_cut(parser, text, content, calls):
-    for pieces in chunkings(text):
-        reader = parser({"f"})
-        parsed = [reader.feed(*piece) for piece in pieces]
-        assert ("".join(part.content for part in parsed), [call for part in parsed for call in part.calls]) == (
-            content,
-            calls,
-        )
-
-
-@pytest.mark.parametrize(
-    ("is_open", "text", "expected"),
-    [
-        (False, "\n<think>a </thin b</think>\n\nc</think>", ("a </thin b", "c</think>")),
-        (True, "a</think>b", ("a", "b")),
-        (True, "never ends </", ("never ends </", "")),
-        (False, " <thin", ("", " <thin")),
-        (False, "b <think>a</think>", ("", "b <think>a</think>")),
-    ],
-)
-def test_a_thought_is_found_however_the_text_is_cut(is_open, text, expected):
-    for pieces in chunkings(text):
-        reader = ReasoningParser(is_open)
-        assert tuple(map("".join, zip(*(reader.feed(*piece) for piece in pieces), strict=True))) == expected
 
 
 @pytest.fixture(scope="module", params=["spelt out", "added", "special"])
@@ -106,33 +41,19 @@ def both_ways(server, **fields):
         assert "".join(getattr(part.delta, key, "") or "" for part in deltas) == (
             getattr(choice.message, key, "") or ""
         )
-    streamed = [
-        (call.index, call.function.name, call.function.arguments)
-        for part in deltas
-        for call in part.delta.tool_calls or ()
-    ]
-    assert streamed == [
-        (i, call.function.name, call.function.arguments) for i, call in enumerate(choice.message.tool_calls or ())
-    ]
+    streamed = {}
+    for call in (call for part in deltas for call in part.delta.tool_calls or ()):
+        assert (call.id is None) == (call.function.name is None) == (call.index in streamed)
+        name, arguments = streamed.get(call.index, (call.function.name, ""))
+        streamed[call.index] = name, arguments + call.function.arguments
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    assert streamed == dict(enumerate(calls))
     assert deltas[-1].finish_reason == choice.finish_reason
     choice.usage = whole.usage
     return choice
 
 
-def scripted(server, text):
-    """A processor that makes the model write the text, as far as a grammar lets it."""
-    tokenizer, starts = server._executor.tokenizer, {}
-    script = [*tokenizer.encode(text), tokenizer.eos_token_id]
-
-    def process(request_id, logits, token_ids, *_):
-        if (count := len(token_ids[0]) - starts.setdefault(request_id, len(token_ids[0]))) < len(script):
-            logits[..., script[count]] += 100
-
-    server.service.args.logits_processors["script"] = process
-    return {"logits_processors": ["script"]}
-
-
-@pytest.mark.parametrize("parser", ["hermes", "llama3_json"])
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
 def test_tool_choice_is_enforced(make_server, model, parser):
     server = make_server(
         {"tool_parser": parser}, model, speculative_config={"speculative_model": model, "max_draft_len": 8}
@@ -142,9 +63,9 @@ def test_tool_choice_is_enforced(make_server, model, parser):
     assert (call.function.name, named.message.content) == ("weather", None)
     assert json.loads(call.function.arguments) in ({"city": "寿司"}, {"city": "Oslo"})
     required = both_ways(server, tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False)
-    assert (required.finish_reason, [call.function.arguments for call in required.message.tool_calls]) == (
+    assert (required.finish_reason, [json.loads(call.function.arguments) for call in required.message.tool_calls]) == (
         "tool_calls",
-        ["{}"],
+        [{}],
     )
 
 
@@ -213,3 +134,42 @@ def test_a_grammar_waits_for_the_end_of_a_thought(make_server, model):
     assert ask("", "words").message.content.isdigit()
     if "<think>" in tokenizer.get_added_vocab():  # the model may open a thought by itself
         assert ask("", "<think>so</think>words").message.reasoning_content == "so"
+
+
+def test_a_budget_closes_a_thought(make_server, model):
+    speculation = {"speculative_model": model, "max_draft_len": 8}
+    server = make_server({}, model, reasoning_parser="auto", speculative_config=speculation)
+
+    def ask(opening, text, budget, **fields):
+        own = {"chat_template_kwargs": {"opening": opening}, "thinking_token_budget": budget, **fields}
+        return both_ways(server, max_tokens=30, extra_body=scripted(server, text) | own).message
+
+    digits = {"response_format": {"type": "regex", "regex": "[0-9]{3}"}}
+    cut = ask("<think>", "123456789", 4, **digits)
+    assert (cut.reasoning_content, len(cut.content)) == ("1234", 3)
+    assert ask("", "<think>123456789", 2).reasoning_content == "12"
+    assert not hasattr(ask("<think>", "123456789", 0), "reasoning_content")
+    assert ask("<think>", "12</think>3456789", 12).content == "3456789"
+    assert ask("", "123456789", 2).content == "123456789"
+
+
+def test_framed_messages_are_split_and_constrained_without_any_flag(make_server, chat_model, tmp_path):
+    folder = copy_model(chat_model, tmp_path / "model")
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<|{name}|>" for name in ("start", "channel", "message", "end")], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    template = "{% for m in messages %}{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}{% endif %}"
+    template += (
+        "{{ m.content }}{% for c in m.tool_calls %} to=functions.{{ c.function.name }}<|channel|>commentary json"
+    )
+    template += "<|message|>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}<|start|>assistant"
+    server = make_server({}, with_chat_template(folder, template))
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    answering = scripted(server, thought + "<|channel|>final<|message|>Yes.")
+
+    free = both_ways(server, extra_body=answering).message
+    assert (free.reasoning_content, free.content) == ("Hm.", "Yes.")
+    chosen = both_ways(server, extra_body=answering | {"structured_outputs": {"choice": ["a+b", "c d"]}}).message
+    assert (chosen.reasoning_content, chosen.content in ("a+b", "c d")) == ("Hm.", True)
+    forced = both_ways(server, tools=TOOLS[1:], tool_choice="required", extra_body=answering).message
+    assert (forced.reasoning_content, forced.tool_calls[0].function.name, forced.content) == ("Hm.", "now", None)

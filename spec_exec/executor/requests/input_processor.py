@@ -7,15 +7,17 @@ import operator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from spec_exec.chat.thought_formats import ThoughtFormat
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text, shorten
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import CheckpointError, ConfigError
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
 from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.prediction import Prediction
-from spec_exec.executor.requests.reasoning import text_preamble, thought_preamble
+from spec_exec.executor.requests.reasoning import text_preamble, thought_budget, thought_preamble
 from spec_exec.executor.requests.request import Request
 from spec_exec.samplers import SpecSampler
 from spec_exec.samplers.grammar import Preamble
@@ -115,7 +117,7 @@ class InputProcessor:
         )
         self._sampler.validate_request(request)
         if prepared.edit_tables is not None:
-            request.editor = self._editor(request, prepared.edit_tables, end_ids)
+            request.editor = self._editor(request, prepared.edit_tables, end_ids, given.thought_format)
         return request
 
     @cached_property
@@ -205,19 +207,45 @@ class InputProcessor:
         """Returns a text's tokens. Of a text that is far too long, it encodes only enough to show that."""
         return encode_text(self.tokenizer, shorten(self.tokenizer, text, max_tokens), what)
 
-    def _editor(self, request: Request, tables: EditTables, end_ids: frozenset[int]) -> LogitEditor:
+    def _editor(
+        self, request: Request, tables: EditTables, end_ids: frozenset[int], thought_format: ThoughtFormat | None
+    ) -> LogitEditor:
         params = request.params
         stop_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= end_ids
+        has_budget = params.thinking_token_budget is not None
+        if thought_format is None and (self._args.reasoning_parser or has_budget):
+            thought_format = self._thought_format
+
         grammar = None
         if params.guided_decoding:
-            preamble = self._preamble(params.guided_decoding.after, request.tokens)
+            preamble = self._preamble(params.guided_decoding, thought_format, request.tokens)
             grammar = self._grammars.compile(params.guided_decoding, end_ids, preamble)
-        return LogitEditor(request.id, request.tokens, params, tables=tables, stop_ids=stop_ids, grammar=grammar)
+        budget = None
+        if params.thinking_token_budget is not None:
+            if self.tokenizer is None or thought_format is None:
+                raise ConfigError("thinking_token_budget: needs a tokenizer; unset skip_tokenizer_init.")
+            budget = thought_budget(self.tokenizer, thought_format, request.tokens, params.thinking_token_budget)
+        return LogitEditor(
+            request.id, request.tokens, params, tables=tables, stop_ids=stop_ids, grammar=grammar, budget=budget
+        )
 
-    def _preamble(self, marker: str | int | None, prompt: list[int]) -> Preamble | None:
-        """Returns the free text that may come before the grammar: up to the request's `marker`, or else a thought."""
+    @cached_property
+    def _thought_format(self) -> ThoughtFormat | None:
+        """The markers of a thought that `reasoning_parser` names, or else that the model's chat template has."""
+        from spec_exec.chat.template import ChatTemplate, stored_template  # few programs need Jinja
+
+        if self.tokenizer is None:
+            return None
+        name = self._args.reasoning_parser or "auto"
+        return ChatTemplate(stored_template(self.tokenizer), self.tokenizer, reasoning_parser=name).thought_format
+
+    def _preamble(
+        self, guided: GuidedDecodingParams, thought_format: ThoughtFormat | None, prompt: list[int]
+    ) -> Preamble | None:
+        """Returns the free text that may come before the grammar: up to the request's marker, or else a thought."""
+        marker = guided.after
         if isinstance(marker, int):
             if marker >= self.vocab_size:
                 raise ConfigError(f"guided_decoding.after: {marker} is not a token id of this model.")
@@ -226,4 +254,8 @@ class InputProcessor:
             return None
         if marker:
             return text_preamble(self.tokenizer, marker)
-        return thought_preamble(self.tokenizer, prompt) if self._args.reasoning_parser else None
+        if thought_format is None:
+            return None
+        if thought_format.frames is not None and guided.structural_tag is not None:
+            return None  # such tags describe the whole reply, with its frames
+        return thought_preamble(self.tokenizer, thought_format, prompt)

@@ -1,0 +1,89 @@
+"""What the request bodies of all APIs are made of: strict JSON objects, hints, and texts in parts."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, ValidationInfo, model_validator
+
+from spec_exec.chat.notices import notice_once
+
+T = TypeVar("T")
+
+Name = Annotated[str, Field(min_length=1)]
+FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+# With `fail_fast`, a long list of wrong items costs one validation error, and not one for each.
+Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Items[StrictInt]
+
+
+def note_hint(name: str) -> None:
+    """Logs, once, that requests have a *hint*: a field that is accepted because it cannot change the reply."""
+    notice_once(f"Requests set {name}, which has no effect on this server.")
+
+
+def _note_hint_field(value: object, info: ValidationInfo) -> object:
+    note_hint(str(info.field_name))
+    return value
+
+
+Hint: TypeAlias = Annotated[T | None, AfterValidator(_note_hint_field)]
+
+
+class Body(BaseModel):
+    """A JSON object in a request. An unknown field is refused, and `null` asks for the default."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        values = {}
+        for key, value in given.items():
+            if value is None:
+                continue
+            if key in known:
+                values[key] = value
+            elif key == "cache_control":  # clients put these hints on any object; prefixes are cached without them
+                note_hint(key)
+            elif key.startswith("prompt_cache_"):
+                note_hint("prompt_cache_*")
+            else:
+                raise ValueError(f"{key:.80} {_advice_on_unknown_key(key[:80], known)}")
+        return values
+
+
+class Echo(BaseModel):
+    """A JSON object that the server has sent, and the client sends back.
+
+    Unknown fields are ignored: it comes with whatever the client's library has added.
+    """
+
+
+def _advice_on_unknown_key(key: str, known: list[str]) -> str:
+    """Returns the rest of an error message that starts with the key."""
+    if key.startswith("guided_"):
+        return "is not supported; write it as a response_format, or under structured_outputs"
+    if key in ("functions", "function_call"):
+        return "is not supported; use tools and tool_choice"
+    similar = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
+    if similar:
+        return f"is an unknown field; did you mean {similar[0]}?"
+    return "is not supported; remove it"
+
+
+class TextPart(Body):
+    """One part of a content that is given as a list."""
+
+    type: Literal["text"]
+    text: str
+
+
+def text_of(content: str | Sequence[TextPart] | None, separator: str) -> str:
+    """Returns a content as one text, with `separator` between its parts."""
+    if isinstance(content, str):
+        return content
+    return separator.join(part.text for part in content or ())

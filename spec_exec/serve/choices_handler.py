@@ -1,0 +1,165 @@
+"""The replies of completions and chat completions: a list of choices, whole or in chunks, and the usage."""
+
+import asyncio
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import ClassVar, TypeVar
+
+from starlette.responses import Response
+
+from spec_exec.errors import SpecExecError
+from spec_exec.executor import ExecutorResponse
+from spec_exec.outputs import keep_best
+from spec_exec.serve.encoding import AsciiJsonResponse, Json, server_sent_event
+from spec_exec.serve.errors import HttpError
+from spec_exec.serve.handler import GenerationHandler, speculation_fields
+from spec_exec.serve.protocol import ChoicesRequest
+from spec_exec.serve.response_queue import ResponseQueue
+from spec_exec.serve.service import Service
+
+BodyT = TypeVar("BodyT", bound=ChoicesRequest)
+
+_END_OF_STREAM = "data: [DONE]\n\n"
+
+
+class ChoicesHandler(GenerationHandler[BodyT]):
+    """A handler whose reply is a list of choices.
+
+    A whole reply's choice is built as a stream of one response, by the same code, so that the two cannot differ.
+
+    Sequences are numbered prompt by prompt: sample `s` of prompt `p` has the index `p * num_samples + s`.
+    """
+
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]  # the `object` field of a whole reply
+    chunk_object: ClassVar[str]  # the `object` field of a streamed chunk
+
+    def __init__(self, service: Service, body: BodyT, num_prompts: int) -> None:
+        self._num_samples = max(body.n, body.best_of or 1)  # of each prompt
+        super().__init__(service, body, num_sequences=num_prompts * self._num_samples)
+        self._reply_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._latest_responses: dict[int, ExecutorResponse] = {}  # by sequence index
+        self._begun_choices: set[int] = set()
+
+    # What each route supplies.
+
+    @abstractmethod
+    def choice_fields(self, choice_index: int, response: ExecutorResponse) -> Json:
+        """Returns the route's own fields of a choice, for what is new in `response`. They outrank the shared ones."""
+
+    def opening_choices(self) -> list[Json]:
+        """Returns the choices that a stream sends, one to a chunk, before any token."""
+        return []
+
+    def envelope_fields(self) -> Json:
+        """Returns the route's own top-level fields, of the whole reply or of the next chunk."""
+        return {}
+
+    def num_completion_tokens(self, response: ExecutorResponse) -> int:
+        """Returns how many tokens of a sequence count in the usage, given its latest response."""
+        return response.num_output_tokens
+
+    def completion_tokens_details(self) -> Json:
+        """Returns the route's own entries of the usage's `completion_tokens_details`."""
+        return {}
+
+    # The way out.
+
+    async def whole_reply(self, finals: list[ExecutorResponse]) -> Response:
+        if any(final.logprobs or final.prompt_logprobs for final in finals):
+            return await asyncio.to_thread(self._whole_reply, finals)  # logprobs are slow to format
+        return self._whole_reply(finals)
+
+    def _whole_reply(self, finals: list[ExecutorResponse]) -> Response:
+        """Returns the JSON reply, given each sequence's final response. Each prompt keeps its `n` best samples."""
+        self._latest_responses = dict(enumerate(finals))
+        kept = []
+        for start in range(0, len(finals), self._num_samples):
+            samples = finals[start : start + self._num_samples]
+            kept += keep_best(samples, self.body.n)
+        choices = [self._choice(choice_index, final) for choice_index, final in enumerate(kept)]
+        return AsciiJsonResponse(self._envelope(self.reply_object, choices, usage=self._usage()))
+
+    async def stream_events(self, responses: ResponseQueue) -> AsyncIterator[str]:
+        """Yields a server-sent event for each response. A stream drops no sample, so a sequence is a choice."""
+        options = self.body.stream_options
+        ends_with_usage = options is not None and options.include_usage
+        always_has_usage = options is not None and options.include_usage and options.continuous_usage_stats
+
+        for choice in self.opening_choices():
+            yield self._chunk([choice], with_usage=always_has_usage)
+        try:
+            async for sequence_index, response in responses:
+                self._latest_responses[sequence_index] = response
+                choice = self._choice(sequence_index, response)
+                yield self._chunk([choice], with_usage=always_has_usage)
+                await asyncio.sleep(0)  # a backlog must not keep the event loop from other clients
+            if ends_with_usage:
+                yield self._chunk([], with_usage=True)
+        except SpecExecError as error:  # the status has gone out, so the error becomes an event
+            yield server_sent_event(HttpError.from_exception(error).body)
+        yield _END_OF_STREAM
+
+    def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
+        usage = self._usage() if with_usage else None
+        return server_sent_event(self._envelope(self.chunk_object, choices, usage))
+
+    def _envelope(self, object_name: str, choices: list[Json], usage: Json | None) -> Json:
+        """Returns the top-level JSON object of a whole reply or of a chunk."""
+        return {
+            "id": self._reply_id,
+            "created": self._created,
+            "model": self.body.model,
+            "object": object_name,
+            "choices": choices,
+            "usage": usage,
+            **self.envelope_fields(),
+        }
+
+    def _choice(self, choice_index: int, response: ExecutorResponse) -> Json:
+        choice: Json = {
+            "index": choice_index,
+            "finish_reason": response.finish_reason,
+            "stop_reason": response.stop_reason,
+            "avg_decoded_tokens_per_iter": response.num_output_tokens / (response.decoding_iter or 1),
+        }
+        if response.is_final:
+            choice["speculative_decoding"] = speculation_fields(response.speculative_decoding)
+        if self.body.return_token_ids:
+            choice["token_ids"] = response.token_ids
+            if choice_index not in self._begun_choices:
+                choice["prompt_token_ids"] = self.prompt_token_ids[choice_index // self.body.n]
+        self._begun_choices.add(choice_index)
+        return choice | self.choice_fields(choice_index, response)
+
+    def _usage(self) -> Json:
+        """Returns the token counts so far.
+
+        A prompt counts once, however many samples it has. Samples that `best_of` dropped count too.
+        """
+        prompt_tokens = sum(map(len, self.prompt_token_ids))
+        cached_tokens = 0
+        completion_tokens = 0
+        accepted_prediction_tokens = 0
+        rejected_prediction_tokens = 0
+        for sequence_index, response in self._latest_responses.items():
+            is_first_sample = sequence_index % self._num_samples == 0
+            if is_first_sample:
+                cached_tokens += response.cached_tokens
+            completion_tokens += self.num_completion_tokens(response)
+            accepted_prediction_tokens += response.speculative_decoding.accepted_prediction_tokens
+            rejected_prediction_tokens += response.speculative_decoding.rejected_prediction_tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted_prediction_tokens,
+                "rejected_prediction_tokens": rejected_prediction_tokens,
+                **self.completion_tokens_details(),
+            },
+        }

@@ -1,0 +1,69 @@
+"""The routes that only turn text into tokens, or back. They run on worker threads."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from spec_exec.checkpoints.tokenizer import encode_text
+from spec_exec.errors import ConfigError
+from spec_exec.serve.body import Body, Items, TokenIds
+from spec_exec.serve.chat_completions.protocol import ChatPrompt, Message
+from spec_exec.serve.encoding import Json
+from spec_exec.serve.messages.protocol import MessagesPrompt
+from spec_exec.serve.service import Service
+
+
+class TokenizeRequest(ChatPrompt):
+    """The body of `POST /tokenize`: a `prompt`, or else the fields of a chat request that make up one."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[Message] = Field(default_factory=list)
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        chat_fields = (self.model_fields_set & ChatPrompt.model_fields.keys()) - {"add_special_tokens"}
+        if (self.prompt is not None) == bool(chat_fields):
+            raise ValueError("send either a prompt, or messages and the other fields of a chat request")
+        return self
+
+
+class DetokenizeRequest(Body):
+    """The body of `POST /detokenize`."""
+
+    model: str | None = None
+    tokens: TokenIds
+
+
+def tokenize(service: Service, body: TokenizeRequest) -> Json:
+    tokenizer = service.templates.tokenizer
+    text = body.prompt
+    add_special_tokens = body.add_special_tokens
+    if text is None:
+        conversation = body.conversation()
+        text = service.templates.choose(conversation, body.chat_template).render(conversation)
+    elif "add_special_tokens" not in body.model_fields_set:
+        add_special_tokens = True  # as for a completion
+    tokens = encode_text(tokenizer, text, "The prompt", add_special_tokens=add_special_tokens)
+    return {
+        "count": len(tokens),
+        "max_model_len": service.executor.args.max_seq_len,
+        "tokens": tokens,
+        "token_strs": tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None,
+    }
+
+
+def detokenize(service: Service, body: DetokenizeRequest) -> Json:
+    tokenizer = service.templates.tokenizer
+    size = len(tokenizer)
+    unknown = [token for token in body.tokens if not 0 <= token < size]
+    if unknown:
+        raise ConfigError(f"tokens: {unknown[0]} is not a token id; this tokenizer's run from 0 to {size - 1}.")
+    return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)}
+
+
+def count_tokens(service: Service, body: MessagesPrompt) -> Json:
+    conversation = body.conversation()
+    text = service.templates.choose(conversation).render(conversation)
+    return {"input_tokens": len(encode_text(service.templates.tokenizer, text, "The prompt"))}
