@@ -66,7 +66,7 @@ def own_reply(template, message):
     # The two can differ in their instructions, and in the thought that a prompt opens.
     prompt_end = prompt.rpartition(QUESTION.text)[2]
     reply = whole.rpartition(QUESTION.text)[2]
-    shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([prompt_end, reply]))
+    shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([prompt_end, reply]))  # noqa: RUF071 (these are not paths)
     reply = END_OF_TURN.split(reply.removeprefix(shared))[0]
 
     thought_format = template.thought_format

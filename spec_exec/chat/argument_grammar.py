@@ -64,7 +64,13 @@ def arguments_format(schema: Schema | None, syntax: ArgumentSyntax, strict: bool
             written = _literal_arguments(arguments, syntax, root, strict)
     except ConfigError:
         raise
-    except (TypeError, ValueError, LookupError, OverflowError, RecursionError) as error:  # such as a count that is no number
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+    ) as error:  # such as a count that is no number
         raise ConfigError(f"tools: a function's parameters are not a valid schema: {error!s:.200}") from None
     if written is None:
         raise ConfigError("tools: no arguments can follow a function's parameters. Correct the schema.")

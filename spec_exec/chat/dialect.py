@@ -44,10 +44,11 @@ class Dialect:
         conversation = [self._message(message) for message in messages]
         try:
             # `apply_chat_template` would drop a content that is `None`, which some templates test for.
-            texts, _ = render_jinja_template([conversation], chat_template=self.source, **variables)  # type: ignore[misc]
+            rendered = render_jinja_template([conversation], chat_template=self.source, **variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise ConfigError(f"The chat template refused the conversation: {error!s:.300}") from None
-        return str(texts[0])  # type: ignore[has-type]
+        texts = rendered[0]
+        return texts[0]
 
     def shows_all(self, messages: Messages, functions: Sequence[Function], inputs: Mapping[str, Any]) -> bool:
         """Returns whether the template takes messages of this shape, and shows every text and call in them.

@@ -191,10 +191,10 @@ def _text_with_thoughts(dialect: Dialect) -> str:
     """Returns the renderings of a thought in the two places where templates keep one: before a call, and at the end."""
     before_call = [_USER, replace(_CALLING, thought=_THOUGHT), _RESULT]
     at_end = [_USER, replace(_ANSWER, thought=_THOUGHT)]
-    inputs = {"enable_thinking": True, "thinking": True}
-    return _text(dialect, before_call, [_FUNCTION], **inputs) + _text(
-        dialect, at_end, add_generation_prompt=False, **inputs
-    )
+    inputs: dict[str, Any] = {"enable_thinking": True, "thinking": True}
+    text_before_call = _text(dialect, before_call, [_FUNCTION], **inputs)
+    text_at_end = _text(dialect, at_end, add_generation_prompt=False, **inputs)
+    return text_before_call + text_at_end
 
 
 def _shows_all(dialect: Dialect, messages: Messages) -> bool:

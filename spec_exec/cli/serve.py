@@ -129,7 +129,7 @@ def serve(
     middleware: Annotated[Text, hidden_flag("middleware")] = None,
     media_io_kwargs: Annotated[Text, hidden_flag("media_io_kwargs")] = None,
 ) -> None:
-    """Serve the OpenAI API. Flags take dashes or underscores. Those of trtllm-serve and vllm serve work too."""
+    """Serve OpenAI's and Anthropic's APIs. Flags take dashes or underscores; trtllm-serve's and vLLM's work too."""
     level = parse_log_level(log_level)
     logging.getLogger("spec_exec").setLevel(level.upper())
 

@@ -5,7 +5,6 @@ import random
 
 import jsonschema
 import pytest
-from grammar_walks import Walker
 
 from spec_exec.chat.argument_grammar import arguments_format
 from spec_exec.chat.call_formats import CALL_FORMATS
@@ -13,6 +12,8 @@ from spec_exec.chat.call_syntax import fill
 from spec_exec.chat.conversation import Function
 from spec_exec.chat.reply_parser import ReplyParser
 from spec_exec.errors import ConfigError
+
+from grammar_walks import Walker
 
 NAMES = ("mistral", "qwen3_coder", "glm47", "deepseek_v32", "kimi_k3", "lfm2", "gemma4")
 FORMATS = {each.name: each for each in CALL_FORMATS if each.name in NAMES}

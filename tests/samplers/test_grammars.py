@@ -4,10 +4,11 @@ import json
 
 import llguidance
 import pytest
-from grammar_walks import DSML, SEPARATOR, Walker
 
 from spec_exec.chat import enforcement
 from spec_exec.errors import ConfigError
+
+from grammar_walks import DSML, SEPARATOR, Walker
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ CHATML = (
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {{ opening }}{% endif %}"
 )
-MARKER = "<｜tool▁call｜>"  # noqa: RUF001 (DeepSeek's spelling, which a SentencePiece decoder would alter)
+MARKER = "<｜tool▁call｜>"
 OPENER = "<|start|>"
 
 

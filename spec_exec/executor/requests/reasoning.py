@@ -68,7 +68,7 @@ def thought_budget(
 
 def _encode(tokenizer: Tokenizer, marker: str) -> list[int]:
     """Returns a marker's tokens, less the lone space that SentencePiece may put before a text."""
-    tokens = tokenizer.encode(marker, add_special_tokens=False)
+    tokens: list[int] = tokenizer.encode(marker, add_special_tokens=False)
     has_added_space = token_bytes(tokenizer, tokens[0]) == b" " and not marker.startswith(" ")
     return tokens[1:] if has_added_space else tokens
 
