@@ -149,7 +149,13 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Returns a conversation as a prompt, so that `generate_async` can stream the reply to it."""
-        return prompts.render_chat(messages, self.tokenizer, chat_template, chat_template_kwargs or {})
+        return prompts.render_chat(
+            messages,
+            self.tokenizer,
+            chat_template,
+            chat_template_kwargs or {},
+            allow_special_tokens=self.args.allow_special_tokens_in_messages,
+        )
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """Returns one record for each step since the last call. It needs `enable_iter_perf_stats`."""

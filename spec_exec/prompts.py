@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from spec_exec.chat.markers import BREAK, MarkerGuard, breaking_tokenizer
 from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
@@ -80,12 +81,24 @@ def sample_requests(
 
 
 def render_chat(
-    messages: Conversation, tokenizer: "Tokenizer | None", template: str | None, template_kwargs: Mapping[str, Any]
+    messages: Conversation,
+    tokenizer: "Tokenizer | None",
+    template: str | None,
+    template_kwargs: Mapping[str, Any],
+    *,
+    allow_special_tokens: bool = False,
 ) -> dict[str, Any]:
-    """Returns a conversation as a prompt dict, ready for the assistant's turn."""
+    """Returns a conversation as a prompt dict, ready for the assistant's turn.
+
+    Without `allow_special_tokens`, one that a user's or a tool's message spells stays text.
+    """
+    if tokenizer is not None and not allow_special_tokens and _is_conversation(messages):
+        guard = MarkerGuard(tokenizer, template or str(getattr(tokenizer, "chat_template", "")))
+        messages, template_kwargs = guard.break_markers_in_dicts(messages, template_kwargs)
     text = apply_template(messages, tokenizer, template, template_kwargs)
-    token_ids = _tokenize(text, tokenizer, add_special_tokens=False)  # the template has written them
-    prompt = {"prompt": text, "prompt_token_ids": token_ids}
+    assert tokenizer is not None  # or `apply_template` would have raised
+    token_ids = _tokenize(text, breaking_tokenizer(tokenizer), add_special_tokens=False)  # the template wrote those
+    prompt = {"prompt": text.replace(BREAK, ""), "prompt_token_ids": token_ids}
     return prompt if template_kwargs.get("continue_final_message") else ChatPrompt(prompt)
 
 

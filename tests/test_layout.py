@@ -48,6 +48,7 @@ EXECUTOR_LAYERS = [
     "host_logits",
     "batch_io",
     "stats",
+    "totals",
     "loop",
     "startup",
     "py_executor",

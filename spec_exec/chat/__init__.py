@@ -4,6 +4,7 @@ On the way in, a conversation becomes a prompt:
 
     conversation.py      The messages, calls and functions, whichever API they came by.
     template.py          A chat template, which renders any conversation with nothing missing.
+    markers.py           What keeps a special token that a message spells from forging a turn.
     dialect.py           The way in which one template wants messages and functions spelt.
     probes.py            What a template demands, found by rendering small conversations.
     rewrites.py          The changes that fit a conversation to those demands.

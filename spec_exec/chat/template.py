@@ -12,10 +12,11 @@ from spec_exec.chat.call_syntax import CallFormat
 from spec_exec.chat.conversation import Call, Conversation, Function
 from spec_exec.chat.dialect import Dialect
 from spec_exec.chat.format_names import call_formats_named, thought_format_named
+from spec_exec.chat.markers import MarkerGuard, breaking_tokenizer
 from spec_exec.chat.notices import notice_once
 from spec_exec.chat.rewrites import Messages
 from spec_exec.chat.thought_formats import THINK, ThoughtFormat
-from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text
 from spec_exec.errors import ConfigError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn reasoning on and off
@@ -37,12 +38,21 @@ class ChatTemplate:
     """A Jinja chat template, with what probes have found out about it. Any thread may use it.
 
     `tool_parser` and `reasoning_parser` name the formats of replies. Under `auto`, the template decides.
+    Without `allow_special_tokens`, one that a user's or a tool's message spells stays text.
     """
 
     def __init__(
-        self, source: str, tokenizer: Tokenizer, tool_parser: str = "auto", reasoning_parser: str = "auto"
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        tool_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        *,
+        allow_special_tokens: bool = False,
     ) -> None:
+        self.prompt_tokenizer = breaking_tokenizer(tokenizer)  # the one to encode what `render` returns
         self._tokenizer = tokenizer
+        self._guard = None if allow_special_tokens else MarkerGuard(tokenizer, source)
         self._spelling = probes.find_spelling(source, tokenizer.special_tokens_map)
         self._tool_parser = tool_parser
         self._reasoning_parser = reasoning_parser
@@ -71,8 +81,15 @@ class ChatTemplate:
         """Whether the template has a place for functions. If it has none, an instruction describes them."""
         return probes.shows_functions(self._spelling)
 
+    def encode(self, conversation: Conversation) -> list[int]:
+        """Returns the token ids of the prompt."""
+        return encode_text(self.prompt_tokenizer, self.render(conversation), "The prompt")
+
     def render(self, conversation: Conversation) -> str:
-        """Returns the text of the prompt. Raises `ConfigError` if the template refuses the conversation in any form."""
+        """Returns the text of the prompt, which may have the breaks of `markers.py`.
+
+        Raises `ConfigError` if the template refuses the conversation in any form.
+        """
         if not self._spelling.source:
             raise ConfigError("This model has no chat template. Use /v1/completions, or start with --chat_template.")
         if not conversation.messages:
@@ -82,6 +99,8 @@ class ChatTemplate:
                 "The chat template shows no format of tool calls that is known here, so calls are expected as JSON in "
                 "<tool_call> tags. If the model has another format, name it with --tool_parser."
             )
+        if self._guard is not None:
+            conversation = self._guard.break_markers(conversation)
         inputs = self._inputs(conversation)
 
         refusals = []

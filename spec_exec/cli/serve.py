@@ -65,6 +65,9 @@ def serve(
     allow_request_chat_template: Annotated[
         Switch, _server("allow_request_chat_template", "Let requests bring their own template.")
     ] = None,
+    allow_special_tokens_in_messages: Annotated[
+        Switch, _server("allow_special_tokens_in_messages", "Let users' and tools' text spell special tokens.")
+    ] = None,
     reasoning_parser: Annotated[
         Text, _server("reasoning_parser", "auto, or a family such as qwen3: split off thoughts.")
     ] = None,

@@ -19,9 +19,10 @@ from spec_exec.errors import RankError, request_error
 from spec_exec.executor import stats
 from spec_exec.executor.batch import ScheduledBatch, StepReport, StepResult
 from spec_exec.executor.batch_io import BatchIO, LaunchedStep
-from spec_exec.executor.messages import ExecutorStatus, UncapturedReason
+from spec_exec.executor.messages import ExecutorStatus, SpeedUp, UncapturedReason
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler import Scheduler
+from spec_exec.executor.totals import Totals
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Loop:
         self._last_finished_at = 0.0
         self._draft_overhead = 0.0
         self._num_launches = Counter[UncapturedReason | None]()  # `None` counts the graphs
+        self._totals = Totals()
 
     def add(self, request: Request) -> None:
         """Queues a new request."""
@@ -92,6 +94,7 @@ class Loop:
     def status(self) -> ExecutorStatus:
         """Returns the load and the use of the KV cache after the latest step."""
         pool = self._scheduler.pool
+        planner = self._scheduler.planner
         return ExecutorStatus(
             num_running=len(self._scheduler.running),
             num_waiting=self._scheduler.num_waiting,
@@ -100,6 +103,10 @@ class Loop:
             draft_overhead=self._draft_overhead,
             captured_steps=self._num_launches[None],
             uncaptured_steps={reason: count for reason, count in self._num_launches.items() if reason},
+            kv_pages_used=pool.num_pages - pool.num_free,
+            kv_pages_total=pool.num_pages,
+            totals=self._totals.snapshot(),
+            speed_up=planner.speedometer.read() if planner else SpeedUp(),
         )
 
     def _schedule(self, previous: _PendingStep | None) -> ScheduledBatch:
@@ -107,6 +114,7 @@ class Loop:
         batch = self._scheduler.schedule(previous.batch if previous else None)
         if not batch.entries and previous is None:
             raise RuntimeError("requests are waiting, but none could be scheduled")
+        self._totals.add_preemptions(batch.num_preempted)
         return batch
 
     def _forward_step(self, batch: ScheduledBatch, started_at: float) -> _PendingStep:
@@ -171,6 +179,7 @@ class Loop:
         seconds = max(self._last_finished_at - started_at, report.times.busy)
         self._draft_overhead = report.times.drafting / seconds
         stats.note_finished(report, step.number)
+        self._totals.add(step.batch, report)
 
         args = self._args
         if not (args.enable_iter_perf_stats or args.print_iter_log):

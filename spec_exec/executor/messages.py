@@ -113,6 +113,26 @@ class RequestPerfMetrics:
 
 
 @dataclass(frozen=True)
+class ExecutorTotals:
+    """What an executor has done since it started. A *round* is one request's part in one decoding step."""
+
+    generated_tokens: int = 0
+    preemptions: int = 0
+    decoding_rounds: int = 0
+    drafted_by_position: tuple[int, ...] = ()  # entry j counts the rounds that verified drafts more than j deep
+    accepted_by_position: tuple[int, ...] = ()  # entry j counts those that accepted more than j
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """How much faster speculation has made decoding, as the planner estimates it. Steps with a prompt do not count."""
+
+    seconds: float = 0.0  # that decoding took
+    plain_seconds: float = 0.0  # that plain decoding would have taken for the same tokens
+    recent: float | None = None  # the ratio of the two over the latest steps, once there have been enough
+
+
+@dataclass(frozen=True)
 class ExecutorStatus:
     """The executor's load, and its use of the KV cache and of graphs, after the latest step."""
 
@@ -124,6 +144,10 @@ class ExecutorStatus:
     captured_steps: int = 0  # these two are totals
     uncaptured_steps: Mapping[UncapturedReason, int] = field(default_factory=dict)
     stopped_because: str | None = None
+    kv_pages_used: int = 0
+    kv_pages_total: int = 0
+    totals: ExecutorTotals = ExecutorTotals()
+    speed_up: SpeedUp = SpeedUp()
 
 
 @dataclass(frozen=True, kw_only=True)

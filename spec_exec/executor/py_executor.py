@@ -52,7 +52,7 @@ class PyExecutor:
         self._cancellations: list[int] = []
         self._responses: dict[int, list[ExecutorResponse]] = {}  # by request, until its final one is collected
         self._stats = deque[dict[str, Any]](maxlen=None if self.args.max_stats_len < 0 else self.args.max_stats_len)
-        self._status = ExecutorStatus()
+        self._status = ExecutorStatus(kv_pages_total=components.scheduler.pool.num_pages)
         self._is_busy = False
         self._closed_because: str | None = None
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import ClassVar, TypeVar
 
@@ -43,6 +44,7 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         self._created = int(time.time())
         self._latest_responses: dict[int, ExecutorResponse] = {}  # by sequence index
         self._begun_choices: set[int] = set()
+        self._num_streamed_chars = Counter[int]()  # by sequence index
 
     # What each route supplies.
 
@@ -93,8 +95,10 @@ class ChoicesHandler(GenerationHandler[BodyT]):
             yield self._chunk([choice], with_usage=always_has_usage)
         try:
             async for sequence_index, response in responses:
-                self._latest_responses[sequence_index] = response
                 choice = self._choice(sequence_index, response)
+                if self.body.return_token_ids:
+                    choice |= self._accepted_drafts(sequence_index, response)
+                self._latest_responses[sequence_index] = response
                 yield self._chunk([choice], with_usage=always_has_usage)
                 await asyncio.sleep(0)  # a backlog must not keep the event loop from other clients
             if ends_with_usage:
@@ -102,6 +106,18 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         except SpecExecError as error:  # the status has gone out, so the error becomes an event
             yield server_sent_event(HttpError.from_exception(error).body)
         yield _END_OF_STREAM
+
+    def _accepted_drafts(self, sequence_index: int, response: ExecutorResponse) -> Json:
+        """Returns how many of a chunk's first tokens, and of its first characters, were accepted drafts."""
+        previous = self._latest_responses.get(sequence_index)
+        num_earlier = previous.speculative_decoding.total_accepted_draft_tokens if previous else 0
+        text_start = self._num_streamed_chars[sequence_index]
+        self._num_streamed_chars[sequence_index] += len(response.text)
+        drafts_end = max((end for _, end in response.draft_spans), default=text_start)
+        return {
+            "num_accepted_drafts": response.speculative_decoding.total_accepted_draft_tokens - num_earlier,
+            "accepted_text_length": drafts_end - text_start,
+        }
 
     def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
         usage = self._usage() if with_usage else None

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from spec_exec import prompts
+from spec_exec.chat.template import ChatTemplate
 from spec_exec.checkpoints.tokenizer import encode_text, shorten
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
@@ -102,16 +103,20 @@ class GenerationHandler(ABC, Generic[BodyT]):
         requests = [replace(request, **own_fields) for request in requests]
         return self.service.executor.enqueue_requests(requests, listeners)
 
-    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Returns a prompt's token ids. Of a long text, it tokenises no more than it takes to refuse or truncate it."""
+    def tokenize(self, text: str, add_special_tokens: bool, template: ChatTemplate | None = None) -> list[int]:
+        """Returns the token ids of a prompt, which `template` has rendered if there is one.
+
+        Of a long text, it tokenises no more than it takes to refuse or truncate it.
+        """
+        tokenizer = self.tokenizer if template is None else template.prompt_tokenizer
         num_kept = self.body.truncate_prompt_tokens
-        part = shorten(self.tokenizer, text, self._max_seq_len, keep_end=num_kept is not None)
+        part = shorten(tokenizer, text, self._max_seq_len, keep_end=num_kept is not None)
 
         is_too_long = len(part) < len(text)
         fits_once_truncated = bool(num_kept and num_kept < self._max_seq_len)
         if is_too_long and not fits_once_truncated:
             raise ContextLengthError(self._max_seq_len, num_prompt_tokens=None)
-        return encode_text(self.tokenizer, part, "The prompt", add_special_tokens=add_special_tokens)
+        return encode_text(tokenizer, part, "The prompt", add_special_tokens=add_special_tokens)
 
 
 def speculation_fields(stats: SpeculativeDecodingStats) -> Json:

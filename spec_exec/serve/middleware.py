@@ -30,7 +30,7 @@ class GuardMiddleware:
 
         headers = Headers(scope=scope)
         try:
-            if scope["path"] != "/health":
+            if not _is_public(scope):
                 self._check_api_key(headers)
             body = await self._read_body(headers.get("content-length", ""), receive)
             self._check_nesting(body)
@@ -77,6 +77,13 @@ class GuardMiddleware:
         limit = self._args.max_json_depth
         if _nests_deeper_than(body, limit):
             raise HttpError(400, f"The JSON nests more than {limit} deep. Flatten it, or raise --max_json_depth.")
+
+
+def _is_public(scope: Scope) -> bool:
+    """Returns whether a request needs no API key: a health check, or a fetch of the live page's own files."""
+    path = scope["path"]
+    is_page = path == "/" or path.startswith("/page/")
+    return path == "/health" or (is_page and scope["method"] in ("GET", "HEAD"))
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

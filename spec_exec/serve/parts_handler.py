@@ -68,7 +68,7 @@ class PartsHandler(GenerationHandler[BodyT]):
         templates = self.service.templates
         conversation = self.conversation()
         template = templates.choose(conversation)
-        prompt = self.tokenize(template.render(conversation), add_special_tokens=False)
+        prompt = self.tokenize(template.render(conversation), add_special_tokens=False, template=template)
         self._turn = ChatTurn(templates, template, conversation, prompt, self.body.answer_grammar())
         self.reader = ReplyReader(self._turn)
         return [prompt]

@@ -23,6 +23,7 @@ from spec_exec.serve.chat_completions.protocol import ChatRequest
 from spec_exec.serve.completion_handler import CompletionHandler
 from spec_exec.serve.encoding import AsciiJsonResponse, Json
 from spec_exec.serve.errors import HttpError
+from spec_exec.serve.live_stats import live_stats
 from spec_exec.serve.messages.handler import MessagesHandler
 from spec_exec.serve.messages.protocol import MessagesPrompt, MessagesRequest
 from spec_exec.serve.middleware import GuardMiddleware
@@ -167,6 +168,11 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         if not executor.args.enable_iter_perf_stats:
             return AsciiJsonResponse([])
         return AsciiJsonResponse(executor.get_latest_iteration_stats())
+
+    @app.get("/stats")
+    async def stats() -> Response:
+        """Returns the load, and totals that grow at every step. The live page plots them."""
+        return AsciiJsonResponse(live_stats(service))
 
     @app.get("/perf_metrics")
     async def perf_metrics() -> Response:

@@ -1,5 +1,6 @@
 """What all HTTP requests share: the executor, the server's options, the metrics and admission control."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,8 +25,9 @@ class Service:
     def __init__(self, executor: PyExecutor, args: ServerArgs) -> None:
         self.executor = executor
         self.args = args
+        self.started_at = time.monotonic()
         self.model_name = args.served_model_name or _default_model_name(executor.args.model)
-        self.templates = Templates(executor.tokenizer, args, executor.args.reasoning_parser)
+        self.templates = Templates(executor.tokenizer, args, executor.args)
         self.metrics = Metrics(executor, self.model_name)
         self.logprob_formatter = LogprobFormatter(executor.tokenizer)
 

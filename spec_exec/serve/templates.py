@@ -7,6 +7,7 @@ from jinja2 import TemplateSyntaxError
 from spec_exec.chat.conversation import Conversation
 from spec_exec.chat.template import ChatTemplate, stored_template
 from spec_exec.checkpoints.tokenizer import Tokenizer
+from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
 
@@ -16,11 +17,11 @@ _NUM_CACHED_TEMPLATES = 8
 class Templates:
     """The chooser of each conversation's template. It probes a template on first use, so it runs on worker threads."""
 
-    def __init__(self, tokenizer: "Tokenizer | None", args: ServerArgs, reasoning_parser: str | None) -> None:
+    def __init__(self, tokenizer: "Tokenizer | None", args: ServerArgs, llm_args: LlmArgs) -> None:
         _check_syntax(args.chat_template, tokenizer)
         self._tokenizer = tokenizer
         self._args = args
-        self._reasoning_parser = reasoning_parser or "auto"
+        self._llm_args = llm_args
         self._cached_template = lru_cache(_NUM_CACHED_TEMPLATES)(self._new_template)
 
     @property
@@ -44,7 +45,13 @@ class Templates:
         return self._cached_template(source or stored_template(self.tokenizer, for_tools=bool(conversation.functions)))
 
     def _new_template(self, source: str) -> ChatTemplate:
-        return ChatTemplate(source, self.tokenizer, self._args.tool_parser, self._reasoning_parser)
+        return ChatTemplate(
+            source,
+            self.tokenizer,
+            self._args.tool_parser,
+            self._llm_args.reasoning_parser or "auto",
+            allow_special_tokens=self._llm_args.allow_special_tokens_in_messages,
+        )
 
 
 def _check_syntax(template: str | None, tokenizer: "Tokenizer | None") -> None:

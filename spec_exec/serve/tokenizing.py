@@ -38,14 +38,17 @@ class DetokenizeRequest(Body):
 
 def tokenize(service: Service, body: TokenizeRequest) -> Json:
     tokenizer = service.templates.tokenizer
+    encoder = tokenizer
     text = body.prompt
     add_special_tokens = body.add_special_tokens
     if text is None:
         conversation = body.conversation()
-        text = service.templates.choose(conversation, body.chat_template).render(conversation)
+        template = service.templates.choose(conversation, body.chat_template)
+        encoder = template.prompt_tokenizer
+        text = template.render(conversation)
     elif "add_special_tokens" not in body.model_fields_set:
         add_special_tokens = True  # as for a completion
-    tokens = encode_text(tokenizer, text, "The prompt", add_special_tokens=add_special_tokens)
+    tokens = encode_text(encoder, text, "The prompt", add_special_tokens=add_special_tokens)
     return {
         "count": len(tokens),
         "max_model_len": service.executor.args.max_seq_len,
@@ -65,5 +68,4 @@ def detokenize(service: Service, body: DetokenizeRequest) -> Json:
 
 def count_tokens(service: Service, body: MessagesPrompt) -> Json:
     conversation = body.conversation()
-    text = service.templates.choose(conversation).render(conversation)
-    return {"input_tokens": len(encode_text(service.templates.tokenizer, text, "The prompt"))}
+    return {"input_tokens": len(service.templates.choose(conversation).encode(conversation))}

@@ -120,6 +120,14 @@ class CostModel:
         draft = self._draft.sample(rng) if self.knows_drafting else self._draft.mean
         return CostEstimate(verify, draft)
 
+    def plain_share(self, report: StepReport) -> float:
+        """Returns the share of the target's time in a decoding step that it would have taken without the drafts."""
+        entries = report.entries
+        if not any(entry.num_drafts for entry in entries):
+            return 1.0
+        plain_features = _verify_features(report, without_drafts=True)
+        return float(plain_features @ self._verify.mean / (_verify_features(report) @ self._verify.mean))
+
     def doubt_drafting(self) -> None:
         """Makes the drafter's cost less certain, after a step without drafting.
 
@@ -137,17 +145,19 @@ class CostModel:
             self._draft.observe(_draft_features(report), draft_seconds)
 
 
-def _verify_features(report: StepReport) -> Vector:
+def _verify_features(report: StepReport, *, without_drafts: bool = False) -> Vector:
     """Returns a step's `VerifyTerms`, and then how many of its rows fall in each segment."""
     entries = report.entries
+    row_counts = [entry.num_rows - entry.num_drafts if without_drafts else entry.num_rows for entry in entries]
+    num_rows = sum(row_counts)
+    num_rows_left_out = sum(entry.num_rows for entry in entries) - num_rows
     terms = VerifyTerms(
         step=1,
         requests=len(entries),
-        logits=sum(entry.num_logits for entry in entries),
+        logits=sum(entry.num_logits for entry in entries) - num_rows_left_out,
         keys=sum(entry.start for entry in entries),
-        scores=sum(entry.num_rows * (entry.start + entry.num_rows / 2) for entry in entries),
+        scores=sum(count * (entry.start + count / 2) for entry, count in zip(entries, row_counts, strict=True)),
     )
-    num_rows = sum(entry.num_rows for entry in entries)
     return np.concatenate([terms, (num_rows - _SEGMENT_STARTS).clip(0, _SEGMENT_WIDTHS)])
 
 

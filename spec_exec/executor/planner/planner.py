@@ -19,6 +19,7 @@ from spec_exec.executor.planner.costs import CostModel
 from spec_exec.executor.planner.drafting_spec import DraftingSpec
 from spec_exec.executor.planner.forecast import CostContext, Forecast, GrowingChain, KeepDrafting, forecast
 from spec_exec.executor.planner.selection import Candidates, select_drafts
+from spec_exec.executor.planner.speedometer import Speedometer
 from spec_exec.executor.requests.allocation import Allocation, Progress
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.request import Request
@@ -59,6 +60,7 @@ class Planner:
     """
 
     def __init__(self, drafting: DraftingSpec) -> None:
+        self.speedometer = Speedometer()
         self._drafting = drafting
         self._num_steps = 0
         self._trials_left = TRIAL_STEPS if drafting.has_drafter else 0
@@ -209,6 +211,10 @@ class Planner:
             self._refresh()
         if self._num_steps > _REFRESH_STEPS and self._cost_model.knows_verifying and report.is_steady:
             self._learn_rate(report, seconds)
+        if self._num_steps > _REFRESH_STEPS and not any(entry.is_context for entry in report.entries):
+            # Scaling the step's own time, and not taking the fitted one, cancels the noise of a busy machine.
+            plain_step_seconds = (seconds - draft_seconds) * self._cost_model.plain_share(report)
+            self.speedometer.observe(report, seconds, plain_step_seconds)
 
     @property
     def _speed_up(self) -> float:

@@ -34,7 +34,7 @@ class ChatHandler(ChoicesHandler[ChatRequest]):
         template = templates.choose(conversation, body.chat_template)
         prompt = body.prompt_token_ids
         if prompt is None:
-            prompt = self.tokenize(template.render(conversation), body.add_special_tokens)
+            prompt = self.tokenize(template.render(conversation), body.add_special_tokens, template)
         has_no_parser = self.service.executor.args.reasoning_parser is None
         self._turn = ChatTurn(
             templates, template, conversation, prompt, body.answer_grammar(), leaves_think_in_text=has_no_parser
