@@ -85,7 +85,7 @@ setup(
         "spec_exec.modes.common",
     ],
     package_dir={"spec_exec": "spec_exec", "spec_exec.samplers": "samplers", "spec_exec.modes": "modes"},
-    package_data={"spec_exec": ["py.typed"], "spec_exec.bench": ["prompts.txt"]},
+    package_data={"spec_exec": ["py.typed"], "spec_exec.bench": ["prompts.txt"], "spec_exec.serve.page": ["static/*"]},
     include_package_data=False,
     ext_modules=[] if os.environ.get("SPEC_EXEC_SKIP_EXTENSION") else [kernels],
     cmdclass={"build_ext": BuildKernels},
