@@ -121,18 +121,23 @@ def _parse_json_line(line: str) -> Item:
 
     stated_length = record.get("output_tokens")
     is_exact = stated_length is not None
-    if is_exact and not (type(stated_length) is int and stated_length > 0):
-        raise ValueError(f"output_tokens should be a positive number, but is {stated_length!r:.40}")
-    max_tokens = stated_length or DEFAULT_MAX_TOKENS
+    if stated_length is not None and not (_is_whole_number(stated_length) and stated_length > 0):
+        raise ValueError(f"output_tokens should be a positive number of whole tokens, but is {stated_length!r:.40}")
+    max_tokens = int(stated_length or DEFAULT_MAX_TOKENS)
 
     token_ids = record.get("input_ids")
     if token_ids is not None:
-        if not (isinstance(token_ids, list) and token_ids and all(type(token) is int for token in token_ids)):
+        if not (isinstance(token_ids, list) and token_ids and all(map(_is_whole_number, token_ids))):
             raise ValueError("input_ids should be a list of token ids")
-        return Item(tuple(token_ids), max_tokens, ignore_eos=is_exact)
+        return Item(tuple(map(int, token_ids)), max_tokens, ignore_eos=is_exact)
 
     turns = record.get("turns")
     text = turns[0] if isinstance(turns, list) and turns else record.get("prompt")
     if not (isinstance(text, str) and text):
         raise ValueError("has no prompt; give turns (Spec-Bench), or prompt or input_ids (trtllm-bench)")
     return Item(text, max_tokens, is_chat=not is_exact, ignore_eos=is_exact)
+
+
+def _is_whole_number(value: object) -> bool:
+    """Returns whether a JSON value is an integer. pandas writes 12 as 12.0 in a column that has gaps."""
+    return type(value) is int or (type(value) is float and value.is_integer())

@@ -34,6 +34,12 @@ def test_both_jsonl_formats_however_they_were_saved(tmp_path, data, name):
     ]
 
 
+def test_whole_floats_are_integers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [4.0, 5], "output_tokens": 12.0}')
+    [item] = from_file(tmp_path / "a.jsonl", None, None, raw=False).items
+    assert repr((item.prompt, item.max_tokens)) == "((4, 5), 12)"
+
+
 def test_plain_lines_and_the_built_in_prompts(tmp_path):
     (tmp_path / "lines").write_text("one\n\n  {two}\nthree")
     assert from_file(tmp_path / "lines", 2, 9, raw=True).items == [Item("one", 9), Item("{two}", 9, seed=1)]
@@ -48,6 +54,9 @@ def test_plain_lines_and_the_built_in_prompts(tmp_path):
         (b'{"text": "a"}', "line 1: has no prompt"),
         (b'{"input_ids": [1, "2"]}', "list of token ids"),
         (b'{"prompt": "a", "output_tokens": 0}', "positive number"),
+        (b'{"prompt": "a", "output_tokens": 12.5}', "whole tokens"),
+        (b'{"prompt": "a", "output_tokens": Infinity}', "whole tokens"),
+        (b'{"input_ids": [1.5]}', "list of token ids"),
         (b"caf\xe9", "Save it as UTF-8"),
     ],
 )
