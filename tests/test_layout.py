@@ -17,6 +17,7 @@ LAYERS = [
     "arithmetic",
     "errors",
     "host",
+    "request_file",
     "config",
     "sampling_params",
     "distributed",
@@ -34,6 +35,7 @@ LAYERS = [
     "llmapi",
     "__init__",
     "serve",
+    "batch_job",
     "bench",
     "cli",
 ]

@@ -26,6 +26,7 @@ from spec_exec.cli.options import (
     json_object,
     llm_options,
 )
+from spec_exec.cli.terminal import announce_loading
 from spec_exec.cli.variants import parse_variant
 from spec_exec.errors import ConfigError
 
@@ -152,6 +153,8 @@ def bench(
     for server in url or ():
         servers += _server_contenders(server, **server_flags)
 
+    if model is not None:
+        announce_loading(model)
     from spec_exec.bench.session import Session  # slow to import, so only once the flags are checked
 
     with Session() as session:

@@ -21,6 +21,7 @@ from spec_exec.cli.options import (
     json_object,
     llm_options,
 )
+from spec_exec.cli.terminal import print_status
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def inspect(
         )
         options = drafter.lay_over(options)
 
+        print_status(f"Reading {model}...")  # before torch is imported, which takes seconds
         resolved = _resolve(options, report, assumes_auto=assumes_auto)
         report.print_progress()
 

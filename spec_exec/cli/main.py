@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 import spec_exec
+from spec_exec.cli.batch import batch
 from spec_exec.cli.bench import bench
+from spec_exec.cli.chat import chat
 from spec_exec.cli.flag_translation import TranslatingCommand
 from spec_exec.cli.generate import generate
 from spec_exec.cli.inspect import inspect
@@ -20,10 +22,15 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    # TensorRT-LLM spells flags with underscores, so both spellings are accepted.
-    context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        # TensorRT-LLM spells flags with underscores, so both spellings are accepted.
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
 )
 app.command(no_args_is_help=True)(generate)
+app.command(no_args_is_help=True)(chat)
+app.command(no_args_is_help=True)(batch)
 app.command(no_args_is_help=True)(inspect)
 app.command(no_args_is_help=True, cls=TranslatingCommand)(serve)
 app.command(no_args_is_help=True)(bench)

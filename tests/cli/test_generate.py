@@ -53,11 +53,24 @@ def test_flags_outrank_the_file(run, tmp_path, monkeypatch):
     assert "accept length 3.00 (4 of 4 drafts)" in err
 
 
+@pytest.mark.parametrize(("args", "piped"), [([RECORD], "unread"), ([], RECORD), (["-"], RECORD)])
+def test_the_prompt_is_an_argument_or_standard_input(run, monkeypatch, args, piped):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    assert run(TARGET, *args, "--max-tokens", 4)[:2] == (0, "this is about rosa\n")
+
+
+def test_without_a_prompt_it_does_not_wait_for_a_terminal(run, monkeypatch):
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    assert "There is no prompt" in run(TARGET)[0]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         (["./missing", "-p", "a"], "does not exist"),
         ([TARGET, "-p", ""], "empty"),
+        ([TARGET, ""], "empty"),
+        ([TARGET, "a", "-p", "b"], "two prompts"),
         ([TARGET, "-p", "bell " * 600], "max_seq_len"),
         ([TARGET, "-p", "a", "--temperature", "nan"], "finite"),
         ([TARGET, "-p", "a", "--compare"], "needs a drafter"),
@@ -101,10 +114,12 @@ def test_on_a_terminal_drafts_are_green_and_ctrl_c_ends_cleanly(tmp_path):
     assert shown.startswith(b"this\x1b[32m")
 
 
-def test_the_first_line_says_what_runs(run):
+def test_the_first_lines_say_what_runs(run):
     code, _, err = run(TARGET, "--draft", "self", "--prompt", RECORD, "--compare")
     assert code == 0
-    assert re.match(r"Running .*: bfloat16 weights .* a copy of the model .* int4 weights, and lookup beside it", err)
+    assert re.search(r"Running .*: bfloat16 weights .* a copy of the model .* int4 weights, and lookup beside it", err)
     assert "the tokens are identical" in err
-    assert re.match(r"Running .* nothing drafts.* self .* lookup .* auto ", run(TARGET, "--prompt", RECORD)[2])
+    assert re.match(
+        r"Loading .*\nRunning .* nothing drafts.* self .* lookup .* auto ", run(TARGET, "--prompt", RECORD)[2]
+    )
     assert "--no-lookup needs a drafter" in run(TARGET, "--prompt", RECORD, "--no-lookup")[0]
