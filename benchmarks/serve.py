@@ -151,8 +151,7 @@ def ask_over_http(client: openai.OpenAI, text: str, max_tokens: int, **extra_bod
         max_tokens=max_tokens,
         temperature=0,
         stream=True,
-        stream_options={"include_usage": True},
-        extra_body=extra_body,
+        extra_body=extra_body | {"stream_options": {"include_usage": True, "continuous_usage_stats": True}},
     )
     chunks = (
         Chunk(event.choices[0].delta.content or "", event.usage.completion_tokens)

@@ -1,10 +1,6 @@
-"""The `spec-exec serve` command: declares the flags of `trtllm-serve`, and runs the HTTP server until it is stopped."""
+"""The `spec-exec serve` command: it declares the flags of `trtllm-serve`, and serve_run.py acts on them."""
 
 import logging
-import signal
-import socket
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,8 +22,10 @@ from spec_exec.cli.options import (
     hidden_flag,
 )
 from spec_exec.cli.serve_options import parse_log_level, split_options
+from spec_exec.cli.serve_run import rehearse, run
 from spec_exec.config.server import ServerArgs
-from spec_exec.errors import ConfigError, SpecExecError
+
+_FLAGS_OF_THE_COMMAND = ("log_level", "report_addr", "dry_run")
 
 _speculation = Panel("Speculation").flag
 _model = Panel("Model").flag
@@ -56,7 +54,9 @@ def serve(
     host: Annotated[Text, _server("host", "The address to listen on.")] = None,
     port: Annotated[Integer, _server("port", "0 picks a free one.")] = None,
     report_addr: Annotated[File, _server("report_addr", "A file for the bound host:port.")] = None,
-    api_key: Annotated[Text, _server("api_key", "Guards all routes but /health. Or set SPEC_EXEC_API_KEY.")] = None,
+    api_key: Annotated[
+        Text, _server("api_key", "Guards all but /health and the page. Or set SPEC_EXEC_API_KEY.")
+    ] = None,
     allowed_origins: Annotated[
         Texts, _server("allowed_origins", "Web pages that may call the server, or *; repeatable, or a JSON list.")
     ] = None,
@@ -75,14 +75,18 @@ def serve(
     logits_processor: Annotated[Texts, _server("logits_processor", "NAME=module:callable; repeatable.")] = None,
     drain_timeout: Annotated[Integer, _server("drain_timeout", "Seconds to finish requests after SIGTERM.")] = None,
     log_level: Annotated[str, _server("log_level", "debug, info, warning or error.")] = "info",
+    log_format: Annotated[Text, _server("log_format", "text or json, for the line about each request.")] = None,
+    dry_run: Annotated[bool, _server("dry_run", "Check everything but the weights, and exit.")] = False,
     # Limits
     max_body_bytes: Annotated[Integer, _limit("max_body_bytes", "The size of a request's body.")] = None,
     max_json_depth: Annotated[Integer, _limit("max_json_depth", "Nesting in a body, schemas included.")] = None,
+    max_json_objects: Annotated[Integer, _limit("max_json_objects", "Objects and arrays in a body.")] = None,
     max_choices: Annotated[Integer, _limit("max_choices", "Prompts times n, in one request.")] = None,
     max_stop_strings: Annotated[Integer, _limit("max_stop_strings", "Stop strings in one request.")] = None,
     max_stop_length: Annotated[Integer, _limit("max_stop_length", "Characters of a stop string.")] = None,
     max_bad_words: Annotated[Integer, _limit("max_bad_words", "Bad words in one request.")] = None,
     max_logprobs: Annotated[Integer, _limit("max_logprobs", "Alternatives for each token.")] = None,
+    max_prompt_logprobs: Annotated[Integer, _limit("max_prompt_logprobs", "Over all of a request's prompts.")] = None,
     max_queue_size: Annotated[Integer, _limit("max_queue_size", "Sequences waiting beyond a full batch.")] = None,
     max_stored_bytes: Annotated[Integer, _limit("max_stored_bytes", "Kept for previous_response_id.")] = None,
     # Speculation
@@ -137,52 +141,9 @@ def serve(
     logging.getLogger("spec_exec").setLevel(level.upper())
 
     # `context.params` holds every parameter above by name. Most are passed on as the option of the same name.
-    flags = {name: value for name, value in context.params.items() if name not in ("log_level", "report_addr")}
+    flags = {name: value for name, value in context.params.items() if name not in _FLAGS_OF_THE_COMMAND}
     server_args, llm_options = split_options(flags)
-    run(server_args, llm_options, level, report_addr)
-
-
-def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: Path | None) -> None:
-    """Loads the model that `options` describes, and serves it until a signal arrives or the executor stops."""
-    # These are slow to import, so only once the flags are checked.
-    from spec_exec.executor import PyExecutor
-    from spec_exec.serve.server import DrainingServer, bind
-    from spec_exec.serve.service import Service
-
-    if report_addr is not None and not report_addr.parent.is_dir():
-        raise ConfigError(f"--report_addr: the folder {report_addr.parent} does not exist. Create it.")
-
-    # The port is bound first, so that one in use is reported before the model is loaded.
-    with bind(args) as listener, PyExecutor(options) as executor:
-        service = Service(executor, args)
-        server = DrainingServer(service, log_level)
-        # uvicorn takes the signal over while it runs, and raises it again once it has drained.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        listener.listen()
-
-        address = _bound_address(listener)
-        if report_addr is not None:
-            _write_atomically(report_addr, address)
-        print(f"Running {executor.args.model}: {executor.summary}.", file=sys.stderr)
-        speculation = getattr(executor.args.speculative_config, "decoding_type", "none")
-        print(f"Serving {service.model_name} at http://{address}; speculation: {speculation}", file=sys.stderr)
-
-        server.run([listener])
-
-        reason = executor.status().stopped_because
-        if reason is not None:
-            raise SpecExecError(f"The server has lost its executor: {reason}")
-
-
-def _bound_address(listener: socket.socket) -> str:
-    """Returns the socket's `host:port`, as it is written in a URL."""
-    host, port = listener.getsockname()[:2]
-    is_ipv6 = ":" in host
-    return f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    """Writes a file so that a process which waits for it never reads it half written."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text)
-    partial.replace(path)
+    if dry_run:
+        rehearse(server_args, llm_options, report_addr)
+    else:
+        run(server_args, llm_options, level, report_addr)

@@ -158,9 +158,12 @@ def _read_template(flag_value: str) -> str:
     if "{{" in flag_value or "{%" in flag_value:
         return flag_value
     try:
-        return Path(flag_value).expanduser().read_text("utf-8-sig")
+        template = Path(flag_value).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(f"--chat_template is neither a Jinja template nor a file that can be read: {error}") from None
+    if not template.strip():
+        raise ConfigError(f"--chat_template: {flag_value} is empty. Put a Jinja template in it, or drop the flag.")
+    return template
 
 
 def _import_processor(flag_value: str) -> tuple[str, Any]:

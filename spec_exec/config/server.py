@@ -1,6 +1,6 @@
 """The options of the HTTP server. Those of the model behind it are `LlmArgs`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -22,14 +22,17 @@ class ServerArgs(Options):
     tool_parser: ToolParserName = "auto"
     logits_processors: dict[str, LogitsProcessor] = Field(default_factory=dict)  # requests choose these by name
     drain_timeout: NonNegativeInt = 300  # the seconds that admitted requests get to finish, at shutdown
+    log_format: Literal["text", "json"] = "text"  # of the request log
 
     # Limits on what clients may ask for.
     max_body_bytes: PositiveInt = 4 << 20
     max_json_depth: Annotated[int, Field(ge=8, le=120)] = 64
+    max_json_objects: PositiveInt = 50_000  # objects and arrays
     max_choices: PositiveInt = 128  # prompts times samples, in one request
     max_stop_strings: PositiveInt = 32
     max_stop_length: PositiveInt = 256
     max_bad_words: PositiveInt = 1024
     max_logprobs: NonNegativeInt = 20
+    max_prompt_logprobs: NonNegativeInt = 500_000  # over all positions of a request's prompts
     max_queue_size: NonNegativeInt = 256  # the sequences that may wait beyond a full batch
     max_stored_bytes: NonNegativeInt = 64 << 20  # of the conversations that are kept for `previous_response_id`

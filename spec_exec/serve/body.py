@@ -11,6 +11,7 @@ from spec_exec.chat.notices import notice_once
 T = TypeVar("T")
 
 Name = Annotated[str, Field(min_length=1)]
+ModelName = Annotated[str, Field(max_length=1024)]  # every chunk of a stream repeats it
 FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 # With `fail_fast`, a long list of wrong items costs one validation error, and not one for each.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
@@ -52,7 +53,8 @@ class Body(BaseModel):
             elif key.startswith("prompt_cache_"):
                 note_hint("prompt_cache_*")
             else:
-                raise ValueError(f"{key:.80} {_advice_on_unknown_key(key[:80], known)}")
+                shown = key[:80].encode(errors="backslashreplace").decode()  # pydantic fails on a lone surrogate
+                raise ValueError(f"{shown} {_advice_on_unknown_key(shown, known)}")
         return values
 
 

@@ -5,7 +5,8 @@ import time
 import uuid
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import ClassVar, TypeVar
 
 from starlette.responses import Response
@@ -13,8 +14,16 @@ from starlette.responses import Response
 from spec_exec.errors import SpecExecError
 from spec_exec.executor import ExecutorResponse
 from spec_exec.outputs import keep_best
-from spec_exec.serve.encoding import AsciiJsonResponse, Json, server_sent_event
-from spec_exec.serve.errors import HttpError
+from spec_exec.samplers.logprobs import TokenLogprobs
+from spec_exec.serve.encoding import (
+    EncodedArray,
+    Json,
+    event_pieces,
+    json_pieces,
+    packets,
+    response_of_pieces,
+    server_sent_event,
+)
 from spec_exec.serve.handler import GenerationHandler, speculation_fields
 from spec_exec.serve.protocol import ChoicesRequest
 from spec_exec.serve.response_queue import ResponseQueue
@@ -23,6 +32,7 @@ from spec_exec.serve.service import Service
 BodyT = TypeVar("BodyT", bound=ChoicesRequest)
 
 _END_OF_STREAM = "data: [DONE]\n\n"
+_MAX_QUICK_VALUES = 2000  # so many tokens and logprobs are written in a few milliseconds
 
 
 class ChoicesHandler(GenerationHandler[BodyT]):
@@ -45,6 +55,9 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         self._latest_responses: dict[int, ExecutorResponse] = {}  # by sequence index
         self._begun_choices: set[int] = set()
         self._num_streamed_chars = Counter[int]()  # by sequence index
+        # What the choices of a prompt repeat is encoded once. Both are by prompt index.
+        self._encoded_prompt_ids: dict[int, EncodedArray] = {}
+        self._encoded_prompt_logprobs: dict[int, EncodedArray] = {}
 
     # What each route supplies.
 
@@ -71,11 +84,20 @@ class ChoicesHandler(GenerationHandler[BodyT]):
     # The way out.
 
     async def whole_reply(self, finals: list[ExecutorResponse]) -> Response:
-        if any(final.logprobs or final.prompt_logprobs for final in finals):
-            return await asyncio.to_thread(self._whole_reply, finals)  # logprobs are slow to format
-        return self._whole_reply(finals)
+        return response_of_pieces(await self._write(partial(self._whole_reply, finals), finals))
 
-    def _whole_reply(self, finals: list[ExecutorResponse]) -> Response:
+    async def _write(self, write: Callable[[], list[str]], responses: Sequence[ExecutorResponse]) -> list[str]:
+        """Returns the pieces that `write` makes of some responses. If that may be slow, it runs on a thread."""
+        num_values = 0
+        for response in responses:
+            num_values += len(response.token_ids) + sum(map(len, response.logprobs or ()))
+        repeats_prompt = self.body.echo or self.body.return_token_ids or self.body.prompt_logprobs is not None
+        begins_choice = len(self._begun_choices) < self._num_sequences
+        if num_values > _MAX_QUICK_VALUES or (repeats_prompt and begins_choice):
+            return await asyncio.to_thread(write)
+        return write()
+
+    def _whole_reply(self, finals: list[ExecutorResponse]) -> list[str]:
         """Returns the JSON reply, given each sequence's final response. Each prompt keeps its `n` best samples."""
         self._latest_responses = dict(enumerate(finals))
         kept = []
@@ -83,7 +105,7 @@ class ChoicesHandler(GenerationHandler[BodyT]):
             samples = finals[start : start + self._num_samples]
             kept += keep_best(samples, self.body.n)
         choices = [self._choice(choice_index, final) for choice_index, final in enumerate(kept)]
-        return AsciiJsonResponse(self._envelope(self.reply_object, choices, usage=self._usage()))
+        return json_pieces(self._envelope(self.reply_object, choices, usage=self._usage()))
 
     async def stream_events(self, responses: ResponseQueue) -> AsyncIterator[str]:
         """Yields a server-sent event for each response. A stream drops no sample, so a sequence is a choice."""
@@ -92,20 +114,34 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         always_has_usage = options is not None and options.include_usage and options.continuous_usage_stats
 
         for choice in self.opening_choices():
-            yield self._chunk([choice], with_usage=always_has_usage)
+            yield "".join(self._chunk([choice], with_usage=always_has_usage))
         try:
             async for sequence_index, response in responses:
-                choice = self._choice(sequence_index, response)
-                if self.body.return_token_ids:
-                    choice |= self._accepted_drafts(sequence_index, response)
-                self._latest_responses[sequence_index] = response
-                yield self._chunk([choice], with_usage=always_has_usage)
-                await asyncio.sleep(0)  # a backlog must not keep the event loop from other clients
+                write = partial(self._response_chunk, sequence_index, response, with_usage=always_has_usage)
+                async for packet in packets(await self._write(write, [response])):
+                    yield packet
             if ends_with_usage:
-                yield self._chunk([], with_usage=True)
+                yield "".join(self._chunk([], with_usage=True))
         except SpecExecError as error:  # the status has gone out, so the error becomes an event
-            yield server_sent_event(HttpError.from_exception(error).body)
+            yield server_sent_event(self.exchange.fail(error).body)
         yield _END_OF_STREAM
+
+    def encoded_prompt_ids(self, prompt_index: int) -> EncodedArray:
+        if prompt_index not in self._encoded_prompt_ids:
+            self._encoded_prompt_ids[prompt_index] = EncodedArray.of(self.prompt_token_ids[prompt_index])
+        return self._encoded_prompt_ids[prompt_index]
+
+    def _prompt_logprobs(self, prompt_index: int, entries: Sequence[TokenLogprobs]) -> EncodedArray:
+        if prompt_index not in self._encoded_prompt_logprobs:
+            self._encoded_prompt_logprobs[prompt_index] = self.service.logprob_formatter.for_prompt(entries)
+        return self._encoded_prompt_logprobs[prompt_index]
+
+    def _response_chunk(self, sequence_index: int, response: ExecutorResponse, *, with_usage: bool) -> list[str]:
+        choice = self._choice(sequence_index, response)
+        if self.body.return_token_ids:
+            choice |= self._accepted_drafts(sequence_index, response)
+        self._latest_responses[sequence_index] = response
+        return self._chunk([choice], with_usage=with_usage)
 
     def _accepted_drafts(self, sequence_index: int, response: ExecutorResponse) -> Json:
         """Returns how many of a chunk's first tokens, and of its first characters, were accepted drafts."""
@@ -119,9 +155,9 @@ class ChoicesHandler(GenerationHandler[BodyT]):
             "accepted_text_length": drafts_end - text_start,
         }
 
-    def _chunk(self, choices: list[Json], *, with_usage: bool) -> str:
+    def _chunk(self, choices: list[Json], *, with_usage: bool) -> list[str]:
         usage = self._usage() if with_usage else None
-        return server_sent_event(self._envelope(self.chunk_object, choices, usage))
+        return event_pieces(self._envelope(self.chunk_object, choices, usage))
 
     def _envelope(self, object_name: str, choices: list[Json], usage: Json | None) -> Json:
         """Returns the top-level JSON object of a whole reply or of a chunk."""
@@ -136,6 +172,8 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         }
 
     def _choice(self, choice_index: int, response: ExecutorResponse) -> Json:
+        self.exchange.check_client()
+        prompt_index = choice_index // self.body.n
         choice: Json = {
             "index": choice_index,
             "finish_reason": response.finish_reason,
@@ -147,7 +185,9 @@ class ChoicesHandler(GenerationHandler[BodyT]):
         if self.body.return_token_ids:
             choice["token_ids"] = response.token_ids
             if choice_index not in self._begun_choices:
-                choice["prompt_token_ids"] = self.prompt_token_ids[choice_index // self.body.n]
+                choice["prompt_token_ids"] = self.encoded_prompt_ids(prompt_index)
+        if self.body.prompt_logprobs is not None and response.prompt_logprobs:
+            choice["prompt_logprobs"] = self._prompt_logprobs(prompt_index, response.prompt_logprobs)
         self._begun_choices.add(choice_index)
         return choice | self.choice_fields(choice_index, response)
 
@@ -156,7 +196,7 @@ class ChoicesHandler(GenerationHandler[BodyT]):
 
         A prompt counts once, however many samples it has. Samples that `best_of` dropped count too.
         """
-        prompt_tokens = sum(map(len, self.prompt_token_ids))
+        prompt_tokens = self.num_prompt_tokens
         cached_tokens = 0
         completion_tokens = 0
         accepted_prediction_tokens = 0

@@ -1,17 +1,26 @@
 """The handler of `POST /v1/completions`: its prompts, `echo`, and the shape of its choices."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from spec_exec import prompts
 from spec_exec.errors import ConfigError, naming_item
 from spec_exec.executor import ExecutorResponse
 from spec_exec.serve.choices_handler import ChoicesHandler
-from spec_exec.serve.encoding import Json
+from spec_exec.serve.encoding import EncodedArray, EncodedText, Json
 from spec_exec.serve.protocol import CompletionRequest
 from spec_exec.serve.sampling import shared_sampling_fields
 from spec_exec.serve.service import Service
 from spec_exec.serve.text_offsets import Echo, TextOffsets, echo_tokens, offsets_in_prompt
+
+
+@dataclass(frozen=True)
+class _EncodedEcho:
+    """What `echo` puts at the start of each choice of one prompt."""
+
+    text: EncodedText
+    num_chars: int
+    logprobs: dict[str, EncodedArray] | None
 
 
 class CompletionHandler(ChoicesHandler[CompletionRequest]):
@@ -30,6 +39,7 @@ class CompletionHandler(ChoicesHandler[CompletionRequest]):
         self._only_scores_prompt = body.echo and body.max_tokens == 0
         # For each choice that has begun, what finds the `text_offset` of its tokens, if it has logprobs and a text.
         self._text_offsets: dict[int, TextOffsets | None] = {}
+        self._echoes: dict[int, _EncodedEcho] = {}  # by prompt index
 
     def encode_prompts(self) -> list[list[int]]:
         body = self.body
@@ -67,34 +77,49 @@ class CompletionHandler(ChoicesHandler[CompletionRequest]):
             choice["finish_reason"] = "length"
             choice["stop_reason"] = None
 
-        text = response.text
-        token_ids = response.token_ids
-        logprobs = response.logprobs or []
-        echo = Echo("", [])
+        prompt_index = choice_index // body.n
+        echo = None
         if choice_index not in self._text_offsets:  # this is the choice's first response
-            prompt_index = choice_index // body.n
-            if body.echo:
-                echo = self._echo(prompt_index)
-                text = echo.text + text
-                token_ids = self.prompt_token_ids[prompt_index] + token_ids
-                logprobs = (response.prompt_logprobs or []) + logprobs
-            self._text_offsets[choice_index] = self._start_offsets(prompt_index, len(echo.text))
+            echo = self._encoded_echo(prompt_index, response) if body.echo else None
+            self._text_offsets[choice_index] = self._start_offsets(prompt_index, echo.num_chars if echo else 0)
 
-        formatter = self.service.logprob_formatter
-        # The lengths differ only if the request was cancelled during its prompt.
-        if body.logprobs is not None and len(logprobs) == len(token_ids):
-            finder = self._text_offsets[choice_index]
-            offsets = [0] * len(token_ids) if finder is None else [*echo.offsets, *map(finder.add, response.token_ids)]
-            choice["logprobs"] = formatter.for_completion(token_ids, logprobs, offsets)
-        if body.prompt_logprobs is not None and response.prompt_logprobs:
-            choice["prompt_logprobs"] = formatter.for_prompt(response.prompt_logprobs)
+        choice["text"] = response.text if echo is None else echo.text + EncodedText.of(response.text)
+        if body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(response, self._text_offsets[choice_index], echo)
         if not body.detokenize or self.tokenizer is None:
-            choice["token_ids"] = token_ids
-        choice["text"] = text
+            choice["token_ids"] = response.token_ids
+            if echo is not None:
+                choice["token_ids"] = self.encoded_prompt_ids(prompt_index) + EncodedArray.of(response.token_ids)
         return choice
 
     def num_completion_tokens(self, response: ExecutorResponse) -> int:
         return 0 if self._only_scores_prompt else response.num_output_tokens
+
+    def _logprobs(
+        self, response: ExecutorResponse, finder: TextOffsets | None, echo: _EncodedEcho | None
+    ) -> Json | None:
+        """Returns the `logprobs` of a response's tokens, after those of the echo if there is one."""
+        token_ids = response.token_ids
+        offsets = [0] * len(token_ids) if finder is None else [finder.add(token) for token in token_ids]
+        own = self.service.logprob_formatter.for_completion(token_ids, response.logprobs or [], offsets)
+        if echo is None:
+            return own
+        if echo.logprobs is None:
+            return None
+        return {name: echo.logprobs[name] + own[name] for name in own}
+
+    def _encoded_echo(self, prompt_index: int, first_response: ExecutorResponse) -> _EncodedEcho:
+        if prompt_index not in self._echoes:
+            echo = self._echo(prompt_index)
+            prompt = self.prompt_token_ids[prompt_index]
+            entries = first_response.prompt_logprobs or []
+            logprobs = None
+            # The lengths differ only if the request was cancelled during its prompt.
+            if self.body.logprobs is not None and len(entries) == len(prompt):
+                offsets = echo.offsets or [0] * len(prompt)
+                logprobs = self.service.logprob_formatter.for_completion(prompt, entries, offsets)
+            self._echoes[prompt_index] = _EncodedEcho(EncodedText.of(echo.text), len(echo.text), logprobs)
+        return self._echoes[prompt_index]
 
     def _echo(self, prompt_index: int) -> Echo:
         """Returns what `echo` repeats: the prompt as it was sent, or else its token ids decoded."""

@@ -1,5 +1,6 @@
 """Turns any error into an HTTP reply that TensorRT-LLM's, OpenAI's and Anthropic's clients can read."""
 
+import re
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -21,12 +22,15 @@ _ANTHROPIC_ERROR_TYPES = {
 }
 _ANTHROPIC_ROUTES = "/v1/messages"
 _MAX_PROBLEMS_SHOWN = 8
+_REASONS = {400: "invalid_request", 401: "api_key", 404: "not_found", 405: "wrong_method"}
+_LEADING_FIELD = re.compile(r"[a-z_]{1,40}(?=[:.]| is )")
 
 
 class HttpError(SpecExecError):
     """An error with the status and the headers of its reply.
 
     `param` names the field of the body that is at fault, and `code` is the API's word for an error that clients act on.
+    `reason` is the word for it in the request log and in the metrics. By default it is the code, or follows the status.
     """
 
     def __init__(
@@ -36,12 +40,14 @@ class HttpError(SpecExecError):
         headers: Mapping[str, str] | None = None,
         param: str | None = None,
         code: str | None = None,
+        reason: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
         self.param = param
         self.code = code
+        self.reason = reason or code or _REASONS.get(status, "internal_error")
 
     @classmethod
     def from_exception(cls, error: Exception) -> "HttpError":
@@ -57,6 +63,12 @@ class HttpError(SpecExecError):
         if isinstance(error, ConfigError):
             return cls(400, str(error))
         return cls(500, str(error))
+
+    @property
+    def top_field(self) -> str | None:
+        """The top-level field that is at fault, if the message begins with one. It is safe to log."""
+        found = _LEADING_FIELD.match(str(self))
+        return found[0] if found and self.status == 400 else None
 
     @property
     def body(self) -> Json:
@@ -77,6 +89,23 @@ class HttpError(SpecExecError):
         """Returns the reply, in the shape of the API that the route `path` belongs to."""
         body = self.anthropic_body if path.startswith(_ANTHROPIC_ROUTES) else self.body
         return AsciiJsonResponse(body, self.status, self.headers)
+
+
+class LimitError(HttpError):
+    """A request asks for more than one of the server's `--max_*` flags allows.
+
+    `problem` ends with what the client can do about it, and the operator's remedy is added.
+    """
+
+    def __init__(self, problem: str, flag: str, status: int = 400, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(status, f"{problem}, or raise --{flag}.", headers, reason=flag)
+
+
+class ShuttingDownError(HttpError):
+    """The server will exit before it can finish a request."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "The server is shutting down. Send the request again.", reason="shutting_down")
 
 
 class ContextLengthError(HttpError):
@@ -108,8 +137,6 @@ def _error_type(status: int) -> str:
 
 def _describe_problem(problem: dict[str, Any]) -> str:
     """Returns a short message for one of pydantic's validation errors."""
-    if problem["type"] == "json_invalid":
-        return f"The body is not valid JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}"
     if isinstance(problem.get("input"), bytes):
         return "The body was not sent as JSON. Set the header Content-Type: application/json"
     message = problem["msg"].removeprefix("Value error, ")

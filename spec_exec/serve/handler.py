@@ -1,12 +1,11 @@
 """The path of a request for text, on any route: from its body into the executor, and back out as a reply."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 
-from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from spec_exec import prompts
@@ -17,6 +16,7 @@ from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
 from spec_exec.outputs import check_streamable
 from spec_exec.serve.encoding import Json
 from spec_exec.serve.errors import ContextLengthError
+from spec_exec.serve.exchange import Exchange
 from spec_exec.serve.protocol import GenerationRequest
 from spec_exec.serve.response_queue import ResponseQueue
 from spec_exec.serve.sampling import check_limits
@@ -33,6 +33,8 @@ class GenerationHandler(ABC, Generic[BodyT]):
     A subclass for each route supplies the prompts, and writes the reply.
     """
 
+    exchange: Exchange  # set by `handle`
+
     def __init__(self, service: Service, body: BodyT, num_sequences: int) -> None:
         self.service = service
         self.body = body
@@ -41,21 +43,26 @@ class GenerationHandler(ABC, Generic[BodyT]):
         self._num_sequences = num_sequences
         self._max_seq_len = service.executor.args.max_seq_len or 0
 
-    async def handle(self, http_request: Request) -> Response:
+    async def handle(self, exchange: Exchange) -> Response:
         """Runs the request, and returns its whole reply or the start of its stream. This runs on the event loop.
 
         Everything that can be refused is refused before the status goes out.
         """
-        loop = asyncio.get_running_loop()
-        pool = self.service.worker_pool(http_request.state.body_bytes)
-        with self.service.admit(self._num_sequences) as responses:
-            request_ids = await loop.run_in_executor(pool, self._enqueue, responses.listeners())
-        responses.cancel_when_abandoned(request_ids, http_request.receive)
+        self.exchange = exchange
+        with self.service.admit(exchange, self._num_sequences) as responses:
+            request_ids = await self.service.run_on_worker(exchange, partial(self._enqueue, responses.listeners()))
+        responses.cancel_when_abandoned(request_ids)
+        exchange.num_prompt_tokens = self.num_prompt_tokens
 
         if self.body.stream:
             events = self.stream_events(responses)
             return StreamingResponse(events, media_type="text/event-stream", headers=_STREAM_HEADERS)
         return await self.whole_reply(await responses.final_responses())
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """The length of all prompts. Each counts once, however many samples it has."""
+        return sum(map(len, self.prompt_token_ids))
 
     # What each route supplies.
 
@@ -88,7 +95,6 @@ class GenerationHandler(ABC, Generic[BodyT]):
 
         params = SamplingParams(**self.sampling_fields())
         check_streamable(params, body.stream)
-        check_limits(params, self.service.args)
 
         requests = []
         for token_ids in encoded_prompts:
@@ -99,8 +105,10 @@ class GenerationHandler(ABC, Generic[BodyT]):
             requests += prompts.sample_requests(
                 token_ids, params, streaming=body.stream, cache_salt=body.cache_salt, priority=body.priority
             )
+        check_limits(params, self.num_prompt_tokens, self.service.args)
         own_fields = self.request_fields()
         requests = [replace(request, **own_fields) for request in requests]
+        self.exchange.check_client()
         return self.service.executor.enqueue_requests(requests, listeners)
 
     def tokenize(self, text: str, add_special_tokens: bool, template: ChatTemplate | None = None) -> list[int]:
@@ -108,6 +116,7 @@ class GenerationHandler(ABC, Generic[BodyT]):
 
         Of a long text, it tokenises no more than it takes to refuse or truncate it.
         """
+        self.exchange.check_client()
         tokenizer = self.tokenizer if template is None else template.prompt_tokenizer
         num_kept = self.body.truncate_prompt_tokens
         part = shorten(tokenizer, text, self._max_seq_len, keep_end=num_kept is not None)

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from spec_exec.checkpoints.tokenizer import Tokenizer, is_special, token_bytes, token_spelling
 from spec_exec.samplers.logprobs import Logprob, TokenLogprobs
-from spec_exec.serve.encoding import Json
+from spec_exec.serve.encoding import EncodedArray, Json
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 _NUM_CACHED_TOKENS = 1 << 16
@@ -23,34 +23,31 @@ class LogprobFormatter:
 
     def for_chat(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], top_k: int) -> Json:
         """Returns the `logprobs` of a chat choice, with `top_k` alternatives for each token."""
-        content = []
-        for token, entry in zip(token_ids, entries, strict=True):
-            item = self._chat_item(token, entry)
-            item["top_logprobs"] = [self._chat_item(other, entry) for other in _best_first(entry)[:top_k]]
-            content.append(item)
-        return {"content": content}
+        items = (self._chat_position(token, entry, top_k) for token, entry in zip(token_ids, entries, strict=True))
+        return {"content": EncodedArray.of(items)}
 
-    def for_completion(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: list[int]) -> Json:
+    def for_completion(
+        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs], offsets: Sequence[int]
+    ) -> dict[str, EncodedArray]:
         """Returns the `logprobs` of a completion's choice. `offsets` say where each token starts in its text."""
-        token_logprobs: list[float | None] = []
-        top_logprobs: list[dict[str, float] | None] = []
-        for token, entry in zip(token_ids, entries, strict=True):
-            if entry:
-                token_logprobs.append(_finite(entry[token]))
-                top_logprobs.append({self._text(other): _finite(entry[other]) for other in _best_first(entry)})
-            else:
-                token_logprobs.append(None)
-                top_logprobs.append(None)
+        chosen = (_finite(entry[token]) if entry else None for token, entry in zip(token_ids, entries, strict=True))
         return {
-            "tokens": [self._text(token) for token in token_ids],
-            "token_logprobs": token_logprobs,
-            "top_logprobs": top_logprobs,
-            "text_offset": offsets,
+            "tokens": EncodedArray.of(map(self._text, token_ids)),
+            "token_logprobs": EncodedArray.of(chosen),
+            "top_logprobs": EncodedArray.of(self._by_text(entry) if entry else None for entry in entries),
+            "text_offset": EncodedArray.of(offsets),
         }
 
-    def for_prompt(self, entries: Sequence[TokenLogprobs]) -> list[dict[int, Json] | None]:
+    def for_prompt(self, entries: Sequence[TokenLogprobs]) -> EncodedArray:
         """Returns the `prompt_logprobs` of a choice on either route."""
-        return [self._prompt_item(entry) if entry else None for entry in entries]
+        return EncodedArray.of(self._prompt_item(entry) if entry else None for entry in entries)
+
+    def _by_text(self, entry: TokenLogprobs) -> dict[str, float]:
+        return {self._text(token): _finite(entry[token]) for token in _best_first(entry)}
+
+    def _chat_position(self, token: int, entry: TokenLogprobs, top_k: int) -> Json:
+        alternatives = [self._chat_item(other, entry) for other in _best_first(entry)[:top_k]]
+        return self._chat_item(token, entry) | {"top_logprobs": alternatives}
 
     def _chat_item(self, token: int, entry: TokenLogprobs) -> Json:
         return {"token": self._text(token), "logprob": _finite(entry[token]), "bytes": list(self._bytes(token))}

@@ -1,5 +1,6 @@
 """What the server counts: Prometheus metrics under TensorRT-LLM's and vLLM's names, and per-request records."""
 
+import math
 from collections import deque
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -18,6 +19,9 @@ _COUNTERS = {
     "trtllm_generation_tokens": "Tokens that finished requests delivered",
     "trtllm_spec_decode_num_draft_tokens": "Drafts that were verified",
     "trtllm_spec_decode_num_accepted_tokens": "Drafts that were accepted",
+    "trtllm_num_preemptions": "Sequences that gave up their KV pages to others, to be computed again later",
+    "trtllm_spec_decode_seconds": "The time of the decoding steps that the planner has timed",
+    "trtllm_spec_decode_plain_seconds": "The time that plain decoding would have needed for those steps' tokens",
     "vllm:spec_decode_num_drafts": "Steps that verified drafts, counted for each request",
     "vllm:spec_decode_num_draft_tokens": "Drafts that were verified",
     "vllm:spec_decode_num_accepted_tokens": "Drafts that were accepted",
@@ -30,6 +34,7 @@ _LABELLED_COUNTERS = {
     "trtllm_spec_decode_draftless_steps": ("Steps that decoded without a draft", "reason"),
     "trtllm_executor_steps": ("Steps: `captured`, or why they were not a CUDA graph", "launch"),
     "vllm:spec_decode_num_accepted_tokens_per_pos": ("Steps that accepted a draft this deep", "position"),
+    "trtllm_request_refusals": ("HTTP requests that were refused, or that failed", "reason"),
 }
 # These are exported as `trtllm_<name>_seconds`.
 _HISTOGRAMS = {
@@ -44,6 +49,7 @@ _GAUGES = {
     "num_requests_waiting": "Sequences that wait for one",
     "kv_cache_utilization": "The share of KV pages that running requests hold",
     "kv_cache_hit_rate": "The share of prompts' pages that came from the prefix cache",
+    "spec_decode_speedup": "How many times faster speculation has made the latest decoding steps; NaN if not known",
     "spec_decode_draft_overhead": "The share of the latest step that went on drafting",
     "spec_decode_acceptance_length": "Tokens per step that verified drafts, over all finished requests",
     "avg_decoded_tokens_per_iter": "Tokens per step, over all finished requests",
@@ -73,7 +79,7 @@ class Metrics:
         self._num_steps = 0
         self._num_accepted_drafts = 0
         self._num_spec_steps = 0
-        self._steps_at_last_scrape: dict[str, int] = {}  # by the `launch` label
+        self._totals_at_last_scrape: dict[Counter, float] = {}
 
         max_records = args.perf_metrics_max_requests if args.return_perf_metrics else 0
         self._records: deque[Json] = deque(maxlen=max_records)
@@ -90,6 +96,10 @@ class Metrics:
         if self._records.maxlen:
             self._records.append(_perf_record(final))
 
+    def observe_refusal(self, reason: str) -> None:
+        """Counts an HTTP request that got an error, given the `HttpError`'s reason."""
+        self._increment("trtllm_request_refusals", reason, amount=1)
+
     def prometheus_text(self) -> bytes:
         """Brings the metrics that follow the executor's status up to date, and returns all in Prometheus's format."""
         status = self._executor.status()
@@ -98,6 +108,7 @@ class Metrics:
             "num_requests_waiting": status.num_waiting,
             "kv_cache_utilization": status.kv_cache_utilization,
             "kv_cache_hit_rate": status.kv_cache_hit_rate,
+            "spec_decode_speedup": status.speed_up.recent or math.nan,
             "spec_decode_draft_overhead": status.draft_overhead,
             "spec_decode_acceptance_length": 1 + self._num_accepted_drafts / (self._num_spec_steps or 1),
             "avg_decoded_tokens_per_iter": self._num_tokens / (self._num_steps or 1),
@@ -105,12 +116,11 @@ class Metrics:
         for name, value in gauge_values.items():
             self._gauges[name].set(value)
 
-        # The executor reports totals, and a Prometheus counter takes only increments.
-        steps_by_launch = [("captured", status.captured_steps), *status.uncaptured_steps.items()]
-        for launch, total in steps_by_launch:
-            new_steps = total - self._steps_at_last_scrape.get(launch, 0)
-            self._increment("trtllm_executor_steps", launch, new_steps)
-            self._steps_at_last_scrape[launch] = total
+        self._advance(self._counters["trtllm_num_preemptions"], status.totals.preemptions)
+        self._advance(self._counters["trtllm_spec_decode_seconds"], status.speed_up.seconds)
+        self._advance(self._counters["trtllm_spec_decode_plain_seconds"], status.speed_up.plain_seconds)
+        for launch, total in [("captured", status.captured_steps), *status.uncaptured_steps.items()]:
+            self._advance(self._labelled_counters["trtllm_executor_steps"].labels(*self._label_values, launch), total)
         return generate_latest(self._registry)
 
     def take_records(self) -> list[Json]:
@@ -170,6 +180,11 @@ class Metrics:
         if num_output_tokens > 1:
             decode_seconds = times.last_token_time - times.first_token_time
             self._histograms["time_per_output_token"].observe(decode_seconds / (num_output_tokens - 1))
+
+    def _advance(self, counter: Counter, total: float) -> None:
+        """Brings a counter up to one of the executor's totals. Prometheus's counters take only increments."""
+        counter.inc(total - self._totals_at_last_scrape.get(counter, 0))
+        self._totals_at_last_scrape[counter] = total
 
     def _increment(self, name: str, label_value: object, amount: int) -> None:
         """Adds to one of the `_LABELLED_COUNTERS`, under a value of its extra label."""

@@ -102,7 +102,7 @@ class PartsHandler(GenerationHandler[BodyT]):
                     yield "".join(map(self.encode_event, events))
                 await asyncio.sleep(0)  # a backlog must not keep the event loop from other clients
         except SpecExecError as error:
-            yield self.encode_event(self.error_event(HttpError.from_exception(error)))
+            yield self.encode_event(self.error_event(self.exchange.fail(error)))
 
     def _read(self, response: ExecutorResponse) -> list[Json]:
         """Adds a response's text to `parts`, and returns the events that tell of that."""

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.executor.messages import DEFAULT_PRIORITY
 from spec_exec.serve.answer_formats import ResponseFormat, StructuredOutputs
-from spec_exec.serve.body import Body, Hint, Items, Name, TextPart, TokenIds
+from spec_exec.serve.body import Body, Hint, Items, ModelName, Name, TextPart, TokenIds
 
 
 class StreamOptions(Body):
@@ -64,7 +64,7 @@ class Sampling(Body):
 class GenerationRequest(Sampling):
     """The fields that every generating route takes."""
 
-    model: str
+    model: ModelName
     stream: bool = False
     prediction: PredictedOutput | None = None
     bad_words: list[str] | None = None  # vLLM's name for `bad`

@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 
-from starlette.types import Receive
-
 from spec_exec.executor import ExecutorResponse, PyExecutor
+from spec_exec.serve.exchange import Exchange
 
 
 class ResponseQueue:
@@ -17,8 +16,11 @@ class ResponseQueue:
     whether or not anybody reads it. Everything but `_post` runs on the event loop.
     """
 
-    def __init__(self, executor: PyExecutor, num_sequences: int, on_final: Callable[[ExecutorResponse], None]) -> None:
+    def __init__(
+        self, executor: PyExecutor, exchange: Exchange, num_sequences: int, on_final: Callable[[ExecutorResponse], None]
+    ) -> None:
         self._executor = executor
+        self._exchange = exchange
         self._num_sequences = num_sequences
         self._on_final = on_final
         self._loop = asyncio.get_running_loop()
@@ -30,10 +32,10 @@ class ResponseQueue:
         """Returns a listener for each sequence, to give to `PyExecutor.enqueue_requests`."""
         return [partial(self._post, sequence_index) for sequence_index in range(self._num_sequences)]
 
-    def cancel_when_abandoned(self, request_ids: list[int], receive: Receive) -> None:
+    def cancel_when_abandoned(self, request_ids: list[int]) -> None:
         """Arranges for the executor's requests to be cancelled if the client disconnects, or reading stops early."""
         self._request_ids = request_ids
-        self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+        self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect())
 
     def fail(self, error: Exception) -> None:
         """Makes the reader raise `error`, after the responses that are queued already."""
@@ -71,15 +73,13 @@ class ResponseQueue:
 
     def _put(self, sequence_index: int, response: ExecutorResponse) -> None:
         self._queue.put_nowait((sequence_index, response))
+        self._exchange.latest_responses[sequence_index] = response
         if response.is_final:
             self._on_final(response)
 
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while True:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                self._cancel_requests()
-                return
+    async def _cancel_on_disconnect(self) -> None:
+        await self._exchange.client_left.wait()
+        self._cancel_requests()
 
     def _cancel_requests(self) -> None:
         for request_id in self._request_ids:

@@ -23,11 +23,15 @@ from spec_exec.serve.chat_completions.protocol import ChatRequest
 from spec_exec.serve.completion_handler import CompletionHandler
 from spec_exec.serve.encoding import AsciiJsonResponse, Json
 from spec_exec.serve.errors import HttpError
+from spec_exec.serve.exchange import Exchange
 from spec_exec.serve.live_stats import live_stats
 from spec_exec.serve.messages.handler import MessagesHandler
 from spec_exec.serve.messages.protocol import MessagesPrompt, MessagesRequest
 from spec_exec.serve.middleware import GuardMiddleware
+from spec_exec.serve.page import add_page_routes
+from spec_exec.serve.parsing_route import ParsingRoute
 from spec_exec.serve.protocol import CompletionRequest
+from spec_exec.serve.request_log import RequestLogMiddleware
 from spec_exec.serve.responses.handler import ResponsesHandler
 from spec_exec.serve.responses.protocol import ResponsesRequest
 from spec_exec.serve.responses.store import ResponseStore
@@ -48,17 +52,27 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"description": _ERROR_DESCRIPTION}},
     )
-    app.add_middleware(GuardMiddleware, args=service.args)
+    app.state.service = service
+    app.router.route_class = ParsingRoute
+
+    # Each middleware wraps those that were added before it.
+    app.add_middleware(GuardMiddleware, service=service)
     if service.args.allowed_origins:  # outside the guard, since a browser asks for leave without the API key
         app.add_middleware(
-            CORSMiddleware, allow_origins=service.args.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=service.args.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
         )
+    app.add_middleware(RequestLogMiddleware, service=service)
     for error_class in (SpecExecError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(error_class, _error_response)
 
     _add_generating_routes(app, service)
     _add_model_routes(app, service)
     _add_operating_routes(app, service)
+    add_page_routes(app)
     return app
 
 
@@ -68,22 +82,22 @@ def _add_generating_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/completions")
     async def completions(body: CompletionRequest, request: Request) -> Response:
         """Continues one prompt or several, in a whole reply or as server-sent events."""
-        return await CompletionHandler(service, body).handle(request)
+        return await CompletionHandler(service, body).handle(Exchange.of(request.scope))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatRequest, request: Request) -> Response:
         """Answers a conversation, in a whole reply or as server-sent events."""
-        return await ChatHandler(service, body).handle(request)
+        return await ChatHandler(service, body).handle(Exchange.of(request.scope))
 
     @app.post("/v1/messages")
     async def messages(body: MessagesRequest, request: Request) -> Response:
         """Answers a conversation on Anthropic's Messages API."""
-        return await MessagesHandler(service, body).handle(request)
+        return await MessagesHandler(service, body).handle(Exchange.of(request.scope))
 
     @app.post("/v1/responses")
     async def responses(body: ResponsesRequest, request: Request) -> Response:
         """Answers a conversation on OpenAI's Responses API."""
-        return await ResponsesHandler(service, body, store).handle(request)
+        return await ResponsesHandler(service, body, store).handle(Exchange.of(request.scope))
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(response_id: str) -> Response:
@@ -107,8 +121,7 @@ def _add_model_routes(app: FastAPI, service: Service) -> None:
     }
 
     async def answer_on_worker(answer: Callable[[Service, BodyT], Json], body: BodyT, request: Request) -> Response:
-        pool = service.worker_pool(request.state.body_bytes)
-        return await asyncio.get_running_loop().run_in_executor(pool, lambda: AsciiJsonResponse(answer(service, body)))
+        return await service.run_on_worker(Exchange.of(request.scope), lambda: AsciiJsonResponse(answer(service, body)))
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -152,9 +165,11 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health_generate")
     async def health_generate(request: Request) -> Response:
         """Generates one token. It is never turned away, and has the highest priority."""
+        exchange = Exchange.of(request.scope)
         try:
-            await _generate_one_token(service, request)
+            await _generate_one_token(service, exchange)
         except SpecExecError as error:
+            exchange.fail(error)
             return PlainTextResponse(f"Generation failed: {error}", status_code=500)
         return PlainTextResponse("Generation works.")
 
@@ -163,8 +178,13 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         return AsciiJsonResponse({"version": spec_exec.__version__})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        """Returns one record for each step since the last call. It needs `enable_iter_perf_stats`."""
+    async def metrics(request: Request) -> Response:
+        """Returns one record for each step since the last call. It needs `enable_iter_perf_stats`.
+
+        A Prometheus scraper is known by its `Accept` header, and gets the reply of `/prometheus/metrics`.
+        """
+        if _is_scraper(request.headers.get("accept", "")):
+            return await prometheus_metrics()
         if not executor.args.enable_iter_perf_stats:
             return AsciiJsonResponse([])
         return AsciiJsonResponse(executor.get_latest_iteration_stats())
@@ -188,11 +208,19 @@ def _add_operating_routes(app: FastAPI, service: Service) -> None:
         return Response(service.metrics.prometheus_text(), media_type=CONTENT_TYPE_LATEST)
 
 
+def _is_scraper(accept: str) -> bool:
+    """Returns whether an `Accept` header names one of Prometheus's formats, and does not name JSON."""
+    return ("openmetrics-text" in accept or "text/plain" in accept) and "application/json" not in accept
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
-    return HttpError.from_exception(error).to_response(request.scope["path"])
+    exchange = Exchange.of(request.scope)
+    response = exchange.fail(error).to_response(request.scope["path"])
+    response.headers.update(exchange.id_headers)  # the reply to an unforeseen error passes through no middleware
+    return response
 
 
-async def _generate_one_token(service: Service, http_request: Request) -> None:
+async def _generate_one_token(service: Service, exchange: Exchange) -> None:
     """Takes the smallest possible request along the path of `GenerationHandler.handle`, and raises if it fails."""
     executor = service.executor
     has_priorities = executor.args.scheduler_config.waiting_queue_policy == "priority"
@@ -201,7 +229,7 @@ async def _generate_one_token(service: Service, http_request: Request) -> None:
         sampling_params=SamplingParams(max_tokens=1, temperature=0),
         priority=_HIGHEST_PRIORITY if has_priorities else DEFAULT_PRIORITY,
     )
-    with service.admit(num_sequences=1, is_health_probe=True) as responses:
+    with service.admit(exchange, num_sequences=1, is_health_probe=True) as responses:
         request_ids = await asyncio.to_thread(executor.enqueue_requests, [probe], responses.listeners())
-    responses.cancel_when_abandoned(request_ids, http_request.receive)
+    responses.cancel_when_abandoned(request_ids)
     await responses.final_responses()

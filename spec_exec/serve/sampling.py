@@ -6,6 +6,7 @@ from spec_exec.config.sampling_params import LogitsProcessor, SamplingParams
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
 from spec_exec.serve.body import text_of
+from spec_exec.serve.errors import LimitError
 from spec_exec.serve.protocol import GenerationRequest, Sampling
 from spec_exec.serve.service import Service
 
@@ -25,13 +26,13 @@ def shared_sampling_fields(body: GenerationRequest, service: Service) -> dict[st
     return fields | body.own_sampling_fields()
 
 
-def check_limits(params: SamplingParams, args: ServerArgs) -> None:
-    """Raises `ConfigError` if a request asks for more than one of the server's `--max_*` flags allows."""
+def check_limits(params: SamplingParams, num_prompt_tokens: int, args: ServerArgs) -> None:
+    """Raises `LimitError` if a request asks for more than one of the server's `--max_*` flags allows."""
 
     def check(what: str, amount: int, flag: str) -> None:
         limit = getattr(args, flag)
         if amount > limit:
-            raise ConfigError(f"{what} is above {limit}. Lower it, or raise --{flag}.")
+            raise LimitError(f"{what} is above {limit}. Lower it", flag)
 
     longest_stop = max(map(len, params.stop_strings), default=0)
     num_alternatives = max(params.logprobs or 0, params.prompt_logprobs or 0)
@@ -39,6 +40,9 @@ def check_limits(params: SamplingParams, args: ServerArgs) -> None:
     check("stop: a string's length", longest_stop, "max_stop_length")
     check("bad: the number of words", len(_as_list(params.bad)), "max_bad_words")
     check("logprobs: the number of alternatives", num_alternatives, "max_logprobs")
+    if params.prompt_logprobs is not None:
+        num_logprobs = num_prompt_tokens * (params.prompt_logprobs + 1)
+        check("prompt_logprobs: their number over all the prompts' tokens", num_logprobs, "max_prompt_logprobs")
 
 
 def _find_processor(name: str, args: ServerArgs) -> LogitsProcessor:

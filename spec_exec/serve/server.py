@@ -9,7 +9,7 @@ import uvicorn
 
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
-from spec_exec.serve.errors import HttpError
+from spec_exec.serve.errors import ShuttingDownError
 from spec_exec.serve.routes import create_app
 from spec_exec.serve.service import Service
 
@@ -43,13 +43,15 @@ def bind(args: ServerArgs) -> socket.socket:
 class DrainingServer(uvicorn.Server):
     """A uvicorn server that, on SIGTERM or Ctrl-C, takes no more connections and lets the admitted requests finish.
 
-    After `drain_timeout`, or on a second signal, those that are left get a 503.
+    After `drain_timeout`, or on a second signal, those that are left get a 503. A body that is still arriving has not
+    been admitted, and gets its 503 at once.
     """
 
     def __init__(self, service: Service, log_level: str = "info") -> None:
         config = uvicorn.Config(
             create_app(service),
             log_level=log_level,
+            access_log=False,  # request_log.py has a line for each request
             lifespan="off",
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -82,5 +84,6 @@ class DrainingServer(uvicorn.Server):
             await asyncio.wait([drain], timeout=_DRAIN_POLL_SECONDS)
             if drain.done():
                 return
+            self._service.stop_receiving()
             if self._got_second_signal or time.monotonic() > deadline:
-                self._service.fail_all(HttpError(503, "The server is shutting down. Send the request again."))
+                self._service.fail_all(ShuttingDownError())

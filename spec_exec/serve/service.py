@@ -1,22 +1,25 @@
 """What all HTTP requests share: the executor, the server's options, the metrics and admission control."""
 
+import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakSet
 
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import RequestError
 from spec_exec.executor import ExecutorResponse, PyExecutor
-from spec_exec.serve.errors import HttpError
+from spec_exec.serve.errors import HttpError, LimitError, ShuttingDownError
+from spec_exec.serve.exchange import Exchange
 from spec_exec.serve.logprobs import LogprobFormatter
 from spec_exec.serve.metrics import Metrics
 from spec_exec.serve.response_queue import ResponseQueue
 from spec_exec.serve.templates import Templates
 
-_MAX_SMALL_BODY_BYTES = 64 << 10
+T = TypeVar("T")
 
 
 class Service:
@@ -34,10 +37,13 @@ class Service:
         self.num_admitted = 0  # sequences that are being tokenised, are waiting or are running
         self._max_admitted = executor.args.num_slots + args.max_queue_size
         self._response_queues = WeakSet[ResponseQueue]()
+        self._body_timeouts: set[asyncio.Timeout] = set()  # of the bodies that are still arriving
         self._large_body_pool = ThreadPoolExecutor(max_workers=1)
 
     @contextmanager
-    def admit(self, num_sequences: int, *, is_health_probe: bool = False) -> Iterator[ResponseQueue]:
+    def admit(
+        self, exchange: Exchange, num_sequences: int, *, is_health_probe: bool = False
+    ) -> Iterator[ResponseQueue]:
         """Reserves room for an HTTP request's sequences, or raises `HttpError`. Yields the queue for their responses.
 
         The block must enqueue the sequences in the executor. If it raises instead, their room is given back at once.
@@ -45,13 +51,12 @@ class Service:
         """
         self.check_alive()
         if num_sequences > self.args.max_choices:
-            message = f"Prompts times n is above {self.args.max_choices}. Ask for fewer, or raise --max_choices."
-            raise HttpError(400, message)
+            raise LimitError(f"Prompts times n is above {self.args.max_choices}. Ask for fewer", "max_choices")
         if not is_health_probe and not self._has_room_for(num_sequences):
-            message = f"The queue is full, at {self.num_admitted} sequences. Retry later, or raise --max_queue_size."
-            raise HttpError(429, message, headers={"Retry-After": "1"})
+            message = f"The queue is full, at {self.num_admitted} sequences. Retry later"
+            raise LimitError(message, "max_queue_size", status=429, headers={"Retry-After": "1"})
 
-        responses = ResponseQueue(self.executor, num_sequences, on_final=self._finish_sequence)
+        responses = ResponseQueue(self.executor, exchange, num_sequences, on_final=self._finish_sequence)
         self._response_queues.add(responses)
         self.num_admitted += num_sequences
         try:
@@ -62,18 +67,43 @@ class Service:
                 self.check_alive()  # an executor that has stopped meanwhile is a 503, not a 500
             raise
 
-    def worker_pool(self, body_bytes: int) -> ThreadPoolExecutor | None:
-        """Returns the threads on which to tokenise a body of this size; `None` stands for the event loop's own pool.
+    async def run_on_worker(self, exchange: Exchange, work: Callable[[], T]) -> T:
+        """Returns the result of slow work on a request's body, unless its client leaves before the work begins.
 
-        Large bodies take turns on a single thread, and so leave the others free.
+        Large bodies take turns on a single thread, and so leave the event loop's own pool free for the others.
         """
-        return self._large_body_pool if body_bytes > _MAX_SMALL_BODY_BYTES else None
+
+        def work_if_wanted() -> T:
+            exchange.check_client()
+            return work()
+
+        pool = self._large_body_pool if exchange.has_large_body else None
+        return await asyncio.get_running_loop().run_in_executor(pool, work_if_wanted)
+
+    @asynccontextmanager
+    async def receiving_body(self) -> AsyncIterator[None]:
+        """Marks the reading of a body, which `stop_receiving` ends with a 503."""
+        timeout = asyncio.timeout(None)
+        try:
+            async with timeout:
+                self._body_timeouts.add(timeout)
+                yield
+        except TimeoutError:
+            raise ShuttingDownError from None
+        finally:
+            self._body_timeouts.discard(timeout)
+
+    def stop_receiving(self) -> None:
+        """Refuses the requests whose bodies are still arriving."""
+        while self._body_timeouts:
+            self._body_timeouts.pop().reschedule(asyncio.get_running_loop().time())
 
     def check_alive(self) -> None:
         """Raises a 503 if the executor has stopped."""
         reason = self.executor.status().stopped_because
         if reason is not None:
-            raise HttpError(503, f"The executor takes no more requests: {reason}. Restart the server.")
+            message = f"The executor takes no more requests: {reason}. Restart the server."
+            raise HttpError(503, message, reason="executor_stopped")
 
     def fail_all(self, error: Exception) -> None:
         """Ends every unfinished reply with `error`."""

@@ -41,6 +41,8 @@ class Templates:
         """Returns the request's own template, or else the server's, or else the model's."""
         if own_source is not None and not self._args.allow_request_chat_template:
             raise ConfigError("chat_template: a request may bring one only with --allow_request_chat_template.")
+        if own_source is not None and not own_source.strip():
+            raise ConfigError("chat_template: is empty. Send a Jinja template, or leave the field out.")
         source = own_source or self._args.chat_template
         return self._cached_template(source or stored_template(self.tokenizer, for_tools=bool(conversation.functions)))
 

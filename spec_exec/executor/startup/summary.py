@@ -20,6 +20,7 @@ class RunSummary:
 
     weights_format: str  # the target's
     kernels: str
+    kv_page_bytes: int  # the target's and the drafter's together
     drafter: str | None = None  # what drafts, in words; None if nothing does
     draft_format: str | None = None  # None for a drafter without weights
     lookup_joins: bool = False  # whether repeats in the text draft beside a neural drafter
@@ -38,7 +39,12 @@ class RunSummary:
         if choice is None or resolved.mode is None:
             can_speculate = takes_drafts and not resolved.target.why_no_rollback
             suggestions = _suggestions(resolved) if can_speculate else {}
-            return cls(weights_format=weights_format, kernels=resolved.kernels.name, suggestions=suggestions)
+            return cls(
+                weights_format=weights_format,
+                kernels=resolved.kernels.name,
+                kv_page_bytes=resolved.page_bytes,
+                suggestions=suggestions,
+            )
 
         draft_format = None
         if choice.route is not None and resolved.mode.weight_format is not None:
@@ -47,6 +53,7 @@ class RunSummary:
         return cls(
             weights_format=weights_format,
             kernels=resolved.kernels.name,
+            kv_page_bytes=resolved.page_bytes,
             drafter=_describe_drafter(choice, resolved),
             draft_format=draft_format,
             lookup_joins=isinstance(config, NeuralDecodingConfig) and config.enhancer is not None,

@@ -1,6 +1,7 @@
 """The handler of `POST /v1/chat/completions`: its choices, with their reasoning and their tool calls."""
 
 import uuid
+from functools import cached_property
 
 from spec_exec.chat.reply_parser import Part
 from spec_exec.executor import ExecutorResponse
@@ -8,7 +9,7 @@ from spec_exec.serve.body import text_of
 from spec_exec.serve.chat_completions.protocol import ChatRequest, NamedTool
 from spec_exec.serve.chat_turn import ChatTurn, ReplyReader
 from spec_exec.serve.choices_handler import ChoicesHandler
-from spec_exec.serve.encoding import Json
+from spec_exec.serve.encoding import EncodedText, Json
 from spec_exec.serve.sampling import shared_sampling_fields
 from spec_exec.serve.service import Service
 
@@ -63,18 +64,19 @@ class ChatHandler(ChoicesHandler[ChatRequest]):
         if not self._owes_prompt_ids:
             return {}
         self._owes_prompt_ids = False
-        return {"prompt_token_ids": self.prompt_token_ids[0]}
+        return {"prompt_token_ids": self.encoded_prompt_ids(0)}
 
     def choice_fields(self, choice_index: int, response: ExecutorResponse) -> Json:
         body = self.body
-        echo = ""
-        if choice_index not in self._readers:
+        is_first = choice_index not in self._readers
+        if is_first:
             self._readers[choice_index] = ReplyReader(self._turn)
-            echo = text_of(body.messages[-1].content, separator="\n") if body.echo else ""
         reader = self._readers[choice_index]
 
         choice: Json = {}
-        delta = self._delta(reader, response, echo)
+        delta = self._delta(reader, response)
+        if is_first and self._echo is not None:
+            delta["content"] = self._echo + EncodedText.of(delta.get("content", ""))
         if body.stream:
             choice["delta"] = delta
         else:
@@ -85,8 +87,6 @@ class ChatHandler(ChoicesHandler[ChatRequest]):
         choice["logprobs"] = None
         if response.logprobs is not None:
             choice["logprobs"] = formatter.for_chat(response.token_ids, response.logprobs, top_k=body.top_logprobs or 0)
-        if response.prompt_logprobs:
-            choice["prompt_logprobs"] = formatter.for_prompt(response.prompt_logprobs)
 
         # As at OpenAI, a call that the request has named ends with "stop".
         if reader.call_numbers and response.finish_reason == "stop" and not isinstance(body.tool_choice, NamedTool):
@@ -96,7 +96,13 @@ class ChatHandler(ChoicesHandler[ChatRequest]):
     def completion_tokens_details(self) -> Json:
         return {"reasoning_tokens": sum(reader.num_reasoning_tokens for reader in self._readers.values())}
 
-    def _delta(self, reader: ReplyReader, response: ExecutorResponse, echo: str) -> Json:
+    @cached_property
+    def _echo(self) -> EncodedText | None:
+        """The text with which `echo` starts every choice, if there is any."""
+        text = text_of(self.body.messages[-1].content, separator="\n") if self.body.echo else ""
+        return EncodedText.of(text) if text else None
+
+    def _delta(self, reader: ReplyReader, response: ExecutorResponse) -> Json:
         """Splits a response's text into `content`, `reasoning_content` and `tool_calls`, less those that are empty."""
         num_begun_calls = len(reader.call_numbers)
         parts = reader.feed(response)
@@ -106,7 +112,7 @@ class ChatHandler(ChoicesHandler[ChatRequest]):
                 number = reader.call_numbers[part.index]
                 tool_calls.append(self._tool_call(part, number, is_new=number >= num_begun_calls))
         fields = {
-            "content": echo + "".join(part.text for part in parts if part.kind == "text"),
+            "content": "".join(part.text for part in parts if part.kind == "text"),
             "reasoning_content": "".join(part.text for part in parts if part.kind == "thought"),
             "tool_calls": tool_calls,
         }

@@ -37,6 +37,9 @@ class ResponsesHandler(PartsHandler[ResponsesRequest]):
 
         self._input_items = store.items_through(body.previous_response_id) if body.previous_response_id else []
         given = [items.MessageItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+        referred_ids = [item.id for item in given if isinstance(item, items.ItemReference)]
+        if len(set(referred_ids)) < len(referred_ids):  # a small body could otherwise stand for gigabytes
+            raise HttpError(400, "input: refers to a stored item twice. Refer to each once.", param="input")
         self._input_items += [store.item(item.id) if isinstance(item, items.ItemReference) else item for item in given]
 
     def conversation(self) -> Conversation:
