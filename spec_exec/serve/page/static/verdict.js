@@ -9,6 +9,10 @@ const MIN_TOKENS_TO_TIME = 16;
  */
 export function judge(speculative, plain, before, after) {
   const findings = [compareSpeeds(speculative, plain, after), ...compareTokens(speculative.tokenIds, plain.tokenIds)];
+  if (after.drafter_always_runs) {
+    const text = "This drafter does some work in the plain run too, which flatters it. spec-exec bench avoids that.";
+    findings.push({ tone: "note", text });
+  }
   const numOwnTokens = speculative.tokenIds.length + plain.tokenIds.length;
   if (after.generated_tokens - before.generated_tokens > numOwnTokens) {
     findings.push({ tone: "note", text: "Other requests ran during the race, so its timings are not comparable." });
