@@ -103,7 +103,7 @@ class ResultFile:
             else:
                 problem = f"is in format {stamp['version']!r:.20}, which this spec-exec cannot resume. {remedy}"
         except (ValueError, LookupError, TypeError, RecursionError):
-            problem = f"exists, and is not the output of spec-exec batch. {remedy}"
+            problem = "exists, and is not the output of spec-exec batch. Name another output file."
             if self.done_lines:
                 problem = f"is damaged at line {number}. Delete that line, and its request will run again."
         raise ConfigError(f"{self._path} {problem}")
