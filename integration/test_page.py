@@ -3,7 +3,11 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 import threading
+import zipfile
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -12,6 +16,7 @@ from replies import scripted
 from serving import chunks, serve_command, serving, wait_until
 from tiny_models import self_drafting, with_chat_template, write_model
 
+ROOT = Path(__file__).parents[1]
 KEY = "sécret"
 ENDLESS = {"ignore_eos": True}  # so that a reply has as many tokens as were asked for
 BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -249,7 +254,7 @@ def test_a_race_says_where_the_tokens_differ(page, server):
 @pytest.mark.parametrize(
     ("speculative", "stats", "finding"),
     [
-        ({}, {}, "2.50× as fast"),  # noqa: RUF001
+        ({}, {}, "2.50× as fast after the first token, and 2.00× overall"),  # noqa: RUF001
         ({"tokensPerSecond": 8}, {}, "0.80× as fast: no gain"),  # noqa: RUF001
         ({"tokensPerSecond": None}, {}, "too short to time"),
         ({"tokenIds": [7] * 5}, {}, "too short to time"),
@@ -260,8 +265,9 @@ def test_a_race_says_where_the_tokens_differ(page, server):
     ],
 )
 def test_the_verdict(page, server, speculative, stats, finding):
-    plain = {"tokenIds": [7] * 20, "tokensPerSecond": 10}
-    speculative = plain | {"tokensPerSecond": 25, "speculation": {"total_draft_tokens": 9}} | speculative
+    plain = {"tokenIds": [7] * 20, "tokensPerSecond": 10, "seconds": 3}
+    faster = {"tokensPerSecond": 25, "seconds": 1.5, "speculation": {"total_draft_tokens": 9}}
+    speculative = plain | faster | speculative
     arguments = [speculative, plain, {"generated_tokens": 0}, {"mode": "SA", "generated_tokens": 40} | stats]
     page.goto(f"{server.url}/page/icon.svg")  # any document of the server's may import its scripts
     findings = page.evaluate("async (values) => (await import('./verdict.js')).judge(...values)", arguments)
@@ -279,7 +285,7 @@ def test_the_plots_follow_the_server(page, server):
     expect(page.locator("#draft-length .line").first).to_be_attached()
     expect(page.locator("#throughput .plot")).to_have_attribute("aria-label", re.compile(r"is (?!0\.0)\d"))
     expect(page.locator("#acceptance rect.accepted").nth(2)).to_be_visible()
-    expect(page.locator("#kv-cache .note")).to_have_text(re.compile(r"\d+ of [1-9]\d* pages in use"))
+    expect(page.locator("#kv-cache .reading")).to_have_text(re.compile(r"\d+ of [1-9]\d* pages"))
     assert not re.search("NaN|Infinity|undefined", page.locator("#plots").inner_html())
 
 
@@ -294,7 +300,8 @@ def test_the_plots_show_what_happened_between_readings_and_start_anew_after_a_re
 
     show = "async (readings) => readings.forEach((await import('./page/dashboard.js')).showStats)"
     page.evaluate(show, [idle, busy])
-    assert page.locator(".reading").all_text_contents() == ["25.0 tokens/s", "2.20 tokens", "1.5 a step", "25.0%"]
+    readings = page.locator(".reading").all_text_contents()
+    assert readings == ["25.0 tokens/s", "2.20 tokens", "1.5 a step", "50 of 200 pages"]
     expect(page.locator("#acceptance .plot")).to_have_attribute("aria-label", re.compile("80%, 40%"))
     page.evaluate(show, [idle | {"uptime_seconds": 3, "generated_tokens": 0}])
     assert page.locator(".line").count() == 0
@@ -372,7 +379,7 @@ def test_by_keyboard_alone(page, server):
                 return
         pytest.fail(f"The Tab key does not reach {target}.")
 
-    bodies = visit(page, server.url)
+    bodies = visit(page, server.url, ENDLESS | {"max_tokens": 8})
     tab_to(page.get_by_label("Message"))
     for key in "a", "Shift+Enter", "b", "Enter":
         page.keyboard.press(key)
@@ -395,3 +402,19 @@ def test_on_a_phone_in_the_dark(page, server):
     assert page.locator("html, .card, .scrolls").evaluate_all(too_wide) == 0
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert all(int(channel) < 50 for channel in re.findall(r"\d+", background))
+
+
+# The package.
+
+
+def test_the_wheel_holds_the_page(tmp_path):
+    for folder in "spec_exec", "samplers", "modes":
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, tmp_path)
+    environment = os.environ | {"SPEC_EXEC_SKIP_EXTENSION": "1"}
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, env=environment, check=True)
+
+    wanted = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("spec_exec/serve/page/static/*")}
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        assert wanted <= set(wheel.namelist())

@@ -66,8 +66,9 @@ function showDraftLength(stats) {
 
 function showKvCache(stats) {
   const percent = (100 * stats.kv_pages_used) / (stats.kv_pages_total || 1);
-  const note = `${stats.kv_pages_used} of ${stats.kv_pages_total} pages in use`;
-  drawTimeline(caption("#kv-cache", `${percent.toFixed(1)}%`, note), series("kvPages"));
+  const note = `${percent.toFixed(1)}% of the cache is in use`;
+  const reading = `${stats.kv_pages_used} of ${stats.kv_pages_total} pages`;
+  drawTimeline(caption("#kv-cache", reading, note), series("kvPages"));
 }
 
 /** Sets a figure's reading, and its note if one is given. Returns the element to draw its plot in. */

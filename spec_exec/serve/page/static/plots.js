@@ -33,7 +33,8 @@ export function drawBars(plot, bars) {
   const shapes = bars.flatMap((bar, index) =>
     ["verified", "accepted"].map((kind) => {
       const height = SIZE * bar[kind];
-      return svgElement("rect", { class: kind, x: width * (index + 0.1), y: SIZE - height, width: width * 0.8, height });
+      const x = width * (index + 0.1);
+      return svgElement("rect", { class: kind, x, y: SIZE - height, width: width * 0.8, height });
     }),
   );
   const labelEvery = Math.ceil(bars.length / MAX_BAR_LABELS);
