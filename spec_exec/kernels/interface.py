@@ -59,7 +59,12 @@ class KvShape:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class KvCache:
-    """One layer's pages, in the layout of the back end that allocated them."""
+    """One layer's pages, in the layout of the back end that allocated them.
+
+    No value that is written is NaN or infinite. Attention gives a masked key the weight 0, and 0 x NaN would reach rows
+    that do not see the key. So a NaN is written to the key's last feature instead: the mask replaces a score, and only
+    the rows that see the key become NaN. With MLA, that feature is a rotary one, and so no part of the value.
+    """
 
     keys: Tensor
     values: Tensor

@@ -203,10 +203,13 @@ def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
 
 
 def _write_cache(cache: KvCache, layout: AttentionLayout, keys: Tensor, values: Tensor) -> None:
-    # The values saturate, since an infinite one would make NaN of a zero attention weight.
+    """Writes `[rows, heads, features]` keys and values. A value saturates, and hands any NaN to its key."""
     largest = torch.finfo(cache.keys.dtype).max
-    cache.keys[layout.write_slots] = keys.clamp(-largest, largest).to(cache.keys.dtype)
-    cache.values[layout.write_slots] = values.clamp(-largest, largest).to(cache.keys.dtype)
+    keys = keys.clamp(-largest, largest)
+    keys[..., -1].masked_fill_(values.isnan().any(-1), math.nan)
+    values = values.clamp(-largest, largest).nan_to_num(0.0)
+    cache.keys[layout.write_slots] = keys.to(cache.keys.dtype)
+    cache.values[layout.write_slots] = values.to(cache.keys.dtype)
 
 
 def _visible_keys(index: Tensor, layout: AttentionLayout, window: int | None) -> Tensor:

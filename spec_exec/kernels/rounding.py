@@ -40,6 +40,8 @@ def round_matrix(weight: Tensor, weight_format: WeightFormat, search: ScaleSearc
         exact_scales = groups.abs().amax(1) / 127 if bits == 8 else search(groups, bits)
         chunk_scales = exact_scales.where(exact_scales.abs() > _SMALLEST_SCALE, _SMALLEST_SCALE).bfloat16()
         integers = (groups / chunk_scales[:, None].float()).round_().clamp_(-zero_point, zero_point - 1)
+        # No integer stands for a weight that is NaN or infinite, so its group's scale has to carry the fault.
+        chunk_scales.masked_fill_(~groups.sum(1).isfinite(), torch.nan)
         codes[rows] = integers.add_(zero_point).view(-1, scales.shape[1] * group_size)[:, :in_features]
         scales[rows] = chunk_scales.view(-1, scales.shape[1])
 

@@ -10,7 +10,14 @@ from torch.testing import assert_close
 from spec_exec.kernels import Filters, KvCache, Norm, Router
 from spec_exec.kernels.reference import ReferenceKernels
 
-from attention_layer import Layer, every_mask, latent_attention, tree_layout
+from attention_layer import (
+    ROWS_THAT_SEE_THE_NAN,
+    Layer,
+    every_mask,
+    latent_attention,
+    rows_that_a_nan_reaches,
+    tree_layout,
+)
 from gpu_stand_ins import DEVICE, ON_GPU
 
 pytest.importorskip("triton")
@@ -87,6 +94,14 @@ def test_attention_under_every_mask_with_ragged_and_padding_rows(dtype, shape, n
 @pytest.mark.sampled(3)
 def test_latent_attention(dtype, num_processors):
     assert_near(latent_attention(Triton(dtype, num_processors)), latent_attention(ReferenceKernels(dtype, 1)), dtype)
+
+
+@pytest.mark.parametrize("num_processors", [1, 4])
+@pytest.mark.parametrize("part", ["value", "latent", "key"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
+@pytest.mark.sampled(3)
+def test_a_nan_reaches_just_the_rows_that_see_it(part, num_processors):
+    assert rows_that_a_nan_reaches(Triton(DTYPES[-1], num_processors), part) == ROWS_THAT_SEE_THE_NAN
 
 
 @pytest.mark.parametrize("window", [None, 70])

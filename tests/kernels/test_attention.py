@@ -6,7 +6,15 @@ from torch.testing import assert_close
 
 from spec_exec.kernels.reference import ReferenceKernels
 
-from attention_layer import NUM_PAGES, Layer, every_mask, latent_attention, tree_layout
+from attention_layer import (
+    NUM_PAGES,
+    ROWS_THAT_SEE_THE_NAN,
+    Layer,
+    every_mask,
+    latent_attention,
+    rows_that_a_nan_reaches,
+    tree_layout,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -80,3 +88,10 @@ def test_an_index_out_of_range_is_an_error(cpu, fault):
     layer = Layer(cpu(torch.float32))
     with pytest.raises(RuntimeError, match=r"outside|beyond"):
         layer.run(replace(layer.layout([0], [0]), **fault), layer.qkv[0, :1])
+
+
+@pytest.mark.parametrize("part", ["key", "value", "latent"])
+def test_a_nan_reaches_just_the_rows_that_see_it(cpu, part):
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        for kernels in cpu(dtype), ReferenceKernels(dtype, 1):
+            assert rows_that_a_nan_reaches(kernels, part) == ROWS_THAT_SEE_THE_NAN

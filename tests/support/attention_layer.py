@@ -66,3 +66,27 @@ def latent_attention(kernels):
     rotary = kernels.rotary(layout.positions, layer.inv_freq[:6], 1.0)
     joined = kernels.cache_latent(queries, key, Norm(torch.rand(70), 1e-6), rotary, cache, layout)
     return kernels.attention(joined, cache, layout, 0.2, None)
+
+
+def rows_that_a_nan_reaches(kernels, part):
+    """Returns which rows are NaN in a chain of 9 and then in a tree, if a `part` of row 5 and of node 1 holds one."""
+    layer = Layer(kernels, heads=2, kv_heads=2)
+    chain, tree = layer.layout([0] * 9, list(range(9))), tree_layout(layer, 5, [-1, 0, 0, 1, 2])
+    latents = kernels.allocate_kv(KvShape(1, 82, 70), NUM_PAGES, 8)
+    outputs = []
+    for layout, broken_row in (chain, 5), (tree, 1):
+        rows = len(layout.positions)
+        if part == "latent":
+            queries, key = ((torch.randn(rows, heads * 70), torch.randn(rows, heads * 12)) for heads in (2, 1))
+            key[0][broken_row, 3] = torch.nan
+            rotary = kernels.rotary(layout.positions, layer.inv_freq[:6], 1.0)
+            joined = kernels.cache_latent(queries, key, Norm(torch.rand(70), 1e-6), rotary, latents, layout)
+            outputs.append(kernels.attention(joined, latents, layout, 0.2, None))
+        else:
+            qkv = torch.randn(rows, 3, 48)
+            qkv[broken_row, ("query", "key", "value").index(part), 3] = torch.nan
+            outputs.append(layer.run(layout, qkv.flatten(1)))
+    return torch.cat(outputs).isnan().any(1).nonzero()[:, 0].tolist()
+
+
+ROWS_THAT_SEE_THE_NAN = [5, 6, 7, 8, 9 + 1, 9 + 3]

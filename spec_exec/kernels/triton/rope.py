@@ -132,6 +132,12 @@ def _saturated(x: tl.tensor, dtype_max: float) -> tl.tensor:
 
 
 @kernel
+def _has_nan(x: tl.tensor) -> tl.tensor:
+    """Returns, as a column, whether each row of `x` holds a NaN."""
+    return tl.max((x != x).to(tl.int32), 1)[:, None] > 0
+
+
+@kernel
 def _rope_and_cache(
     qkv: tl.tensor,  # [num_rows, HEADS + 2 * KV_HEADS, DIM]: the query heads, the key heads, then the value heads
     rotary: tl.tensor,  # [num_rows, 2 * HALF]
@@ -174,6 +180,11 @@ def _rope_and_cache(
     is_rotated = exists & ~is_value & (features < 2 * HALF)
     x = _rotated(x, partner, rotary_ptrs, features, is_rotated, HALF)
     x = _saturated(x, dtype_max)
+
+    # A value hands any NaN to its key; `KvCache` says why. The two may be in different programs, so the key looks.
+    own_value = tl.load(qkv + (pairs + KV_HEADS) * DIM + features, exists & ~is_query & ~is_value, 0)
+    x = tl.where(_has_nan(own_value) & (features == DIM - 1), float("nan"), x)
+    x = tl.where(is_value & (x != x), 0, x)
 
     # Store each head where it belongs. `key_offsets` is right for a key, and `KV_HEADS` heads too far for a value.
     cache_slots = tl.load(write_slots + rows, rows < num_rows, -1)
@@ -221,6 +232,8 @@ def _cache_latent(
     x = tl.load(in_ptrs + features, exists, 0)
     gains = tl.load(gain + features, features < RANK, 0)
     x = tl.where(is_key, normalised(x, gains, eps, RANK), x)
+    has_nan_value = is_key & _has_nan(x)  # the latent is the value too, so it hands any NaN to the rotary part
+    x = tl.where(is_key & (x != x), 0, x)
     tl.store(out_ptrs + features, _saturated(x, dtype_max), exists)
 
     # The rotary part.
@@ -230,4 +243,5 @@ def _cache_latent(
     x = tl.load(in_ptrs + features, exists, 0)
     partner = tl.load(in_ptrs + _partners(features, HALF), exists, 0)
     x = _rotated(x, partner, rotary + rows * 2 * HALF, features, exists, HALF)
+    x = tl.where(has_nan_value & (features == 2 * HALF - 1), float("nan"), x)
     tl.store(out_ptrs + RANK + features, _saturated(x, dtype_max), exists)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -29,6 +30,7 @@ class History:
     cache: Any = None  # the model makes it, of whatever class it needs
     length: int = 0
     is_recording: bool = False  # whether the last pass kept what `Decoder.forget` needs
+    num_left_out: int = 0  # the last drafts, which count in `length` but which `Decoder.verify` kept from the cache
 
 
 class Decoder:
@@ -90,14 +92,32 @@ class Decoder:
             passes.append(self._run_piece(piece, history, num_drafts, taps))
         return [torch.cat(pieces) for pieces in zip(*passes, strict=True)]
 
+    def verify(self, tokens: Tensor, history: History, taps: Sequence[int] = ()) -> list[Tensor]:
+        """Does what `run` does for an anchor and its drafts, and keeps a draft's NaN from the rows before it.
+
+        transformers masks a key by arithmetic, so one NaN spoils all rows of a pass. The pass is then repeated with
+        fewer drafts until it is finite. The rows that are left out are NaN, as they would be in plain decoding.
+        """
+        num_run = len(tokens)
+        results = self.run(tokens, history, num_run, taps)
+        while num_run > 1 and not results[0].isfinite().all():
+            self.forget(history, num_run)
+            num_run -= 1
+            results = self.run(tokens[:num_run], history, num_run, taps)
+
+        history.num_left_out = len(tokens) - num_run
+        history.length += history.num_left_out
+        return [F.pad(states, (0, 0, 0, history.num_left_out), value=torch.nan) for states in results]
+
     def forget(self, history: History, count: int) -> None:
         """Removes the last `count` tokens from a sequence.
 
         It must follow every pass, even with a `count` of 0, as it also drops what the pass recorded.
         """
         if history.is_recording:
-            history.cache.crop(-count)
+            history.cache.crop(-max(0, count - history.num_left_out))
             history.length -= count
+            history.num_left_out = 0
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns `[rows, vocab]` logits for the body's `[rows, features]` output.

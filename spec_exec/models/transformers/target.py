@@ -67,8 +67,12 @@ class TransformersTarget(Target):
                 raise RuntimeError(f"slot {slot} has cached {history.length} positions, and cannot go on from {start}")
             tokens = batch.tokens[rows]
             last_position = start + len(tokens) - 1
-            num_drafts = None if self.why_no_rollback else max(0, last_position - anchor)
-            results = self._decoder.run(tokens, history, num_drafts, taps)
+            if self.why_no_rollback:
+                results = self._decoder.run(tokens, history, None, taps)
+            elif last_position > anchor:
+                results = self._decoder.verify(tokens, history, taps)
+            else:
+                results = self._decoder.run(tokens, history, 0, taps)
             for output, states in zip([hidden, *tapped], results, strict=True):
                 output[rows] = states
             self._last_pass.append((history, rows))

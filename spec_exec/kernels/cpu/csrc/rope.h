@@ -31,7 +31,17 @@ void rotate(const float* input, const float* rotary, int64_t dim, float* output)
   }
 }
 
+// Returns whether a value would be finite in the cache. Only float16 saturates.
+bool stays_finite(const KvCache& cache, const float* value) {
+  const float limit = cache.format == Format::f16 ? kInfinity : 0x1.fep127f;  // the largest bfloat16
+  Ints num_beyond{};
+  for (int64_t i = 0; i < cache.value_dim; i += kLanes)
+    num_beyond -= ~(abs_lanes(load_first(value + i, cache.value_dim - i)) <= limit);
+  return reduce_sum(num_beyond) == 0;
+}
+
 // Rounds one head's key and value to the cache's element type, and stores them.
+// A value that is not finite is stored as zeros, and its key as NaN; `KvCache` in `interface.py` says why.
 void write_cache(const KvCache& cache, int64_t cache_slot, int64_t kv_head, const float* key, const float* value) {
   const int64_t key_dim = cache.head_dim;
   const int64_t value_dim = cache.value_dim;
@@ -43,7 +53,12 @@ void write_cache(const KvCache& cache, int64_t cache_slot, int64_t kv_head, cons
     Stored* keys = reinterpret_cast<Stored*>(cache.keys) + page * key_dim + offset;
     Stored* values = reinterpret_cast<Stored*>(cache.values) + (page + offset) * value_dim;
     for (int64_t i = 0; i < key_dim; ++i) keys[i * page_size] = element.narrow(key[i]);
-    for (int64_t i = 0; i < value_dim; ++i) values[i] = element.narrow(value[i]);
+    if (stays_finite(cache, value)) {
+      for (int64_t i = 0; i < value_dim; ++i) values[i] = element.narrow(value[i]);
+    } else {
+      __builtin_memset(values, 0, value_dim * sizeof(Stored));
+      keys[(key_dim - 1) * page_size] = element.narrow(__builtin_nanf(""));
+    }
   });
 }
 
