@@ -19,7 +19,7 @@ def read_chat_templates(files: ModelFiles) -> str | dict[str, str] | None:
     """
     paths = {PurePosixPath(filename).stem: files.find(filename) for filename in named_template_files(files)}
     paths[_DEFAULT] = files.find(_DEFAULT_FILE) or paths.get(_DEFAULT)
-    templates = {name: path.read_text(encoding="utf-8", errors="replace") for name, path in paths.items() if path}
+    templates = {name: path.read_text("utf-8-sig", errors="replace") for name, path in paths.items() if path}
     for filename in _SETTINGS_FILES:
         if _DEFAULT not in templates:
             templates = _read_setting(files, filename) | templates

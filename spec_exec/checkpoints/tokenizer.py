@@ -1,7 +1,9 @@
 """Loads tokenizers, turns text into tokens and tokens into bytes, and checks that two vocabularies agree."""
 
+import codecs
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -73,6 +75,7 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
         )
         tokenizer.encode("")  # the first call fixes its truncation settings; later ones are safe on any thread
     except Exception as error:  # the tokenizers library raises bare exceptions
+        _check_no_byte_order_mark(files, reads_config=not is_as_written)
         reason = " ".join(str(error).split())[:300]
         raise CheckpointError(
             f"Cannot load the tokenizer of {files.name}: {reason} Download it again, or name another with `tokenizer`."
@@ -81,6 +84,20 @@ def load_tokenizer(files: ModelFiles, *, use_fast: bool = True) -> Tokenizer:
         _name_end_tokens(tokenizer, files.read_json("config.json") or {})
     tokenizer.chat_template = read_chat_templates(files)
     return tokenizer
+
+
+def _check_no_byte_order_mark(files: ModelFiles, *, reads_config: bool) -> None:
+    """Raises `CheckpointError` for a JSON file that begins with the mark, which transformers cannot read."""
+    for path in sorted(files.local_folder.glob("*.json")):
+        is_read = any(fnmatchcase(path.name, each) for each in (*_USUAL_FILES, *_OTHER_FILES))
+        if not is_read or (path.name == "config.json" and not reads_config):
+            continue
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+                raise CheckpointError(
+                    f"The {path.name} of {files.name} begins with a byte order mark (BOM), which transformers cannot "
+                    "read. Save it as UTF-8 without one."
+                ) from None
 
 
 def _name_end_tokens(tokenizer: Tokenizer, config: Mapping[str, Any]) -> None:

@@ -111,3 +111,26 @@ def test_a_template_that_is_not_one_is_refused(digit_splitting, tmp_path):
     folder = write(tmp_path, digit_splitting, {"chat_template.json": {"chat_template": [1]}})
     with pytest.raises(CheckpointError, match=r"chat_template\.json .* is not a template"):
         load_tokenizer(ModelFiles(folder))
+
+
+@pytest.mark.parametrize(
+    ("marked", "use_fast", "loads"),
+    [
+        ("config.json", True, True),
+        ("chat_template.jinja", True, True),
+        ("config.json", False, False),
+        ("tokenizer.json", True, False),
+        ("tokenizer_config.json", True, False),
+        ("special_tokens_map.json", True, False),
+    ],
+)
+def test_a_byte_order_mark_is_passed_over_or_named(tmp_path, digit_splitting, marked, use_fast, loads):
+    others = {"tokenizer_config.json": {}, "special_tokens_map.json": {}, "chat_template.jinja": "plain"}
+    write(tmp_path, digit_splitting, others)
+    (tmp_path / marked).write_text((tmp_path / marked).read_text("utf-8"), "utf-8-sig")
+    checkpoint = Checkpoint(str(tmp_path))
+    if loads:
+        assert checkpoint.load_tokenizer(use_fast=use_fast).chat_template == "plain"
+    else:
+        with pytest.raises(CheckpointError, match=f"The {marked} of .* byte order mark"):
+            checkpoint.load_tokenizer(use_fast=use_fast)
