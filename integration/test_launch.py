@@ -147,6 +147,42 @@ def test_when_a_rank_dies_the_server_exits(tmp_path, mark, start, rank, is_busy)
         assert server.process.wait(30) != 0
 
 
+@pytest.mark.parametrize(
+    ("rank", "is_busy"), [(1, True), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(0, True), (1, False)])]
+)
+def test_when_a_rank_hangs_the_executor_stops_and_ends_the_ranks(mark, rank, is_busy):
+    with LLM(TARGET, tensor_parallel_size=2, max_batch_size=1, step_timeout=3) as llm:
+        gate = Gate(llm, at=2)
+        requests = [llm.generate_async(prompt, SamplingParams(ignore_eos=True)) for prompt in PROMPTS[: 2 * is_busy]]
+        assert not is_busy or gate.reached.wait(60)
+        ranks(mark)[rank].suspend()
+        gate.open()
+        for request in requests:
+            with pytest.raises(RequestError, match="raise step_timeout"):
+                request.result(60)
+        assert_gone(mark)
+        assert "raise step_timeout" in llm._executor.status().stopped_because
+
+
+@pytest.mark.slow
+def test_shutdown_ends_a_rank_that_hangs(mark):
+    with LLM(TARGET, tensor_parallel_size=2, step_timeout=None) as llm:
+        ranks(mark)[1].suspend()
+        request = llm.generate_async([1])
+    assert request.result(60).outputs[0].finish_reason == "cancelled"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_when_a_launched_rank_hangs_the_job_ends(mark, rank):
+    script = ENDLESS.replace("size=2", "size=2, step_timeout=3")
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*launcher(2), sys.executable, "-c", script], **pipes) as job:
+        assert job.stdout.readline() == "ready\n"
+        ranks(mark)[rank].suspend()
+        assert job.wait(90) != 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("start", [[], launcher(2)], ids=["spawn", "launch"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import ConfigError
+from spec_exec.samplers.grammar_limits import MAX_OPTIONAL_PROPERTIES
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -17,6 +18,10 @@ _QUOTED_GRAMMAR_LINE = re.compile(r"(?m)^ *\d* \|.*$")  # as in "  3 | start: ..
 _MAX_REASON_LENGTH = 300
 # The most work for one mask. At llguidance's default, a tenth of this, `(\w+\s?){1,500}` fails within 40 words.
 _LEXER_FUEL = 2_000_000
+# The parser's items, at one place and for one mask. Its defaults do not reach the limit on optional properties.
+_MAX_ROW_ITEMS = 5 * MAX_OPTIONAL_PROPERTIES
+_MAX_MASK_ITEMS = 200_000
+_TOKENS_PER_REFUEL = 16  # while a new matcher catches up with an output
 
 
 @dataclass(frozen=True)
@@ -35,23 +40,38 @@ class CompiledGrammar:
     """
 
     def __init__(self, source: str, vocabulary: "LLTokenizer") -> None:
+        self.generation = 0  # how often it has been compiled, which tells its lexers apart
         self._source = source
         self._vocabulary = vocabulary
         self.renew()
 
-    def new_matcher(self) -> "LLMatcher":
-        """Returns a matcher at the grammar's beginning."""
-        return self._initial_matcher.deep_copy()
+    def matcher_after(self, tokens: list[int]) -> "LLMatcher":
+        """Returns a new matcher that has consumed these tokens.
+
+        Consuming burns the lexer's fuel, and only a mask refills that. A long output would run dry where decoding it
+        token by token did not, so the cheap mask of the grammar's beginning is taken now and then.
+        """
+        matcher = self._initial_matcher.deep_copy()
+        for start in range(0, len(tokens), _TOKENS_PER_REFUEL):
+            self._initial_matcher.deep_copy().compute_bitmask()
+            matcher.consume_tokens(tokens[start : start + _TOKENS_PER_REFUEL])
+        return matcher
 
     def renew(self) -> None:
         """Compiles the grammar, so that the matchers from now on share nothing with the earlier ones."""
         from llguidance import LLMatcher, LLParserLimits  # a request without a grammar never loads llguidance
 
-        limits = LLParserLimits(step_lexer_fuel=_LEXER_FUEL, verbose_errors=False)
+        limits = LLParserLimits(
+            step_lexer_fuel=_LEXER_FUEL,
+            max_items_in_row=_MAX_ROW_ITEMS,
+            step_max_items=_MAX_MASK_ITEMS,
+            verbose_errors=False,
+        )
         matcher = LLMatcher(self._vocabulary, self._source, log_level=0, limits=limits)
         if matcher.is_error():
             raise ConfigError(f"guided_decoding: cannot be compiled: {failure_reason(matcher)}")
         self._initial_matcher = matcher
+        self.generation += 1
 
 
 class Grammar:
@@ -74,6 +94,7 @@ class Grammar:
 
         self._output: list[int] = []  # the committed tokens after the prompt
         self._matcher: LLMatcher | None = None  # made on first use, so that a waiting request holds none
+        self._generation = 0  # of the lexer that `_matcher` uses
         # The index in the output from which the grammar applies; `None` until the preamble's end is committed.
         self._guided_start = 0 if preamble is None else None
 
@@ -114,10 +135,11 @@ class Grammar:
         tried = self._guided_part(drafts, guided_start)
         # A matcher never recovers from an error. The cause may be a lexer that drafts, other requests or earlier masks
         # have filled, so only an error with a new lexer counts.
-        for _ in range(2):
+        has_new_lexer = False
+        while True:
             if self._matcher is None:
-                self._matcher = self._compiled.new_matcher()
-                self._matcher.consume_tokens(self._without_ends(self._output[guided_start:]))
+                self._matcher = self._compiled.matcher_after(self._without_ends(self._output[guided_start:]))
+                self._generation = self._compiled.generation
             matcher = self._matcher
             matcher.consume_tokens(tried)
             allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if the token is forbidden
@@ -125,11 +147,14 @@ class Grammar:
             if not matcher.is_error():
                 break
             self._matcher = None
+            if self._generation != self._compiled.generation:
+                continue  # another request has compiled the grammar again already
             self._compiled.renew()
-        else:
-            raise ConfigError(
-                f"guided_decoding: the grammar could not be followed: {failure_reason(matcher)} Simplify it."
-            )
+            if has_new_lexer:
+                raise ConfigError(
+                    f"guided_decoding: the grammar could not be followed: {failure_reason(matcher)} Simplify it."
+                )
+            has_new_lexer = True
         matcher.rollback(len(tried))
 
         forbidden = torch.frombuffer(bytearray(allowed), dtype=torch.uint8)[: self._vocab_size] == 0

@@ -35,8 +35,8 @@ class GrammarCompiler:
         self._vocabulary_lock = threading.RLock()
         self._cached_grammar = lru_cache(_CACHED_GRAMMARS)(self._new_grammar)
 
-    def compile(self, guided: GuidedDecodingParams, end_ids: Collection[int], preamble: Preamble | None) -> Grammar:
-        """Returns a request's grammar, at its beginning. Without `end_ids`, the model's EOS tokens end the request."""
+    def compile(self, guided: GuidedDecodingParams) -> CompiledGrammar:
+        """Returns the grammar of a constraint that has passed `check_grammar_size`. All of its samples can share it."""
         if self._tokenizer is None or not self._eos_ids:
             raise ConfigError("guided_decoding: needs a tokenizer with an EOS token; unset skip_tokenizer_init.")
         try:
@@ -46,13 +46,22 @@ class GrammarCompiler:
             raise
         except Exception as error:  # llguidance's converters raise errors of many kinds
             raise ConfigError(f"guided_decoding: cannot be read: {error!s:.600}") from None
+        return self._cached_grammar(source, is_tag=guided.structural_tag is not None)
+
+    def start(self, compiled: CompiledGrammar, end_ids: Collection[int], preamble: Preamble | None) -> Grammar:
+        """Returns one sequence's place at a grammar's beginning. Without `end_ids`, the model's EOS tokens end it."""
         return Grammar(
-            self._cached_grammar(source, is_tag=guided.structural_tag is not None),
+            compiled,
             vocab_size=self._vocab_size,
             eos_ids=self._eos_ids,
             end_ids=end_ids or self._eos_ids,
             preamble=preamble,
         )
+
+    def index_vocabulary(self) -> None:
+        """Builds the indexes now, which the first grammar and the first tag would otherwise wait for."""
+        if self._tokenizer is not None and self._eos_ids:
+            self._marked_vocabulary()
 
     def _source(self, guided: GuidedDecodingParams) -> str:
         """Returns whichever constraint a request sets, as the text of an llguidance grammar."""

@@ -2,9 +2,11 @@
 
 import json
 import re
-from functools import lru_cache, partial
+import threading
+from functools import partial
 from typing import Any
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher
 
 from spec_exec.chat.enforcement import pass_over
@@ -20,7 +22,7 @@ _KNOWN_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", 
 # Keywords that llguidance refuses at some values, such as a pattern with a look-ahead or a bound past 64 bits.
 _COUNTS = ("minProperties", "maxProperties")
 _DOUBTFUL_KEYWORDS = ("pattern", "patternProperties", "$schema", *_COUNTS, *sorted(KEYWORDS_BY_TYPE["number"]))
-_CACHED_SCHEMAS = 512
+_CACHED_CHARACTERS = 8_000_000  # of prepared schemas
 
 
 def enforceable_schema(schema: Any, strict: bool) -> str:
@@ -42,7 +44,7 @@ def format_name(name: object) -> str | None:
     return name if name in _KNOWN_FORMATS else None
 
 
-@lru_cache(_CACHED_SCHEMAS)
+@cached(LRUCache(_CACHED_CHARACTERS, getsizeof=lambda prepared: len(prepared[0])), lock=threading.Lock())
 def _prepared(schema_text: str) -> tuple[str, tuple[str, ...]]:
     """Returns the text of a schema that llguidance takes, and a description of each part that it does not enforce."""
     schema = rewritten(json.loads(schema_text), _in_known_terms)

@@ -18,6 +18,7 @@ from spec_exec.chat.argument_grammar import arguments_format
 from spec_exec.chat.call_formats import QWEN_XML
 from spec_exec.samplers import grammar_formats as formats
 from spec_exec.samplers.grammar_formats import Format, read_structural_tag
+from spec_exec.samplers.grammar_limits import check_written_size
 from spec_exec.samplers.grammar_schemas import enforceable_schema
 from spec_exec.samplers.grammar_strings import (
     ANY_TEXT,
@@ -53,6 +54,7 @@ class _Writer:
         self._grammars: dict[str, str] = {}
         self._sizes: dict[str, int] = {}  # by terminal, how many others it holds once all are written out
         self._openings: dict[str, list[str]] = {}  # by terminal, the fixed texts with which it may begin
+        self._num_characters = 0  # of the rules and terminals so far
 
     def source(self, whole: Format) -> str:
         start = self._rule_of(self._paths(whole, _END, ends=[]))
@@ -238,9 +240,17 @@ class _Writer:
         return self._rule(" | ".join(f"{terminal} {rules}".strip() or '""' for rules, terminal in paths.items()))
 
     def _rule(self, definition: str) -> str:
-        return self._rules.setdefault(definition, f"rule_{len(self._rules)}")
+        return self._name(definition, self._rules, "rule")
 
     def _terminal(self, definition: str) -> str:
-        name = self._terminals.setdefault(definition, f"TEXT_{len(self._terminals)}")
+        name = self._name(definition, self._terminals, "TEXT")
         self._sizes[name] = 1 + sum(self._sizes.get(part, 0) for part in _TERMINAL_NAME.findall(definition))
         return name
+
+    def _name(self, definition: str, names: dict[str, str], prefix: str) -> str:
+        """Returns a definition's name among `names`, to which it is added if it is new."""
+        if definition not in names:
+            names[definition] = f"{prefix}_{len(names)}"
+            self._num_characters += len(definition)
+            check_written_size(self._num_characters)
+        return names[definition]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -85,7 +86,7 @@ class LogitEditor:
     def __init__(
         self,
         request_id: int,
-        prompt: Sequence[int],
+        prompt_len: int,
         params: SamplingParams,
         tables: EditTables,
         stop_ids: Collection[int],
@@ -93,22 +94,22 @@ class LogitEditor:
         budget: ThoughtBudget | None = None,
     ) -> None:
         self._request_id = request_id
-        self._prompt_len = len(prompt)
+        self._prompt_len = prompt_len
         self._params = params
         self._tables = tables
         self._stop_ids = _as_tensor(stop_ids)
         self._grammar = grammar
         self._budget = budget
-        self._committed = torch.tensor(prompt)  # the prompt, then the output as of the last `catch_up`
+        self._committed = _as_tensor(())  # the prompt and the output as of the last `catch_up`
 
     def catch_up(self, tokens: Sequence[int]) -> None:
         """Takes in what was committed since the last call. `tokens` is the prompt and the whole output so far."""
-        new_tokens = tokens[len(self._committed) :]
-        if not new_tokens:
+        num_known = len(self._committed)
+        if num_known == len(tokens):
             return
-        self._committed = torch.cat([self._committed, _as_tensor(new_tokens)])
+        self._committed = torch.cat([self._committed, _as_tensor(tokens[num_known:])])
         if self._grammar is not None:
-            self._grammar.commit(new_tokens)
+            self._grammar.commit(tokens[max(num_known, self._prompt_len) :])
 
     def edit(self, logits: Tensor, drafts: Sequence[int]) -> None:
         """Edits, in place, the `[vocab]` logits that follow the committed text and then `drafts`."""
@@ -164,10 +165,12 @@ class LogitEditor:
         logits[ngrams[:, -1][begins_with_tail]] = -torch.inf
 
     def _run_processors(self, logits: Tensor, history: Tensor) -> None:
-        """Calls the user's logits processors. Each may edit the logits in place, or return new ones."""
+        """Calls the user's logits processors. Each may edit the logits in place, or return a tensor or an array."""
         for processor in self._params.logits_processors:
             # TensorRT-LLM's signature: (req_id, logits, token_ids, stream_ptr, client_id).
             result = processor(self._request_id, logits.view(1, 1, -1), [history.tolist()], None, None)
+            if isinstance(result, np.ndarray):
+                result = torch.from_numpy(result.astype(np.float32, order="C"))  # a copy, as torch refuses some views
             if isinstance(result, Tensor):
                 logits.copy_(result.reshape(-1))
             if not logits.max() < torch.inf:  # NaN fails this comparison too

@@ -1,5 +1,6 @@
 """The errors that spec_exec raises on purpose. Each message names a cause and a remedy."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,6 +34,15 @@ def request_error(what: str, cause: BaseException) -> RequestError:
     error = RequestError(f"{what}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
+
+
+def check_same_process(owner_pid: int) -> None:
+    """Raises `RequestError` in a forked child of the process that runs the executor, as a fork copies no thread."""
+    if os.getpid() != owner_pid:
+        raise RequestError(
+            f"This LLM belongs to process {owner_pid}, and cannot be used in a forked child. "
+            "Create the LLM in the child, or share one between threads."
+        )
 
 
 @contextmanager

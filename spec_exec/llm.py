@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from spec_exec import prompts
 from spec_exec.config.sampling_params import SamplingParams
-from spec_exec.errors import ConfigError, naming_item
+from spec_exec.errors import ConfigError, check_same_process, naming_item
 from spec_exec.executor import PyExecutor
 from spec_exec.executor.messages import DEFAULT_PRIORITY
 from spec_exec.outputs import RequestOutput, check_streamable
@@ -57,6 +57,7 @@ class LLM:
             tokenizer_revision=tokenizer_revision,
         )
         self._executor = PyExecutor(options)
+        self._owner_pid = os.getpid()
         weakref.finalize(self, self._executor.shutdown)
         self.args = self._executor.args
         self.tokenizer = self._executor.tokenizer
@@ -181,6 +182,7 @@ class LLM:
         self, batch: Sequence[Prompt], params: object, cache_salt: Any, priority: Any, streaming: bool
     ) -> list[RequestOutput]:
         """Queues all of the prompts or, if one is invalid, none. Returns an unfinished output for each."""
+        check_same_process(self._owner_pid)  # before the tokenizer, whose locks a fork may have copied while held
         params_by_prompt = _one_per_prompt("sampling_params", params, len(batch))
         cache_salts = _one_per_prompt("cache_salt", cache_salt, len(batch))
         priorities = _one_per_prompt("priority", priority, len(batch))

@@ -1,6 +1,7 @@
 """What `LLM` returns: a request's outputs, which are also a future and a stream."""
 
 import asyncio
+import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from spec_exec.config.sampling_params import SamplingParams
-from spec_exec.errors import ConfigError
+from spec_exec.errors import ConfigError, check_same_process
 from spec_exec.executor import ExecutorResponse, SpeculativeDecodingStats
 from spec_exec.executor.messages import FinishReason
 from spec_exec.perf_metrics import GroupedPerfMetrics
@@ -92,6 +93,7 @@ class RequestOutput:
         self._num_kept_samples = params.n
         self._keeps_metrics = params.return_perf_metrics
         self._aborted = False
+        self._owner_pid = os.getpid()
 
         # What the responses that have been applied add up to.
         self._steps_by_sample = [0] * params.num_samples
@@ -125,6 +127,7 @@ class RequestOutput:
 
         Raises `RequestError` if it failed. Raises `TimeoutError` after `timeout` seconds, and the request goes on.
         """
+        self._check_can_wait()
         with self._changed:
             if not self._changed.wait_for(self._has_ended, timeout):
                 raise TimeoutError(f"Request {self.request_id} is still running after {timeout} seconds.")
@@ -154,6 +157,7 @@ class RequestOutput:
     def __iter__(self) -> Generator[Self, None, None]:
         """Yields this output after each response of a stream. Without streaming, it yields once, at the end."""
         while True:
+            self._check_can_wait()
             with self._changed:
                 self._changed.wait_for(self._can_read)
             has_read = self._read(1)
@@ -208,6 +212,11 @@ class RequestOutput:
     def _has_ended(self) -> bool:
         """Returns whether every sample's final response has arrived, read or not."""
         return self._num_running == 0
+
+    def _check_can_wait(self) -> None:
+        """Raises `RequestError` if the responses that are still to come will go to another process."""
+        if not self._has_ended():
+            check_same_process(self._owner_pid)
 
     def _can_read(self) -> bool:
         """Returns whether a reader need not wait: there is an unread response, or no more will come."""
@@ -275,6 +284,7 @@ class RequestOutput:
 
     async def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         """Waits as `self._changed.wait_for` does, without blocking the event loop."""
+        self._check_can_wait()
         while True:
             waiter = asyncio.get_running_loop().create_future()
             with self._changed:

@@ -51,6 +51,7 @@ EXECUTOR_LAYERS = [
     "batch_io",
     "stats",
     "totals",
+    "watchdog",
     "loop",
     "startup",
     "py_executor",

@@ -124,6 +124,9 @@ class LlmArgs(Options):
     speculative_config: dict[str, Any] | DecodingBaseConfig | None = None  # a dict's class comes from its mode
     max_prediction_len: Annotated[int, Field(ge=1, le=1024)] = 32  # tokens of a `prediction` that a step verifies
 
+    # The seconds after which a step counts as hung, and the executor stops. None turns that off.
+    step_timeout: Annotated[float, Field(ge=0.01, allow_inf_nan=False)] | None = 300
+
     # How requests are decoded.
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance is used in every case

@@ -14,7 +14,7 @@ from spec_exec.errors import ConfigError
 Probability = Annotated[float, Field(ge=0, le=1)]
 LogitOffset = Annotated[float, Field(ge=-1e6, le=1e6)]  # bounded, so that logits stay finite
 LogitsProcessor = Callable[..., object]
-"""A function that edits `logits` in place. It is called as `(request_id, logits, token_ids, stream_ptr, client_id)`."""
+"""A function of `(request_id, logits, token_ids, stream_ptr, client_id)` that edits `logits` or returns new ones."""
 
 
 class SamplingParams(Options):

@@ -4,6 +4,8 @@ import importlib.util
 import os
 import pickle
 import shutil
+import socket
+import struct
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +15,8 @@ import weakref
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NoReturn
+
+import psutil
 
 from spec_exec.distributed import environment
 from spec_exec.distributed.launch import INSTALL_MPI
@@ -64,6 +68,7 @@ class Job(ExitStack):
     def __init__(self, size: int) -> None:
         super().__init__()
         self._mpiexec: subprocess.Popen[bytes] | None = None  # stays `None` if the ranks were handed over
+        self._folder: str | None = None  # likewise
         try:
             handover = Handover.inherited()
             if handover is None:
@@ -73,6 +78,11 @@ class Job(ExitStack):
             self.close()
             raise
         os.register_at_fork(after_in_child=partial(_close_in_forked_child, weakref.ref(self)))
+
+    @property
+    def owns_ranks(self) -> bool:
+        """Whether this job started the ranks, which then serve no other."""
+        return self._mpiexec is not None
 
     def send(self, message: object) -> None:
         """Sends a message to all ranks."""
@@ -99,9 +109,25 @@ class Job(ExitStack):
         if self._link.poll():
             self.receive()
 
+    def abandon(self, *, ends_launch: bool) -> None:
+        """Kills the ranks that this job started, and wakes a thread that waits for a reply. Any thread may call it.
+
+        Ranks that were handed over end with the command, which rank 0 sees to. Since that may be the one that hangs,
+        `ends_launch` kills it, and the launcher then ends the others.
+        """
+        if self._mpiexec is not None and self._folder is not None:
+            _kill_mpiexec(self._mpiexec)
+            shutil.rmtree(self._folder, ignore_errors=True)
+        # The link may have been closed by now, and rank 0 may have ended.
+        with suppress(OSError, psutil.Error), socket.socket(fileno=os.dup(self._link.fileno())) as link:
+            if ends_launch and not self.owns_ranks:
+                _kill_peer(link)
+            link.shutdown(socket.SHUT_RDWR)
+
     def _start_ranks(self, size: int) -> Handover:
         """Starts `size` ranks on this node under mpiexec, and returns how to reach them."""
         handover = Handover.fresh(size)
+        self._folder = handover.folder
         self.callback(shutil.rmtree, handover.folder, ignore_errors=True)
 
         # Their output is kept for `_raise_lost`, unless the user has asked to see NCCL's.
@@ -149,8 +175,28 @@ def _stop_mpiexec(mpiexec: "subprocess.Popen[bytes]") -> None:
     try:
         mpiexec.wait(_EXIT_SECONDS)
     except subprocess.TimeoutExpired:
-        mpiexec.kill()  # its ranks do not outlive it
-        mpiexec.wait()
+        _kill_mpiexec(mpiexec)
+
+
+def _kill_mpiexec(mpiexec: "subprocess.Popen[bytes]") -> None:
+    """Kills mpiexec and every process below it, as a rank that hangs or is stopped might outlive it."""
+    if mpiexec.poll() is not None:
+        return
+    with suppress(psutil.Error):
+        for process in psutil.Process(mpiexec.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+    mpiexec.kill()
+    mpiexec.wait()
+
+
+def _kill_peer(link: socket.socket) -> None:
+    """Kills the process at the other end of a local socket, on a system that can name it."""
+    if sys.platform == "linux":
+        credentials = struct.Struct("iII")  # process, user and group
+        pid, _, _ = credentials.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
+        if pid > 0:  # it is 0 if the process is outside this one's namespace
+            psutil.Process(pid).kill()
 
 
 def _close_in_forked_child(reference: "weakref.ref[Job]") -> None:

@@ -107,7 +107,7 @@ def _edit_rows(rows: Tensor, editor: LogitEditor, entry: ScheduledRequest) -> di
             paths[node] = [*paths[parent], draft]
         try:
             editor.edit(row, paths[node])
-        except Exception as error:
+        except BaseException as error:  # even `SystemExit`, which would otherwise end the executor for everyone
             is_ours = isinstance(error, SpecExecError)
             errors[node] = error if is_ours else request_error("A logits processor failed", error)
             row.fill_(torch.nan)

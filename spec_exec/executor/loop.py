@@ -23,6 +23,7 @@ from spec_exec.executor.messages import ExecutorStatus, SpeedUp, UncapturedReaso
 from spec_exec.executor.requests.request import Request
 from spec_exec.executor.scheduler import Scheduler
 from spec_exec.executor.totals import Totals
+from spec_exec.executor.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +42,18 @@ class Loop:
     """The sequence of a step's phases. The scheduler holds the policy, and `BatchIO` the way to the device."""
 
     def __init__(
-        self, args: LlmArgs, scheduler: Scheduler, batch_io: BatchIO, on_stats: Callable[[dict[str, Any]], None]
+        self,
+        args: LlmArgs,
+        scheduler: Scheduler,
+        batch_io: BatchIO,
+        watchdog: Watchdog,
+        on_stats: Callable[[dict[str, Any]], None],
     ) -> None:
         self.requests: dict[int, Request] = {}  # by id: all that are still owed their final response
         self._args = args
         self._scheduler = scheduler
         self._batch_io = batch_io
+        self._watchdog = watchdog
         self._on_stats = on_stats
 
         self._in_flight: _PendingStep | None = None  # only with the overlap scheduler
@@ -82,6 +89,9 @@ class Loop:
         self._in_flight = None
 
         batch = self._schedule(previous)
+        awaited = [*batch.entries, *(previous.batch.entries if previous else ())]
+        if any(entry.is_context or entry.backlog > 1 for entry in awaited):  # a drafter's backlog is a prompt to it
+            self._watchdog.allow_prefill()
         current = self._forward_step(batch, started_at) if batch.entries else None
 
         if previous is not None:
@@ -203,6 +213,6 @@ class Loop:
                 self._send_response(request)
 
     def _send_response(self, request: Request) -> None:
+        request.respond()
         if request.output.is_finished:
             del self.requests[request.id]
-        request.respond()

@@ -170,7 +170,8 @@ class ExecutorResponse:
     decoding_iter: int
     speculative_decoding: SpeculativeDecodingStats
     logprobs: list[TokenLogprobs] | None
-    prompt_logprobs: list[TokenLogprobs] | None  # in the first response only; the first token has an empty entry
+    # These are in the first response only, and the first token has an empty entry. A prompt's samples share the list.
+    prompt_logprobs: list[TokenLogprobs] | None
     cumulative_logprob: float | None
     perf_metrics: RequestPerfMetrics  # complete in the final response
 

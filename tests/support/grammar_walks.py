@@ -27,7 +27,7 @@ class Walker:
         self.compiler = GrammarCompiler(self.tokenizer, len(self.tokenizer), [self.eos])
 
     def grammar(self, **guided):
-        return self.compiler.compile(GuidedDecodingParams(**guided), end_ids=(), preamble=None)
+        return self.compiler.start(self.compiler.compile(GuidedDecodingParams(**guided)), end_ids=(), preamble=None)
 
     def encode(self, text):
         """Returns the tokens of a text. A broken bar, as in `<tool¦_call>`, keeps its two sides apart."""

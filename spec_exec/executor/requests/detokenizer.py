@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from functools import cache
 from itertools import islice
 
 from spec_exec.checkpoints.tokenizer import Tokenizer, decode, is_special, token_bytes, token_spelling
@@ -69,12 +70,7 @@ class Detokenizer:
 
     def _continue_prompt(self, prompt: Sequence[int]) -> None:
         """Makes the prompt's last character the context. If the prompt ends inside it, the output gets all of it."""
-        written = (token for token in reversed(prompt) if not self._skips(token))
-        context: list[int] = []
-        for token in islice(written, _MAX_CHARACTER_TOKENS):
-            context.insert(0, token)
-            if not _starts_inside_character(self._tokenizer, token):
-                break
+        context = prompt_context(self._tokenizer, prompt, self._skip_special_tokens, self._shown_special_ids)
         if context and context[-1] in self._shown_special_ids:
             self._add_shown(context[-1])
             return
@@ -103,15 +99,27 @@ class Detokenizer:
         return text[len(self._returned.rstrip(INCOMPLETE)) :]  # later bytes have made a character of its ending
 
     def _skips(self, token: int) -> bool:
-        """Returns whether a token is left out: a special one, or an id that only pads the model's vocabulary."""
-        if token in self._shown_special_ids:
-            return False
-        if token_spelling(self._tokenizer, token) is None:
-            return True
-        return self._skip_special_tokens and is_special(self._tokenizer, token)
+        return token not in self._shown_special_ids and _has_no_text(self._tokenizer, token, self._skip_special_tokens)
 
     def _decode(self, tokens: list[int]) -> str:
         return decode(self._tokenizer, tokens)
+
+
+def prompt_context(
+    tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, shown_special_ids: Collection[int]
+) -> list[int]:
+    """Returns the tokens of a prompt's last character, which is all of the prompt that a `Detokenizer` needs."""
+
+    @cache  # a long run of skipped tokens has few distinct ones
+    def is_written(token: int) -> bool:
+        return token in shown_special_ids or not _has_no_text(tokenizer, token, skip_special_tokens)
+
+    context: list[int] = []
+    for token in islice(filter(is_written, reversed(prompt)), _MAX_CHARACTER_TOKENS):
+        context.insert(0, token)
+        if not _starts_inside_character(tokenizer, token):
+            break
+    return context
 
 
 def ends_inside_character(tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
@@ -121,6 +129,13 @@ def ends_inside_character(tokenizer: Tokenizer, tokens: Sequence[int]) -> bool:
         decoder.decode(token_bytes(tokenizer, token))
     pending_bytes, _ = decoder.getstate()
     return bool(pending_bytes)
+
+
+def _has_no_text(tokenizer: Tokenizer, token: int, skip_special_tokens: bool) -> bool:
+    """Returns whether a token is left out: a special one, or an id that only pads the model's vocabulary."""
+    if token_spelling(tokenizer, token) is None:
+        return True
+    return skip_special_tokens and is_special(tokenizer, token)
 
 
 def _starts_inside_character(tokenizer: Tokenizer, token: int) -> bool:

@@ -4,6 +4,7 @@ import copy
 import logging
 import numbers
 import operator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,15 +14,18 @@ from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text, shorten
 from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.sampling_params import SamplingParams
-from spec_exec.errors import CheckpointError, ConfigError
+from spec_exec.errors import CheckpointError, ConfigError, naming_item
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
+from spec_exec.executor.requests.detokenizer import prompt_context
 from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.prediction import Prediction
 from spec_exec.executor.requests.reasoning import text_preamble, thought_budget, thought_preamble
 from spec_exec.executor.requests.request import Request
 from spec_exec.samplers import SpecSampler
-from spec_exec.samplers.grammar import Preamble
+from spec_exec.samplers.grammar import CompiledGrammar, Preamble
+from spec_exec.samplers.grammar_limits import check_grammar_size
 from spec_exec.samplers.logits_processing import EditTables, LogitEditor
+from spec_exec.samplers.logprobs import TokenLogprobs
 from spec_exec.samplers.noise import sample_seed
 
 if TYPE_CHECKING:
@@ -51,6 +55,15 @@ class PreparedParams(NamedTuple):
     params: SamplingParams
     edit_tables: EditTables | None
     prediction: Prediction | None
+    grammar: CompiledGrammar | None
+
+
+class PreparedPrompt(NamedTuple):
+    """A checked prompt, with what its samples share."""
+
+    tokens: list[int]
+    context: list[int]  # its last tokens that have text, which the output's text continues
+    logprobs: list[TokenLogprobs] | None  # whichever sample runs first fills them in for all
 
 
 class InputProcessor:
@@ -75,36 +88,73 @@ class InputProcessor:
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._takes_drafts = takes_drafts
 
-    def prepare_params(self, given: SamplingParams) -> PreparedParams:
+    def make_requests(self, sequences: Sequence[ExecutorRequest], request_ids: Iterator[int]) -> list[Request]:
+        """Checks some sequences, and returns the records that the loop will serve. An error names the prompt at fault.
+
+        Work is done once for each `SamplingParams` object, and once for all the samples of a prompt.
+        """
+        num_prompts = len([given for given in sequences if given.sample_index == 0])
+        prompt_index = -1
+        params_by_identity: dict[int, PreparedParams] = {}
+        requests = []
+        for index, given in enumerate(sequences):
+            if given.sample_index == 0:
+                prompt_index += 1
+            with naming_item("Prompt", prompt_index, num_prompts):
+                identity = id(given.sampling_params)
+                if identity not in params_by_identity:
+                    params_by_identity[identity] = self._prepare_params(given.sampling_params)
+                prepared = params_by_identity[identity]
+                if index == 0 or not _is_further_sample(given, sequences[index - 1]):
+                    prompt = self._prepare_prompt(given, prepared.params)
+                requests.append(self._make_request(next(request_ids), given, prepared, prompt))
+        return requests
+
+    def _prepare_params(self, given: SamplingParams) -> PreparedParams:
         """Checks a copy of the parameters, with the defaults filled in, and builds what depends on them alone."""
-        params = SamplingParams.coerce(given).snapshot()
+        params = SamplingParams.coerce(given)
+        if params.guided_decoding:
+            check_grammar_size(params.guided_decoding)
+        params = params.snapshot()
         unset = {key: value for key, value in self.defaults.items() if getattr(params, key) is None}
         params = params.model_copy(update=unset)
         self._sampler.validate_params(params)
         edit_tables = EditTables.of(params, self._bad_words(params)) if LogitEditor.is_needed(params) else None
-        return PreparedParams(params, edit_tables, self._prediction(params))
+        grammar = self.grammars.compile(params.guided_decoding) if params.guided_decoding else None
+        return PreparedParams(params, edit_tables, self._prediction(params), grammar)
 
-    def make_request(self, request_id: int, given: ExecutorRequest, prepared: PreparedParams) -> Request:
+    def _prepare_prompt(self, given: ExecutorRequest, params: SamplingParams) -> PreparedPrompt:
+        tokens = self._prompt(given, params)
+        context = []
+        has_text = params.detokenize or params.stop_strings
+        if self.tokenizer is not None and has_text and not given.starts_new_text:
+            context = prompt_context(self.tokenizer, tokens, params.skip_special_tokens, given.shown_special_ids)
+        # Nothing predicts the prompt's first token, so its entry is empty.
+        return PreparedPrompt(tokens, context, logprobs=None if params.prompt_logprobs is None else [{}])
+
+    def _make_request(
+        self, request_id: int, given: ExecutorRequest, prepared: PreparedParams, prompt: PreparedPrompt
+    ) -> Request:
         """Checks one sequence, and returns the record that the loop will serve."""
         params = prepared.params
-        prompt = self._prompt(given, params)
+        prompt_len = len(prompt.tokens)
         self._check_options(given, params)
-        max_tokens = self._max_tokens(params, len(prompt))
+        max_tokens = self._max_tokens(params, prompt_len)
         end_ids = self._eos_ids if params.end_id is None else frozenset({params.end_id} - {_NO_END_ID})
         output = OutputProcessor(
             params,
             max_tokens,
             end_ids,
             self.tokenizer,
-            prompt=prompt,
-            starts_new_text=given.starts_new_text,
+            prompt=prompt.context,
+            prompt_logprobs=prompt.logprobs,
             shown_special_ids=given.shown_special_ids,
         )
         request = Request(
             id=request_id,
-            tokens=prompt,
-            prompt_len=len(prompt),
-            max_len=len(prompt) + max_tokens,
+            tokens=prompt.tokens.copy(),
+            prompt_len=prompt_len,
+            max_len=prompt_len + max_tokens,
             max_draft_len=self._max_draft_len(params),
             params=params,
             seed=sample_seed(params.seed, given.sample_index),
@@ -117,11 +167,12 @@ class InputProcessor:
         )
         self._sampler.validate_request(request)
         if prepared.edit_tables is not None:
-            request.editor = self._editor(request, prepared.edit_tables, end_ids, given.thought_format)
+            request.editor = self._editor(request, prepared, end_ids, given.thought_format)
         return request
 
     @cached_property
-    def _grammars(self) -> "GrammarCompiler":
+    def grammars(self) -> "GrammarCompiler":
+        """The compiler of every request's `guided_decoding`."""
         from spec_exec.samplers.grammar_compiler import GrammarCompiler  # nothing else needs llguidance
 
         return GrammarCompiler(self.tokenizer, self.vocab_size, self._eos_ids)
@@ -208,9 +259,11 @@ class InputProcessor:
         return encode_text(self.tokenizer, shorten(self.tokenizer, text, max_tokens), what)
 
     def _editor(
-        self, request: Request, tables: EditTables, end_ids: frozenset[int], thought_format: ThoughtFormat | None
+        self, request: Request, prepared: PreparedParams, end_ids: frozenset[int], thought_format: ThoughtFormat | None
     ) -> LogitEditor:
         params = request.params
+        tables = prepared.edit_tables
+        assert tables is not None
         stop_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= end_ids
@@ -219,16 +272,16 @@ class InputProcessor:
             thought_format = self._thought_format
 
         grammar = None
-        if params.guided_decoding:
+        if params.guided_decoding and prepared.grammar:
             preamble = self._preamble(params.guided_decoding, thought_format, request.tokens)
-            grammar = self._grammars.compile(params.guided_decoding, end_ids, preamble)
+            grammar = self.grammars.start(prepared.grammar, end_ids, preamble)
         budget = None
         if params.thinking_token_budget is not None:
             if self.tokenizer is None or thought_format is None:
                 raise ConfigError("thinking_token_budget: needs a tokenizer; unset skip_tokenizer_init.")
             budget = thought_budget(self.tokenizer, thought_format, request.tokens, params.thinking_token_budget)
         return LogitEditor(
-            request.id, request.tokens, params, tables=tables, stop_ids=stop_ids, grammar=grammar, budget=budget
+            request.id, request.prompt_len, params, tables=tables, stop_ids=stop_ids, grammar=grammar, budget=budget
         )
 
     @cached_property
@@ -259,3 +312,14 @@ class InputProcessor:
         if thought_format.frames is not None and guided.structural_tag is not None:
             return None  # such tags describe the whole reply, with its frames
         return thought_preamble(self.tokenizer, thought_format, prompt)
+
+
+def _is_further_sample(given: ExecutorRequest, previous: ExecutorRequest) -> bool:
+    """Returns whether a sequence has the very prompt and parameters of the one before it, and reads text alike."""
+    return (
+        given.sample_index > 0
+        and given.prompt_token_ids is previous.prompt_token_ids
+        and given.sampling_params is previous.sampling_params
+        and given.starts_new_text == previous.starts_new_text
+        and given.shown_special_ids == previous.shown_special_ids
+    )

@@ -36,9 +36,10 @@ class OutputProcessor:
         tokenizer: "Tokenizer | None",
         *,
         prompt: Sequence[int] = (),
-        starts_new_text: bool = False,
+        prompt_logprobs: list[TokenLogprobs] | None = None,
         shown_special_ids: frozenset[int] = frozenset(),
     ) -> None:
+        """Starts an output whose text continues that of `prompt`, of which the end is enough."""
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
@@ -48,8 +49,7 @@ class OutputProcessor:
         self.metrics = RequestPerfMetrics(arrival_time=time.monotonic())
         # `best_of` ranks the samples by their logprobs, even if the caller asked for none.
         self.wants_logprobs = params.logprobs is not None or params.num_samples > params.n
-        # Nothing predicts the prompt's first token, so its entry is empty.
-        self.prompt_logprobs: list[TokenLogprobs] | None = None if params.prompt_logprobs is None else [{}]
+        self.prompt_logprobs = prompt_logprobs  # one list for all the samples of a prompt
 
         self._params = params
         self._max_tokens = max_tokens
@@ -63,10 +63,7 @@ class OutputProcessor:
         self._detokenizer = None
         if tokenizer is not None and (params.detokenize or params.stop_strings):
             self._detokenizer = Detokenizer(
-                tokenizer,
-                params.skip_special_tokens,
-                prompt=() if starts_new_text else prompt,
-                shown_special_ids=shown_special_ids,
+                tokenizer, params.skip_special_tokens, prompt=prompt, shown_special_ids=shown_special_ids
             )
 
         # What the responses so far have carried, and what the next one has to.
@@ -125,6 +122,9 @@ class OutputProcessor:
         end = self._sendable_text_length()
         text, held_text = self._split_unsent_text(end)
         spans = self._unsent_draft_spans
+        prompt_logprobs = None if self._num_tokens_sent else self.prompt_logprobs
+        if prompt_logprobs is not None and len(prompt_logprobs) < prompt_len:
+            prompt_logprobs = prompt_logprobs.copy()  # this sample has ended early, and another may go on scoring
         response = ExecutorResponse(
             request_id=request_id,
             token_ids=self.token_ids[self._num_tokens_sent :],
@@ -139,7 +139,7 @@ class OutputProcessor:
             decoding_iter=self.num_steps,
             speculative_decoding=self.tally.snapshot(),
             logprobs=None if self._params.logprobs is None else self._unsent_logprobs,
-            prompt_logprobs=None if self._num_tokens_sent else self.prompt_logprobs,
+            prompt_logprobs=prompt_logprobs,
             cumulative_logprob=self._cumulative_logprob if self.wants_logprobs else None,
             perf_metrics=self.metrics,
         )

@@ -1,6 +1,7 @@
 """The host's record of a request, from its arrival until its final response. It holds no tensors."""
 
 import logging
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,8 @@ from spec_exec.executor.requests.prediction import Prediction
 from spec_exec.samplers.logits_processing import LogitEditor
 
 logger = logging.getLogger(__name__)
+
+_LISTENER_SECONDS = 1  # after which a listener that is still running counts as hung
 
 Listener = Callable[[ExecutorResponse], None]
 """A caller's function that takes each of a request's responses, on the executor's thread."""
@@ -43,6 +46,9 @@ class Request:
     draft_hits: float = 0.0
     expected_draft_hits: float = 0.0
 
+    # Held while a response is sent. If a step hangs, another thread sends the final one.
+    _responding: "threading.RLock" = field(default_factory=threading.RLock)
+
     @property
     def needs_full_drafts(self) -> bool:
         """Whether all of its drafts must be verified, so that timings cannot change its seeded or greedy tokens."""
@@ -64,10 +70,31 @@ class Request:
         return max(0, min(self.max_draft_len, self.max_len - num_tokens - 1))
 
     def respond(self) -> None:
-        """Sends the listener what is new since the last response."""
-        response = self.output.take_response(self.id, self.prompt_len)
+        """Sends the listener what is new since the last response. After the final one, it sends nothing."""
+        with self._responding:
+            listener = self.listener
+            if listener is None:
+                return
+            response = self.output.take_response(self.id, self.prompt_len)
+            if response.is_final:
+                self.listener = None
+            try:
+                listener(response)
+            except BaseException:  # one caller's callback must not stop the loop that serves the rest
+                logger.exception("The listener of request %d failed", self.id)
+
+    def end_now(self, error: Exception | None) -> None:
+        """Sends the final response from any thread: with the error, or else as `cancelled`.
+
+        It gives up if the request's own listener is what hangs.
+        """
+        if not self._responding.acquire(timeout=_LISTENER_SECONDS):
+            return
         try:
-            if self.listener is not None:
-                self.listener(response)
-        except Exception:  # one caller's callback must not stop the loop that serves the rest
-            logger.exception("The listener of request %d failed", self.id)
+            if error is not None:
+                self.output.fail(error)
+            elif not self.output.is_finished:
+                self.output.finish("cancelled")
+            self.respond()
+        finally:
+            self._responding.release()

@@ -47,6 +47,12 @@ class ModelRunner(ABC):
     def close(self) -> None:  # noqa: B027
         """Ends whatever the runner has outside this process."""
 
+    def abandon(self, *, has_timed_out: bool) -> None:  # noqa: B027
+        """Does that by force and from another thread, while a step may still wait for it.
+
+        With `has_timed_out` the step is known to hang. Otherwise it may only be slow.
+        """
+
 
 class LocalRunner(ModelRunner):
     """A runner on this process's device. It uploads a command, runs the step or a graph, and downloads the outputs."""

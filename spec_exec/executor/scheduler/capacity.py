@@ -99,6 +99,8 @@ class CapacityScheduler:
             return None
 
         request = self._waiting[self._queue[0].request_id]
+        if self._awaits_prompt_logprobs(request):
+            return None
         prefix = self._usable_prefix(request)
         num_available = self._pool.num_free - self._pool.num_idle(prefix)
         if self._pages_to_admit(request) - len(prefix) > num_available:
@@ -139,6 +141,12 @@ class CapacityScheduler:
 
     def _precedence(self, request: Request) -> _Precedence:
         return _Precedence(-request.priority if self._by_priority else 0, request.id)
+
+    def _awaits_prompt_logprobs(self, request: Request) -> bool:
+        """Returns whether another sample is scoring the request's prompt, whose scores and pages it will then share."""
+        if not request.lacks_prompt_logprobs:
+            return False
+        return any(other.request.output.prompt_logprobs is request.output.prompt_logprobs for other in self.running)
 
     def _usable_prefix(self, request: Request) -> list[int]:
         """Returns the cached pages that the request can start from."""

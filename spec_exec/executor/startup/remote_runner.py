@@ -84,10 +84,17 @@ class RemoteRunner(ModelRunner):
         return partial(_call, self._job, "send_outputs", self._num_launched)
 
     def check(self) -> None:
-        self._job.check()
+        # Ranks that were handed over may be busy with another model, and so be slow to answer without any fault.
+        if self._job.owns_ranks:
+            _call(self._job, "answer_roll_call")
+        else:
+            self._job.check()
 
     def close(self) -> None:
         self._job.close()
+
+    def abandon(self, *, has_timed_out: bool) -> None:
+        self._job.abandon(ends_launch=has_timed_out)
 
 
 class _RemoteLogits:
@@ -135,7 +142,7 @@ def _open_session(args: LlmArgs, folder: str, repositories: Repositories, channe
     if not may_load:
         return _ignore
 
-    rank = _Rank(build_runner(resolved, capacity), channel)
+    rank = _Rank(build_runner(resolved, capacity), channel, group)
     torch.set_num_threads(resolved.kernels.torch_threads)
     channel.send(rank.runner.info)
     return torch.inference_mode()(lambda message: message(rank))
@@ -156,8 +163,9 @@ def _ignore(message: object) -> None:
 class _Rank:
     """A rank's end. If the driver vanishes within a step, `Channel.receive` gives `None`, and the step runs out."""
 
-    def __init__(self, runner: ModelRunner, channel: "Channel") -> None:
+    def __init__(self, runner: ModelRunner, channel: "Channel", group: Group) -> None:
         self.runner = runner
+        self._group = group
         self._channel = channel
         self._launched = deque[tuple[int, Callable[[], StepOutputs]]](maxlen=2)  # with overlap, two may be unread
 
@@ -173,6 +181,10 @@ class _Rank:
         """Waits for the step of that number, and sends the driver its outputs."""
         wait_for_outputs = dict(self._launched)[number]
         self._channel.send(wait_for_outputs())
+
+    def answer_roll_call(self) -> None:
+        """Answers the driver once every rank has come here, which a hung one never does."""
+        self._channel.send(self._group.exchange(None))
 
     def _host_pass(self, logits: StepLogits) -> None:
         while message := self._channel.receive():

@@ -45,7 +45,7 @@ def launch_three_steps(gpu, parts):
     gpu.is_strict, batch, launched, processor = True, None, [], parts.input_processor
     for number, prompt in enumerate(PROMPTS[:2]):
         request = ExecutorRequest(prompt, SamplingParams(temperature=0.8, top_k=5, max_draft_len=1))
-        parts.scheduler.add(processor.make_request(number, request, processor.prepare_params(request.sampling_params)))
+        parts.scheduler.add(*processor.make_requests([request], iter([number])))
     with torch.inference_mode():
         for _ in range(3):
             batch = parts.scheduler.schedule(batch)
