@@ -7,7 +7,8 @@ export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
 .PHONY: help demo demo-small test test-integration test-full lint clean
-.PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-memory bench-ranks bench-round bench-serve
+.PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-isolation bench-memory bench-ranks bench-round
+.PHONY: bench-serve bench-speedometer
 .PHONY: check-published gpu-check
 
 help:  ## List the targets
@@ -65,6 +66,12 @@ bench-round: .venv/installed  ## The cost of a DSpark round at Qwen3-4B's size (
 
 bench-serve: .venv/installed-dev  ## What HTTP costs, and what a prediction gains
 	$(BIN)/python benchmarks/serve.py
+
+bench-isolation: .venv/installed  ## How far a heavy request disturbs a server's other clients
+	$(BIN)/python benchmarks/isolation.py
+
+bench-speedometer: .venv/installed  ## The speed-up that a server reports, beside the one that its client measures
+	$(BIN)/python benchmarks/speedometer.py $(PROMPTS)
 
 check-published: .venv/installed  ## Qwen3-4B's DSpark drafter beside the paper's accept length (downloads 11 GB)
 	$(BIN)/python benchmarks/published.py $(if $(PROMPTS),--prompts $(PROMPTS))

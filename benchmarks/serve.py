@@ -7,16 +7,13 @@ sides of each comparison take turns.
 """
 
 import argparse
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
+from servers import running_server
 
 from spec_exec import LLM, SamplingParams
 
@@ -114,23 +111,8 @@ def total_seconds(runs: list[Run]) -> float:
 @contextmanager
 def serve(model: str) -> Iterator[openai.OpenAI]:
     """Runs `spec-exec serve` in another process, without a prefix cache, and yields a client for it."""
-    with tempfile.TemporaryDirectory() as scratch:
-        address_file = Path(scratch, "address")
-        flags = [
-            "--port=0",
-            f"--report_addr={address_file}",
-            "--log_level=warning",
-            "--set=kv_cache_config.enable_block_reuse=false",
-        ]
-        with subprocess.Popen([sys.executable, "-m", "spec_exec.cli.main", "serve", model, *flags]) as process:
-            try:
-                while not address_file.exists():
-                    if process.poll() is not None:
-                        sys.exit("The server did not start.")
-                    time.sleep(0.1)
-                yield openai.OpenAI(base_url=f"http://{address_file.read_text()}/v1", api_key="none")
-            finally:
-                process.terminate()
+    with running_server(model, "--set=kv_cache_config.enable_block_reuse=false") as server:
+        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
 
 
 def ask_in_process(llm: LLM, text: str, max_tokens: int) -> Run:

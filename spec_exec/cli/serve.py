@@ -87,6 +87,7 @@ def serve(
     max_bad_words: Annotated[Integer, _limit("max_bad_words", "Bad words in one request.")] = None,
     max_logprobs: Annotated[Integer, _limit("max_logprobs", "Alternatives for each token.")] = None,
     max_prompt_logprobs: Annotated[Integer, _limit("max_prompt_logprobs", "Over all of a request's prompts.")] = None,
+    max_counted_tokens: Annotated[Integer, _limit("max_counted_tokens", "In /tokenize and its like.")] = None,
     max_queue_size: Annotated[Integer, _limit("max_queue_size", "Sequences waiting beyond a full batch.")] = None,
     max_stored_bytes: Annotated[Integer, _limit("max_stored_bytes", "Kept for previous_response_id.")] = None,
     # Speculation

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spec_exec import host
+from spec_exec.cli.terminal import announce_loading, print_status
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError, SpecExecError
@@ -27,7 +28,7 @@ _GIL_SWITCH_SECONDS = 0.0001
 def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: Path | None) -> None:
     """Loads the model that `options` describes, and serves it until a signal arrives or the executor stops."""
     _check_writable(report_addr)
-    print(f"Loading {options['model']}.", file=sys.stderr)
+    announce_loading(options["model"])
 
     # These are slow to import, so only once the flags are checked.
     from spec_exec.executor import PyExecutor
@@ -62,7 +63,7 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
 def rehearse(args: ServerArgs, options: dict[str, Any], report_addr: Path | None) -> None:
     """Goes through start-up as far as it can without loading weights, and prints what would run."""
     _check_writable(report_addr)
-    print(f"Checking {options['model']}.", file=sys.stderr)
+    print_status(f"Checking {options['model']}...")
 
     from spec_exec.checkpoints.opening import open_checkpoint
     from spec_exec.executor.startup.args import parse_args

@@ -34,5 +34,6 @@ class ServerArgs(Options):
     max_bad_words: PositiveInt = 1024
     max_logprobs: NonNegativeInt = 20
     max_prompt_logprobs: NonNegativeInt = 500_000  # over all positions of a request's prompts
+    max_counted_tokens: PositiveInt = 128 << 10  # in a request that only tokenises or detokenises
     max_queue_size: NonNegativeInt = 256  # the sequences that may wait beyond a full batch
     max_stored_bytes: NonNegativeInt = 64 << 20  # of the conversations that are kept for `previous_response_id`

@@ -2,8 +2,10 @@
 
 A request for text passes through three kinds of thread:
 
-    event loop       middleware.py      checks the API key, and the body's size and nesting
-                     routes.py          parses the body into a class of a protocol.py, and makes a handler for it
+    event loop       request_log.py     opens the request's `Exchange`, and logs it at the end
+                     middleware.py      checks the API key, and the body's size and shape
+                     parsing_route.py   parses the body into a class of a protocol.py; a large one on a worker thread
+                     routes.py          makes a handler for it
                      handler.py         `handle` asks service.py to admit the request's sequences
     worker thread    handler.py         `_enqueue` tokenises, and calls `PyExecutor.enqueue_requests`
     executor thread  response_queue.py  `_post` passes each `ExecutorResponse` to the event loop

@@ -4,11 +4,12 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from spec_exec.checkpoints.tokenizer import encode_text
+from spec_exec.checkpoints.tokenizer import Tokenizer, encode_text, shorten
 from spec_exec.errors import ConfigError
 from spec_exec.serve.body import Body, Items, TokenIds
 from spec_exec.serve.chat_completions.protocol import ChatPrompt, Message
 from spec_exec.serve.encoding import Json
+from spec_exec.serve.errors import LimitError
 from spec_exec.serve.messages.protocol import MessagesPrompt
 from spec_exec.serve.service import Service
 
@@ -48,7 +49,7 @@ def tokenize(service: Service, body: TokenizeRequest) -> Json:
         text = template.render(conversation)
     elif "add_special_tokens" not in body.model_fields_set:
         add_special_tokens = True  # as for a completion
-    tokens = encode_text(encoder, text, "The prompt", add_special_tokens=add_special_tokens)
+    tokens = _encode(service, encoder, text, add_special_tokens=add_special_tokens)
     return {
         "count": len(tokens),
         "max_model_len": service.executor.args.max_seq_len,
@@ -59,6 +60,8 @@ def tokenize(service: Service, body: TokenizeRequest) -> Json:
 
 def detokenize(service: Service, body: DetokenizeRequest) -> Json:
     tokenizer = service.templates.tokenizer
+    if len(body.tokens) > _max_tokens(service):
+        raise _too_many_tokens(service)
     size = len(tokenizer)
     unknown = [token for token in body.tokens if not 0 <= token < size]
     if unknown:
@@ -68,4 +71,25 @@ def detokenize(service: Service, body: DetokenizeRequest) -> Json:
 
 def count_tokens(service: Service, body: MessagesPrompt) -> Json:
     conversation = body.conversation()
-    return {"input_tokens": len(service.templates.choose(conversation).encode(conversation))}
+    template = service.templates.choose(conversation)
+    return {"input_tokens": len(_encode(service, template.prompt_tokenizer, template.render(conversation)))}
+
+
+def _encode(service: Service, encoder: Tokenizer, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    """Returns the tokens of a text. One that has too many is refused before all of it has been tokenised."""
+    limit = _max_tokens(service)
+    part = shorten(encoder, text, limit)
+    if len(part) == len(text):
+        tokens = encode_text(encoder, text, "The prompt", add_special_tokens=add_special_tokens)
+        if len(tokens) <= limit:
+            return tokens
+    raise _too_many_tokens(service)
+
+
+def _max_tokens(service: Service) -> int:
+    """Returns the limit of these routes. Whatever fits in the context is within it."""
+    return max(service.args.max_counted_tokens, service.executor.args.max_seq_len or 0)
+
+
+def _too_many_tokens(service: Service) -> LimitError:
+    return LimitError(f"There are more than {_max_tokens(service)} tokens. Send them in parts", "max_counted_tokens")

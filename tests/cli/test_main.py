@@ -22,6 +22,8 @@ def test_commands_say_something_before_they_import_torch(tmp_path):
         ["batch", "in.txt", "out.jsonl", "--model", model],
         ["inspect", model],
         ["bench", model],
+        ["serve", model],
+        ["serve", model, "--dry-run"],
     ]
     code = f"""
 import contextlib, sys

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from functools import reduce
+from pathlib import Path
 
 import pytest
 import yaml
@@ -434,3 +435,33 @@ def test_a_deployments_file_starts_and_answers(plain, mode):
         choice = server.openai.completions.create(model="m", prompt=PROMPTS[0], temperature=0, max_tokens=99).choices[0]
     assert (choice.text, choice.finish_reason) == (expected.text, "stop")
     assert choice.speculative_decoding["total_accepted_draft_tokens"] > 0
+
+
+def test_a_dry_run_says_what_would_run_and_loads_no_weights(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(PyExecutor, "__init__", lambda *_: pytest.fail("it loaded the model"))
+    flags = ["--dry-run", "--port", 0, "--max_seq_len", 64, "--set", "kv_cache_config.max_tokens=128"]
+    code, out, _ = cli("serve", TARGET, *flags, "--draft", "lookup", "--report_addr", tmp_path / "address")
+    assert not code
+    assert "a context of 64 tokens; a KV cache of 128 tokens" in out
+    assert "drafter: lookup" in out
+    assert list(tmp_path.iterdir()) == []
+
+    assert "not valid Jinja" in cli("serve", TARGET, *flags, "--chat_template", "{% if %}")[0]
+    assert "max_seq_len" in cli("serve", TARGET, "--dry-run", "--port", 0, "--max_seq_len", 10**9)[0]
+
+
+def test_an_address_file_that_cannot_be_written_is_refused_before_loading(cli, tmp_path):
+    for path in tmp_path, tmp_path / "missing" / "address", "/proc/address":
+        assert "--report_addr" in str(cli("serve", "no-such-model", "--report_addr", path)[0])
+
+
+def test_an_empty_template_file_is_refused(start, tmp_path):
+    (tmp_path / "empty.jinja").write_text("\n")
+    assert "is empty" in start(["--chat_template", tmp_path / "empty.jinja"])[0]
+
+
+def test_the_compose_file_has_a_valid_command(start):
+    compose = yaml.safe_load((Path(__file__).parents[2] / "compose.yaml").read_text())
+    command, _, _, *flags = compose["services"]["server"]["command"]  # without the model and its drafter
+    assert command == "serve"
+    assert start(flags)[0]["server"]["log_format"] == "json"

@@ -347,6 +347,8 @@ def request_fields(path, schema, definitions, entries):
         facts["accepts"] = sorted({*facts.get("accepts", ()), schema["type"]})
     if "enum" in schema or "const" in schema:
         facts["choices"] = [*facts.get("choices", ()), *schema.get("enum", [schema.get("const")])]
+    elif schema.get("type") == "boolean":
+        facts["choices"] = [*facts.get("choices", ()), False, True]
     if "properties" in schema:
         facts["required"] = sorted({*facts.get("required", ()), *schema.get("required", ())})
     for name, field in schema.get("properties", {}).items():

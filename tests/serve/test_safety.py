@@ -1,10 +1,9 @@
 """Load, bad clients and faults."""
 
 import asyncio
-import json
 import random
+import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -17,21 +16,10 @@ from hypothesis import HealthCheck, given, settings, strategies
 from spec_exec import LLM, ConfigError, SamplingParams
 
 from probes import Gate, assert_all_pages_free, before_each_step, parts
-from serving import chunks, serve_command, serving, wait_until
+from serving import chunks, raw_request, serve_command, serving, wait_until
 from tiny_models import self_drafting
 
 ENDLESS = {"model": "m", "prompt": "a", "ignore_eos": True, "max_tokens": 500}
-
-
-def raw_request(server, body, receive_buffer=None):
-    host, port = server.address.split(":")
-    connection, text = socket.socket(), json.dumps(body)
-    if receive_buffer:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-    connection.connect((host, int(port)))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(text)}"
-    connection.sendall(f"{head}\r\n\r\n{text}".encode())
-    return connection
 
 
 def test_the_key_guards_all_but_health(make_server):
@@ -179,7 +167,12 @@ def test_sigterm_lets_a_stream_finish(chat_model, tmp_path):
             "length"
         ] * 8
         assert server.process.wait(30) == 0
-        assert "Traceback" not in server.log.read_text()
+        log = server.log.read_text()
+        assert "Traceback" not in log
+        assert re.search(
+            r"^Running .*: a context of 512 tokens; a KV cache of \d+ tokens \(.*B\); .* kernels; ", log, re.M
+        )
+        assert re.search(r"^20\S+ id=req_.* status=200 .* output_tokens=4000 ", log, re.M)
 
 
 @pytest.mark.timeout(1200)

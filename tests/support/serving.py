@@ -1,6 +1,7 @@
 """Servers for tests: on a thread of this process, or as the real command."""
 
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -45,6 +46,17 @@ def chunks(response):
     *events, done, rest = response.text.split("\n\n")
     assert (response.status_code, done, rest) == (200, "data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def raw_request(server, body, receive_buffer=None):
+    host, port = server.address.split(":")
+    connection, text = socket.socket(), json.dumps(body)
+    if receive_buffer:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+    connection.connect((host, int(port)))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(text)}"
+    connection.sendall(f"{head}\r\n\r\n{text}".encode())
+    return connection
 
 
 def wait_until(condition, seconds=60):
