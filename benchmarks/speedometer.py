@@ -49,7 +49,8 @@ def main() -> None:
             overall, gauge = reported_speed_ups(server.url)
         print(
             f"{target} drafted by {drafter}, {num_clients} client(s): bench {measured:.2f}x; "
-            f"counters {overall:.2f}x ({overall / measured - 1:+.0%}); gauge {gauge:.2f}x ({gauge / measured - 1:+.0%})",
+            f"counters {overall:.2f}x ({overall / measured - 1:+.0%}); "
+            f"gauge {gauge:.2f}x ({gauge / measured - 1:+.0%})",
             flush=True,
         )
 

@@ -31,6 +31,7 @@ class Dialect:
     null_beside_calls: bool = False  # whether an empty content is `None` there, and not ""
     arguments_as_text: bool = False
     id_spelling: str | None = None  # a marker for the ids of calls; `None` keeps the client's
+    always_has_tools: bool = False  # whether `tools` is an empty list without functions, and not `None`
     completes_functions: bool = False  # whether every function must have a description and parameters
 
     def render(self, messages: Messages, functions: Sequence[Function], inputs: Mapping[str, Any]) -> str:
@@ -39,7 +40,7 @@ class Dialect:
         for rewrite in self.rewrites:
             messages = rewrite(messages)
         variables = {**self.constants, "add_generation_prompt": True, **inputs}
-        if functions:
+        if functions or self.always_has_tools:
             variables["tools"] = [self._tool(function) for function in functions]
         conversation = [self._message(message) for message in messages]
         try:

@@ -66,6 +66,9 @@ _DEMANDS_OF_INSTRUCTIONS = (
 def find_spelling(source: str, special_tokens: Mapping[str, Any]) -> Dialect:
     """Returns the dialect in which a template takes texts, functions, calls and thoughts. It has no rewrites yet."""
     dialect = Dialect(source, special_tokens)
+    with_tools = replace(dialect, always_has_tools=True)
+    if not _text(dialect, [_USER]) and _text(with_tools, [_USER]):
+        dialect = with_tools
     with_parts = replace(dialect, content_as_parts=True)
     if not _shows_all(dialect, [_USER]) and _shows_all(with_parts, [_USER]):
         dialect = with_parts

@@ -7,6 +7,7 @@ from spec_exec.serve.service import Service
 
 
 def live_stats(service: Service) -> Json:
+    service.check_alive()
     executor = service.executor
     status = executor.status()
     totals = status.totals
@@ -14,6 +15,7 @@ def live_stats(service: Service) -> Json:
         "model": service.model_name,
         "mode": getattr(executor.args.speculative_config, "decoding_type", None),
         "drafter": executor.summary.drafter,
+        "drafter_always_runs": executor.drafter_always_runs,
         "max_seq_len": executor.args.max_seq_len,
         "uptime_seconds": time.monotonic() - service.started_at,
         "num_running": status.num_running,

@@ -139,3 +139,11 @@ def test_what_cannot_be_shown_is_not_dropped_silently(caplog):
 def test_reasoning_is_switched_by_the_templates_own_variables(request_fields, expected):
     switched = template(tools="{{ enable_thinking }}/{{ reasoning_effort }} ")
     assert switched.render(Conversation([USER], **request_fields)) == expected + "u:q "
+
+
+def test_a_template_that_counts_its_tools_gets_a_list_even_without_any():
+    counting = template(tools="{{ tools | length }} ", call="{{ c.id if c.id | length == 9 else raise_exception('') }}")
+    assert counting.render(Conversation([USER])) == "0 u:q "
+    prompt = counting.render(Conversation([USER, CALLING, RESULT], FUNCTIONS))
+    assert '"name": "f", "arguments": {"k": "é"}' in prompt
+    assert prompt.endswith("t:r ")
