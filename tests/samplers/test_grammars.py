@@ -4,8 +4,10 @@ import json
 
 import llguidance
 import pytest
+import torch
 
 from spec_exec.chat import enforcement
+from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 
 from grammar_walks import DSML, SEPARATOR, Walker
@@ -218,3 +220,21 @@ def test_a_draft_that_exhausts_the_lexer_fails_only_its_own_position(walker, mon
         grammar.forbidden(walker.encode("a" * 400))
     grammar.commit(walker.encode("0" * 9))
     assert not grammar.forbidden([])[walker.eos]
+
+
+def test_a_long_answer_goes_on_after_another_request_has_filled_the_lexer(walker, monkeypatch):
+    limits = llguidance.LLParserLimits
+    monkeypatch.setattr(llguidance, "LLParserLimits", lambda **given: limits(initial_lexer_fuel=100_000, **given))
+    monkeypatch.setattr("spec_exec.samplers.grammar._LEXER_FUEL", 100_000)
+    guided = GuidedDecodingParams(regex=r"([a-z]+ ?){1,499}\.")
+    compiled = walker.compiler.compile(guided)
+    answer, other = (walker.compiler.start(compiled, end_ids=(), preamble=None) for _ in range(2))
+    for token in walker.encode("some words " * 30):
+        assert not answer.forbidden([])[token]
+        answer.commit([token])
+    expected = answer.forbidden([])
+
+    # Both share a lexer, which these drafts run dry. The answer then has to be read again from its beginning.
+    with pytest.raises(ConfigError, match="could not be followed"):
+        other.forbidden(walker.encode("a" * 400))
+    assert torch.equal(answer.forbidden([]), expected)
