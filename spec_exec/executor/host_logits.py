@@ -108,8 +108,10 @@ def _edit_rows(rows: Tensor, editor: LogitEditor, entry: ScheduledRequest) -> di
         try:
             editor.edit(row, paths[node])
         except BaseException as error:  # even `SystemExit`, which would otherwise end the executor for everyone
-            is_ours = isinstance(error, SpecExecError)
-            errors[node] = error if is_ours else request_error("A logits processor failed", error)
+            if isinstance(error, SpecExecError):
+                errors[node] = error
+            else:
+                errors[node] = request_error("A logits processor failed", error)
             row.fill_(torch.nan)
     return errors
 
