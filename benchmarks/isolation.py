@@ -4,7 +4,9 @@
 
 Each request is sent at the server's limit, and at ten times it. Meanwhile one client polls `/health`, and another reads
 a stream. A *stall* is the longest wait for a health reply, or between two chunks. Memory is the growth of the server's
-resident memory, at its peak. Every request gets a new server, so that none finds memory that an earlier one has freed.
+resident memory, at its peak. That includes the pages of the KV cache that the request is the first to touch, which are
+also shown apart: the cache's size is the operator's choice. Every request gets a new server, so that none finds memory
+that an earlier one has freed.
 """
 
 import argparse
@@ -21,9 +23,11 @@ import psutil
 from servers import running_server
 
 from spec_exec.config.server import ServerArgs
+from spec_exec.samplers.grammar_limits import MAX_OPTIONAL_PROPERTIES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 8192
+NO_PREFIX_CACHE = "--set=kv_cache_config.enable_block_reuse=false"  # so that all KV pages in memory count as in use
 LIMITS = ServerArgs()
 TEXT_BYTES = LIMITS.max_body_bytes - 10_000  # which leaves room for the rest of a body
 MAX_STALL_SECONDS = 0.5
@@ -63,7 +67,7 @@ def model_name(scale: int) -> tuple[str, Body]:
 
 
 def schema(scale: int) -> tuple[str, Body]:
-    properties = {f"key{index}": {"type": "string"} for index in range(1000 * scale)}
+    properties = {f"key{index}": {"type": "string"} for index in range(MAX_OPTIONAL_PROPERTIES * scale)}
     answer_format = {"type": "json", "schema": {"type": "object", "properties": properties}}
     return "/v1/completions", {"prompt": "Hello", "response_format": answer_format, "max_tokens": 16}
 
@@ -108,10 +112,12 @@ class Disturbance:
     health_stall: float = 0.0
     stream_stall: float = 0.0
     growth_bytes: int = 0
+    kv_bytes: int = 0  # the part of the growth that is in the KV cache
 
     @property
     def is_harmless(self) -> bool:
-        return max(self.health_stall, self.stream_stall) < MAX_STALL_SECONDS and self.growth_bytes < MAX_GROWTH_BYTES
+        longest_stall = max(self.health_stall, self.stream_stall)
+        return longest_stall < MAX_STALL_SECONDS and self.growth_bytes - self.kv_bytes < MAX_GROWTH_BYTES
 
 
 def longest_health_wait(url: str, is_over: threading.Event) -> float:
@@ -149,6 +155,18 @@ def peak_memory(process: psutil.Process, is_over: threading.Event) -> int:
     return peak
 
 
+def kv_bytes_in_use(url: str) -> int:
+    stats = httpx.get(f"{url}/stats", timeout=None).json()
+    return int(stats["kv_pages_used"] * stats["kv_page_bytes"])
+
+
+def peak_kv_bytes(url: str, is_over: threading.Event) -> int:
+    peak = 0
+    while not is_over.wait(0.5):
+        peak = max(peak, kv_bytes_in_use(url))
+    return peak
+
+
 def measure(path: str, body: Body) -> Disturbance:
     """Sends one request to a new server that has two other clients."""
     defaults = {"model": "m", "max_tokens": 1} if path.startswith("/v1/") else {}
@@ -157,11 +175,13 @@ def measure(path: str, body: Body) -> Disturbance:
     result = Disturbance()
     has_begun = threading.Event()
     is_over = threading.Event()
-    with running_server(MODEL) as server, ThreadPoolExecutor() as pool:
+    with running_server(MODEL, NO_PREFIX_CACHE) as server, ThreadPoolExecutor(4) as pool:
         process = psutil.Process(server.pid)
         stream_gap = pool.submit(longest_stream_gap, server.url, has_begun, is_over)
         has_begun.wait()
         memory_before = process.memory_info().rss
+        kv_before = kv_bytes_in_use(server.url)
+        kv_bytes = pool.submit(peak_kv_bytes, server.url, is_over)
         health_wait = pool.submit(longest_health_wait, server.url, is_over)
         memory = pool.submit(peak_memory, process, is_over)
         try:
@@ -176,6 +196,7 @@ def measure(path: str, body: Body) -> Disturbance:
         result.health_stall = health_wait.result()
         result.stream_stall = stream_gap.result()
         result.growth_bytes = memory.result() - memory_before
+        result.kv_bytes = kv_bytes.result() - kv_before
     return result
 
 
@@ -184,13 +205,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=HEAVY_REQUESTS, default=HEAVY_REQUESTS)
     args = parser.parse_args()
 
-    print("request          size  status  reply MB  seconds  health s  stream s  memory MB")
+    print("request          size  status  reply MB  seconds  health s  stream s  memory MB  of it KV")
     for name in args.only:
         for scale in 1, 10:
             result = measure(*HEAVY_REQUESTS[name](scale))
             print(
                 f"{name:16} {scale:3}x {result.status:7} {result.reply_bytes / 1e6:9.1f} {result.seconds:8.1f} "
                 f"{result.health_stall:9.2f} {result.stream_stall:9.2f} {result.growth_bytes / 1e6:10.0f}"
+                f"{result.kv_bytes / 1e6:10.0f}"
                 f"{'' if result.is_harmless else '  over the goal'}",
                 flush=True,
             )

@@ -27,6 +27,12 @@ _FALLBACK_MAX_CONCURRENCY = 32  # as in TensorRT-LLM
 _NEURAL_KEYS = NeuralDecodingConfig.model_fields.keys() - AutoDecodingConfig.model_fields.keys()
 
 
+class UnlistedModeConfig(DecodingBaseConfig):
+    """The config of a mode that has no entry point, because it serves another part of spec_exec and not its users."""
+
+    mode_class: type[Mode]
+
+
 @dataclass(frozen=True)
 class ModeChoice:
     """The mode that a `speculative_config` asks for, with what is needed to construct it."""
@@ -68,6 +74,8 @@ def choose_mode(given: object, target: Checkpoint) -> ModeChoice | None:
 
 def check_config(given: object, open_target: Callable[[], Checkpoint]) -> ModeChoice:
     """Finds the mode and validates its fields. It looks at checkpoints only if the mode is not named."""
+    if isinstance(given, UnlistedModeConfig):
+        return ModeChoice(given.mode_class, given, route=None)
     if isinstance(given, DecodingBaseConfig):
         values = given.model_dump(include={"decoding_type", *given.model_fields_set})
     else:

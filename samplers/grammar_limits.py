@@ -56,7 +56,7 @@ def check_schema_size(document: Any) -> None:
 
 def check_written_size(num_characters: int) -> None:
     """Raises `ConfigError` if a structural tag's grammar, which can grow with the square of the tag, is too long."""
-    _check(num_characters, MAX_CHARACTERS, "characters once it is written as a grammar")
+    _check(num_characters, MAX_CHARACTERS, "characters once it is written as a grammar", "Send a smaller one.")
 
 
 def _count_optional_properties(schema: Schema) -> int:
@@ -76,6 +76,6 @@ def _check_expressions(count: int) -> None:
     _check(count, MAX_EXPRESSION_CHARACTERS, "characters of regular expressions and grammars")
 
 
-def _check(count: int, limit: int, what: str) -> None:
+def _check(count: int, limit: int, what: str, remedy: str = "Send a smaller one, or set allow_large_grammars.") -> None:
     if count > limit:
-        raise ConfigError(f"guided_decoding: is too large, as it has more than {limit:,} {what}. Send a smaller one.")
+        raise ConfigError(f"guided_decoding: is too large, as it has more than {limit:,} {what}. {remedy}")

@@ -29,6 +29,14 @@ class RankError(SpecExecError, RuntimeError):
     """A rank of a tensor-parallel model failed or died, which ends all of them."""
 
 
+class StorageError(SpecExecError, RuntimeError):
+    """A file of a training run cannot be written, or cannot be read back."""
+
+
+class TrainingError(SpecExecError, RuntimeError):
+    """The training of a drafter has diverged."""
+
+
 def request_error(what: str, cause: BaseException) -> RequestError:
     """Returns a `RequestError` that says `what` went wrong, quotes the cause and is chained to it."""
     error = RequestError(f"{what}: {type(cause).__name__}: {cause}")

@@ -37,6 +37,7 @@ LAYERS = [
     "serve",
     "batch_job",
     "bench",
+    "training",
     "cli",
 ]
 EXECUTOR_LAYERS = [

@@ -162,12 +162,20 @@ def encode_text(tokenizer: "Tokenizer | None", text: str, what: str, *, add_spec
     return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
-def shorten(tokenizer: "Tokenizer | None", text: str, count: int, *, keep_end: bool = False) -> str:
+def shorten(
+    tokenizer: "Tokenizer | None",
+    text: str,
+    count: int,
+    *,
+    keep_end: bool = False,
+    chars_per_token: int = _CHARACTERS_PER_TOKEN,
+) -> str:
     """Returns a start or an end of the text that has well over `count` tokens, or else all of it.
 
-    Tokenising megabytes takes seconds and gigabytes, which a text that cannot fit must not cost.
+    Tokenising megabytes takes seconds and gigabytes, which a text that cannot fit must not cost. It tries
+    `chars_per_token` first, and then twice as many each time: a low guess saves memory, and a high one time.
     """
-    length = _CHARACTERS_PER_TOKEN * (count + _CUT_MARGIN)
+    length = chars_per_token * (count + _CUT_MARGIN)
     while length < len(text):
         part = text[-length:] if keep_end else text[:length]
         if len(encode_text(tokenizer, part, "The text")) > count + _CUT_MARGIN:

@@ -14,6 +14,7 @@ from spec_exec.cli.flag_translation import TranslatingCommand
 from spec_exec.cli.generate import generate
 from spec_exec.cli.inspect import inspect
 from spec_exec.cli.serve import serve
+from spec_exec.cli.train import train
 from spec_exec.errors import SpecExecError
 
 _MAX_REMEMBERED_WARNINGS = 1000  # so that a server's memory stays bounded
@@ -34,6 +35,7 @@ app.command(no_args_is_help=True)(batch)
 app.command(no_args_is_help=True)(inspect)
 app.command(no_args_is_help=True, cls=TranslatingCommand)(serve)
 app.command(no_args_is_help=True)(bench)
+app.command(no_args_is_help=True)(train)
 
 
 def _print_version(asked: bool) -> None:

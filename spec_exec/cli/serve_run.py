@@ -7,7 +7,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,8 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
     # The port is bound first, so that one in use is reported before the model is loaded.
     with bind(args) as listener, PyExecutor(options) as executor, _logging_requests():
         service = Service(executor, args)
+        with suppress(ConfigError):  # a tokenizer that cannot serve grammars matters only to requests that have one
+            executor.prepare_guided_decoding()
         server = DrainingServer(service, log_level)
         # uvicorn takes the signal over while it runs, and raises it again once it has drained.
         signal.signal(signal.SIGTERM, server.handle_exit)

@@ -131,6 +131,7 @@ class LlmArgs(Options):
     generation_config: Literal["trtllm", "auto"] = "trtllm"
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance is used in every case
     reasoning_parser: ReasoningParserName | None = None
+    allow_large_grammars: bool = False  # lifts the limits of samplers/grammar_limits.py
     allow_special_tokens_in_messages: bool = False  # otherwise one that a user's or a tool's message spells stays text
 
     # Environment variables to set before the model is loaded.

@@ -11,6 +11,7 @@ from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 from spec_exec.executor import ExecutorResponse
 from spec_exec.executor.requests.reasoning import prompt_end, thought_length
+from spec_exec.samplers.grammar_limits import check_schema_size
 from spec_exec.serve.encoding import Json
 from spec_exec.serve.templates import Templates
 
@@ -44,6 +45,7 @@ class ChatTurn:
         self.thought_format = template.thought_format
         self.splits_thought = self.thought_format != THINK or not leaves_think_in_text
         self._answer = answer
+        self._limits_grammar = not templates.llm_args.allow_large_grammars
         self._special_tokens = templates.special_tokens
         self._prompt_end = prompt_end(self.tokenizer, prompt)
 
@@ -65,6 +67,8 @@ class ChatTurn:
         if not self.functions or not (answer or tool_choice.is_required or has_strict_function):
             return answer
 
+        if self._limits_grammar:  # the executor checks the finished grammar, but building that takes long too
+            check_schema_size([function.parameters for function in self.functions])
         grammar = ReplyGrammar(self.call_format, self.functions, tool_choice)
         answer_format = None if answer is None else _as_format(answer)
         frames = self.thought_format.frames

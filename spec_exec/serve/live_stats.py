@@ -22,6 +22,7 @@ def live_stats(service: Service) -> Json:
         "num_waiting": status.num_waiting,
         "kv_pages_used": status.kv_pages_used,
         "kv_pages_total": status.kv_pages_total,
+        "kv_page_bytes": executor.summary.kv_page_bytes,
         "generated_tokens": totals.generated_tokens,
         "decoding_rounds": totals.decoding_rounds,
         "drafted_by_position": totals.drafted_by_position,

@@ -21,7 +21,7 @@ class Templates:
         _check_syntax(args.chat_template, tokenizer)
         self._tokenizer = tokenizer
         self._args = args
-        self._llm_args = llm_args
+        self.llm_args = llm_args
         self._cached_template = lru_cache(_NUM_CACHED_TEMPLATES)(self._new_template)
 
     @property
@@ -51,8 +51,8 @@ class Templates:
             source,
             self.tokenizer,
             self._args.tool_parser,
-            self._llm_args.reasoning_parser or "auto",
-            allow_special_tokens=self._llm_args.allow_special_tokens_in_messages,
+            self.llm_args.reasoning_parser or "auto",
+            allow_special_tokens=self.llm_args.allow_special_tokens_in_messages,
         )
 
 

@@ -78,7 +78,7 @@ def count_tokens(service: Service, body: MessagesPrompt) -> Json:
 def _encode(service: Service, encoder: Tokenizer, text: str, *, add_special_tokens: bool = False) -> list[int]:
     """Returns the tokens of a text. One that has too many is refused before all of it has been tokenised."""
     limit = _max_tokens(service)
-    part = shorten(encoder, text, limit)
+    part = shorten(encoder, text, limit, chars_per_token=2)
     if len(part) == len(text):
         tokens = encode_text(encoder, text, "The prompt", add_special_tokens=add_special_tokens)
         if len(tokens) <= limit:

@@ -113,7 +113,7 @@ class InputProcessor:
     def _prepare_params(self, given: SamplingParams) -> PreparedParams:
         """Checks a copy of the parameters, with the defaults filled in, and builds what depends on them alone."""
         params = SamplingParams.coerce(given)
-        if params.guided_decoding:
+        if params.guided_decoding and not self._args.allow_large_grammars:
             check_grammar_size(params.guided_decoding)
         params = params.snapshot()
         unset = {key: value for key, value in self.defaults.items() if getattr(params, key) is None}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.executor.batch import DeviceTimes, ScheduledBatch, ScheduledRequest, StepReport, StepResult
 from spec_exec.executor.messages import DraftlessReason
@@ -17,6 +18,8 @@ from spec_exec.executor.scheduler.page_pool import PagePool
 from spec_exec.executor.scheduler.progress import foresee, progress_now
 from spec_exec.executor.scheduler.update import apply_result, draft_on_host, report_without_result
 from spec_exec.modes import HostDrafter
+
+_KEYS_PER_ROW = 2048  # attending to so many keys costs about as much as the rest of a small model's row
 
 
 class Scheduler:
@@ -46,6 +49,7 @@ class Scheduler:
         self._cutoff = cutoff
         self._watch = AcceptanceWatch()
         self._token_budget = args.token_budget
+        self._weighs_prompt_rows = args.device == "cpu" and args.enable_chunked_prefill
         self._draft_budget = args.draft_budget(drafting.max_tree_nodes or drafting.max_draft_len)
 
     @property
@@ -99,13 +103,15 @@ class Scheduler:
         chunks = []
         for progress in prefilling:
             if rows_left > 0:
-                chunks.append(_context_entry(progress, rows_left))
-                rows_left -= chunks[-1].num_rows
+                weight = self._prompt_row_weight(progress, has_decodes)
+                chunks.append(_context_entry(progress, ceil_div(rows_left, weight)))
+                rows_left -= weight * chunks[-1].num_rows
         num_admitted = 0
         while rows_left > 0 and not num_preempted and arrival and self._capacity.may_start(arrival, rows_left):
             running.append(progress_now(self._capacity.admit(arrival)))
-            chunks.append(_context_entry(running[-1], rows_left))
-            rows_left -= chunks[-1].num_rows
+            weight = self._prompt_row_weight(running[-1], has_decodes)
+            chunks.append(_context_entry(running[-1], ceil_div(rows_left, weight)))
+            rows_left -= weight * chunks[-1].num_rows
             num_admitted += 1
             arrival = self._capacity.next_arrival(has_decodes=has_decodes)
         if num_admitted:
@@ -194,6 +200,16 @@ class Scheduler:
         )
         for quota, count in zip(quotas, counts, strict=True):
             quota.keep_likeliest(count)
+
+    def _prompt_row_weight(self, progress: Progress, has_decodes: bool) -> int:
+        """Returns how many rows of the budget one row of a prompt counts as.
+
+        On a CPU a row costs more the deeper it lies, and more again if it needs logits. The requests that decode beside
+        it would wait seconds for each token, so for their sake the chunk shrinks.
+        """
+        if not (self._weighs_prompt_rows and has_decodes):
+            return 1
+        return 1 + progress.min_start // _KEYS_PER_ROW + progress.request.lacks_prompt_logprobs
 
     def _decode_entry(self, quota: DraftQuota) -> ScheduledRequest:
         """Returns a decoding request's part in the step: a row for its anchor, and one for each draft in its quota."""

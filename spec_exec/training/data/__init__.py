@@ -1,0 +1,1 @@
+"""What a drafter learns from: prompts, the target's answers to them, and its hidden states."""
