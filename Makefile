@@ -6,7 +6,7 @@ REPORT ?= build/gpu-check.json
 export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
-.PHONY: help demo demo-small test test-integration test-full lint clean
+.PHONY: help demo demo-small demo-train test test-integration test-full lint clean
 .PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-isolation bench-memory bench-ranks bench-round
 .PHONY: bench-serve bench-speedometer
 .PHONY: check-published gpu-check
@@ -21,6 +21,13 @@ demo: .venv/installed  ## SmolLM2-1.7B drafted by 135M, against plain decoding
 demo-small: .venv/installed  ## The same with the 360M target, whose speed-up is smaller
 	@echo "The first run downloads 1 GB."
 	$(BIN)/spec-exec generate $(MODELS)-360M-Instruct --max-draft-len 2 $(COMPARE)
+
+demo-train: .venv/installed  ## Trains a DSpark drafter for SmolLM2-135M in ten minutes, and streams an answer with it
+	@mkdir -p build
+	$(BIN)/python examples/training/word_problems.py > build/word-problems.txt
+	$(BIN)/spec-exec train $(MODELS)-135M-Instruct --dataset build/word-problems.txt --minutes 10 --out build/demo-drafter
+	$(BIN)/spec-exec generate $(MODELS)-135M-Instruct --draft build/demo-drafter --no-lookup --compare \
+		"Lily has 4 bags of 12 oranges, and gives 9 oranges to Tom. How many does she have left?"
 
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
 	$(BIN)/pytest -q -n 2 -m "not slow" tests

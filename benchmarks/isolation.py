@@ -27,7 +27,7 @@ from spec_exec.samplers.grammar_limits import MAX_OPTIONAL_PROPERTIES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 8192
-NO_PREFIX_CACHE = "--set=kv_cache_config.enable_block_reuse=false"  # so that all KV pages in memory count as in use
+SMALL_KV_CACHE = "--set=kv_cache_config.max_tokens=12288"  # so that few pages are in memory without being in use
 LIMITS = ServerArgs()
 TEXT_BYTES = LIMITS.max_body_bytes - 10_000  # which leaves room for the rest of a body
 MAX_STALL_SECONDS = 0.5
@@ -175,7 +175,7 @@ def measure(path: str, body: Body) -> Disturbance:
     result = Disturbance()
     has_begun = threading.Event()
     is_over = threading.Event()
-    with running_server(MODEL, NO_PREFIX_CACHE) as server, ThreadPoolExecutor(4) as pool:
+    with running_server(MODEL, SMALL_KV_CACHE) as server, ThreadPoolExecutor(4) as pool:
         process = psutil.Process(server.pid)
         stream_gap = pool.submit(longest_stream_gap, server.url, has_begun, is_over)
         has_begun.wait()

@@ -159,6 +159,7 @@ assert not importlib.util.find_spec("samplers") and not importlib.util.find_spec
 llm = spec_exec.LLM({str(TARGET)!r})
 llm.generate_async([1], spec_exec.SamplingParams(max_tokens=None, ignore_eos=True))  # still running at exit
 assert not {{"fastapi", "uvicorn", "prometheus_client", "mpi4py", "tensorrt_llm", "triton"}} & sys.modules.keys()
+assert "spec_exec.training" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -125,7 +125,7 @@ class ExecutorTotals:
 
 @dataclass(frozen=True)
 class SpeedUp:
-    """How much faster speculation has made decoding, as the planner estimates it. Steps with a prompt do not count."""
+    """How much faster speculation has made decoding, as the planner estimates it."""
 
     seconds: float = 0.0  # that decoding took
     plain_seconds: float = 0.0  # that plain decoding would have taken for the same tokens

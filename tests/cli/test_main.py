@@ -6,7 +6,9 @@ import pytest
 from tiny_models import TARGET
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["batch"], ["inspect"], ["serve"], ["bench"]])
+@pytest.mark.parametrize(
+    "command", [[], ["generate"], ["chat"], ["batch"], ["inspect"], ["serve"], ["bench"], ["train"]]
+)
 def test_short_help(cli, command):
     code, out, _ = cli(*command, "-h")
     assert code == 0
@@ -22,6 +24,7 @@ def test_commands_say_something_before_they_import_torch(tmp_path):
         ["batch", "in.txt", "out.jsonl", "--model", model],
         ["inspect", model],
         ["bench", model],
+        ["train", model, "--out", "out"],
         ["serve", model],
         ["serve", model, "--dry-run"],
     ]

@@ -46,3 +46,8 @@ def test_a_tag_whose_grammar_grows_with_its_square_is_refused():
 
 def test_an_object_at_the_limit_is_followed():
     assert Walker().allows('{"p0": "", "p499": ""}', json=optional(MAX_OPTIONAL_PROPERTIES))
+
+
+def test_an_operator_can_lift_the_limits(make_llm, random_model):
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(json=optional(501)), max_tokens=3)
+    assert make_llm(random_model, allow_large_grammars=True).generate([1], params).outputs[0].text.startswith("{")

@@ -1,6 +1,7 @@
 """What a step costs on this machine, by its shape. It is learnt from the steps that really ran."""
 
 import bisect
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -121,12 +122,18 @@ class CostModel:
         return CostEstimate(verify, draft)
 
     def plain_share(self, report: StepReport) -> float:
-        """Returns the share of the target's time in a decoding step that it would have taken without the drafts."""
-        entries = report.entries
-        if not any(entry.num_drafts for entry in entries):
+        """Returns the time that plain decoding would have needed for a step's tokens, over the target's time in it.
+
+        That is the same step without its drafts, and then one more step without its prompts for each accepted draft.
+        """
+        decoding = tuple(entry for entry in report.entries if not entry.is_context)
+        if not any(entry.num_drafts for entry in decoding):
             return 1.0
-        plain_features = _verify_features(report, without_drafts=True)
-        return float(plain_features @ self._verify.mean / (_verify_features(report) @ self._verify.mean))
+        num_further_steps = sum(entry.delivery.num_tokens for entry in decoding) / len(decoding) - 1
+        first_step = _verify_features(report, without_drafts=True)
+        further_step = _verify_features(replace(report, entries=decoding), without_drafts=True)
+        costs = self._verify.mean
+        return float((first_step + num_further_steps * further_step) @ costs / (_verify_features(report) @ costs))
 
     def doubt_drafting(self) -> None:
         """Makes the drafter's cost less certain, after a step without drafting.

@@ -211,10 +211,10 @@ class Planner:
             self._refresh()
         if self._num_steps > _REFRESH_STEPS and self._cost_model.knows_verifying and report.is_steady:
             self._learn_rate(report, seconds)
-        if self._num_steps > _REFRESH_STEPS and not any(entry.is_context for entry in report.entries):
+        if self._num_steps > _REFRESH_STEPS and not all(entry.is_context for entry in report.entries):
             # Scaling the step's own time, and not taking the fitted one, cancels the noise of a busy machine.
-            plain_step_seconds = (seconds - draft_seconds) * self._cost_model.plain_share(report)
-            self.speedometer.observe(report, seconds, plain_step_seconds)
+            plain_seconds = (seconds - draft_seconds) * self._cost_model.plain_share(report)
+            self.speedometer.observe(seconds, plain_seconds)
 
     @property
     def _speed_up(self) -> float:

@@ -1,6 +1,5 @@
 """How much faster speculation is making decoding, by the planner's own timings."""
 
-from spec_exec.executor.batch import StepReport
 from spec_exec.executor.messages import SpeedUp
 
 _MEMORY_STEPS = 256  # over which the recent figure fades
@@ -17,10 +16,8 @@ class Speedometer:
         self._recent_seconds = 0.0
         self._recent_plain_seconds = 0.0
 
-    def observe(self, report: StepReport, seconds: float, plain_step_seconds: float) -> None:
-        """Counts a step without a prompt. Plain decoding would have needed a step for each token that a request got."""
-        tokens_per_request = sum(entry.delivery.num_tokens for entry in report.entries) / len(report.entries)
-        plain_seconds = tokens_per_request * plain_step_seconds
+    def observe(self, seconds: float, plain_seconds: float) -> None:
+        """Counts a step in which some request decoded."""
         kept = 1 - 1 / _MEMORY_STEPS
         self._num_steps += 1
         self._seconds += seconds

@@ -19,7 +19,7 @@ from spec_exec.executor.scheduler.progress import foresee, progress_now
 from spec_exec.executor.scheduler.update import apply_result, draft_on_host, report_without_result
 from spec_exec.modes import HostDrafter
 
-_KEYS_PER_ROW = 2048  # attending to so many keys costs about as much as the rest of a small model's row
+_KEYS_PER_ROW = 1024  # attending to so many keys takes about as long as the rest of a small model's row
 
 
 class Scheduler:

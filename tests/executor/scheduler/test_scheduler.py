@@ -165,3 +165,17 @@ def test_a_released_slot_is_passed_on_with_the_next_batch_that_runs():
     assert sim.batch.released_slots == ()
     sim.add(1, max_tokens=2)
     assert [(sim.step(), sim.batch.released_slots) for _ in range(2)] == [({1: 1}, (0,)), ({1: 1}, ())]
+
+
+def test_on_a_cpu_a_deep_chunk_shrinks_only_beside_a_request_that_decodes():
+    def chunk_sizes(has_neighbour, device="cpu"):
+        sim = Simulation(num_pages=2000, max_num_tokens=1025, device=device)
+        if has_neighbour:
+            sim.add(1, max_tokens=50)
+            sim.step()
+        prompt = sim.add(6000)
+        return [sim.step()[prompt.id] for _ in range(5)]
+
+    assert chunk_sizes(has_neighbour=True) == [1024, 512, 512, 342, 342]
+    assert chunk_sizes(has_neighbour=True, device="cuda") == [1024] * 5
+    assert chunk_sizes(has_neighbour=False) == [1025] * 5
