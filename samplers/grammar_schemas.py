@@ -109,4 +109,4 @@ def _described(warning: str) -> list[str]:
         return []
     if warning.startswith("Unimplemented keys"):
         return re.findall(r'"([^"]+)"', warning)
-    return [f"a keyword ({warning})"]
+    return [f"a keyword `{warning}`"]

@@ -19,10 +19,11 @@ def index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_id: int) -> LLTo
     size = max(vocab_size, len(tokenizer))
     fast_tokenizer: Any = tokenizer
     try:
-        return llguidance.hf.from_tokenizer(fast_tokenizer, size, eos_id)
+        index = llguidance.hf.from_tokenizer(fast_tokenizer, size, eos_id)
     except ValueError:  # it knows only byte-level and SentencePiece vocabularies
         spellings = [token_bytes(tokenizer, token) for token in range(size)]
         return LLTokenizer(TokenizerWrapper(_Spellings(spellings, eos_id, tokenizer.all_special_ids)))
+    return LLTokenizer(TokenizerWrapper(_TextOnly(index)))
 
 
 class MarkedVocabulary:
@@ -74,6 +75,31 @@ class MarkedVocabulary:
 
 def _unmatchable(token: int) -> bytes:
     return _SPECIAL_PREFIX + f"<[{token}]>".encode()
+
+
+class _TextOnly:
+    """An index of llguidance's, changed so that a text never becomes a special token.
+
+    Where a grammar leaves only one text, llguidance allows only that text's own tokens. For a fixed `<think>` that
+    would be the special token, which the same grammar then refuses.
+    """
+
+    def __init__(self, index: LLTokenizer) -> None:
+        self._index = index
+        self.tokens = [index.decode_bytes([token]) for token in range(index.vocab_size)]
+        self.eos_token_id = index.eos_token
+        self.bos_token_id = None
+        self.special_token_ids = [token for token in range(index.vocab_size) if index.is_special_token(token)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._index.tokenize_bytes(text):
+            spelling = self.tokens[token]
+            if self._index.is_special_token(token) and len(spelling) > 1:
+                tokens += self(spelling[:1]) + self(spelling[1:])
+            else:
+                tokens.append(token)
+        return tokens
 
 
 class _Spellings:

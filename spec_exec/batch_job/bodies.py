@@ -13,6 +13,7 @@ from spec_exec.serve.service import Service
 logger = logging.getLogger(__name__)
 
 _SAMPLERS = ("temperature", "top_k", "top_p", "min_p")
+_IDLE_FIELDS = ("metadata", "user")  # they change no reply, and a data set's columns of these names may hold anything
 
 
 class BodyBuilder:
@@ -62,6 +63,8 @@ class BodyBuilder:
     def _known_fields(self, line: PlainLine, protocol: type[ChatRequest | CompletionRequest]) -> dict[str, Any]:
         known = {}
         for name, value in line.other_fields.items():
+            if name in _IDLE_FIELDS:
+                continue
             if name in protocol.model_fields:
                 known[name] = value
             elif name not in self._ignored_fields:
@@ -74,6 +77,8 @@ class BodyBuilder:
         own = {name: value for name, value in fields.items() if value is not None}
         defaults = {"model": self._service.model_name, "seed": _line_seed(settings.seed, line_number)}
         defaults |= settings.sampling
+        if "stop_sequences" in own:  # Anthropic's name for it
+            defaults.pop("stop", None)
         if settings.max_tokens is not None and "max_completion_tokens" not in own:
             defaults["max_output_tokens" if url == RESPONSES_URL else "max_tokens"] = settings.max_tokens
         if settings.template_kwargs and url != COMPLETIONS_URL:

@@ -12,7 +12,16 @@ from spec_exec.errors import ConfigError
 
 _DIGEST_LENGTH = 12
 # The options of `LlmArgs` that choose other tokens. The drafter is not among them, so it may change between runs.
-_MODEL_OPTIONS = ("revision", "dtype", "quantization", "tokenizer_revision", "generation_config", "reasoning_parser")
+_MODEL_OPTIONS = (
+    "revision",
+    "dtype",
+    "quantization",
+    "tokenizer_revision",
+    "generation_config",
+    "reasoning_parser",
+    "max_seq_len",
+    "allow_special_tokens_in_messages",
+)
 _MODEL_FILES = ("*.safetensors", "*.bin", "*.gguf", "*config.json", "tokenizer.json", "*.jinja")
 _NUM_SAMPLES = 16  # places in a file, since reading all of the weights would delay the start
 _SAMPLE_BYTES = 4096

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 UNPARSED_KEY = "unparsed_arguments"
 
+_MAX_ARGUMENT_DEPTH = 64  # templates recurse into arguments, and a model that loops can nest them without end
+
 
 @dataclass(frozen=True)
 class Function:
@@ -101,4 +103,12 @@ def arguments_object(arguments: str) -> dict[str, Any]:
         json.dumps(value, allow_nan=False)  # Python reads NaN, which is not JSON
     except (ValueError, RecursionError):
         return {UNPARSED_KEY: arguments}
-    return value if isinstance(value, dict) else {UNPARSED_KEY: arguments}
+    is_usable = isinstance(value, dict) and not _nests_deeper_than(value, _MAX_ARGUMENT_DEPTH)
+    return value if is_usable else {UNPARSED_KEY: arguments}
+
+
+def _nests_deeper_than(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_deeper_than(item, depth - 1) for item in items)

@@ -5,18 +5,24 @@ rendering, a *break* is put inside each of the user's. The prompt is then tokeni
 """
 
 import json
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from spec_exec.chat.call_formats import CALL_FORMATS
 from spec_exec.chat.conversation import Call, Conversation, Function, Message, arguments_object
+from spec_exec.chat.thought_formats import THOUGHT_FORMATS
 from spec_exec.checkpoints.tokenizer import Tokenizer
 
-BREAK = "\ufdd0\ufdd1"  # noncharacters, which Unicode sets aside for a program's own use
+# A break is made of noncharacters, which Unicode sets aside for a program's own use. It is random, so that no message
+# can hold one.
+BREAK = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
 
 _TRUSTED_ROLES = ("system", "developer")  # some models are switched on by a marker in their instructions
 _OTHERS_TEXT = ("documents", "tools")  # the template's variables that hold what third parties wrote
+_REPLY_MARKUP = "\n".join(marker for each in (*THOUGHT_FORMATS, *CALL_FORMATS) for marker in each.markers)
 
 
 class Markers:
@@ -51,8 +57,9 @@ class MarkerGuard:
         special = [token.content for token in added_tokens if token.special]
         # Not every family flags its markers as special: DeepSeek's turns and Qwen's calls are plain added tokens.
         tags = [token.content for token in added_tokens if token.content.startswith(("<", "["))]
-        self._special = Markers(special)
-        self._all = Markers({*special, *(tag for tag in tags if tag in template_source)})
+        used_tags = [tag for tag in tags if tag in template_source]
+        self._all = Markers({*special, *used_tags})
+        self._not_in_replies = Markers({*special, *(tag for tag in used_tags if tag not in _REPLY_MARKUP)})
 
     def break_markers(self, conversation: Conversation) -> Conversation:
         """Returns the conversation with every marker broken, other than those that its writer may use."""
@@ -78,11 +85,11 @@ class MarkerGuard:
     def _break_in(self, role: str, value: Any) -> Any:
         """Returns a part of a message, with the markers broken that its role may not use.
 
-        A reply holds the markers that are not special, such as `<think>`, and so may the message that repeats it.
+        A reply may hold the markers of a thought or a call, such as `<think>`, and so may the message that repeats it.
         """
         if role in _TRUSTED_ROLES:
             return value
-        markers = self._special if role == "assistant" else self._all
+        markers = self._not_in_replies if role == "assistant" else self._all
         return markers.break_in(value)
 
     def _message(self, message: Message) -> Message:
@@ -91,13 +98,13 @@ class MarkerGuard:
             role=self._all.break_in(role),
             text=self._break_in(role, message.text),
             thought=self._break_in(role, message.thought),
-            calls=tuple(self._call(role, call) for call in message.calls),
+            calls=tuple(self._call(call) for call in message.calls),
             call_id=self._all.break_in(message.call_id),
             extra=self._break_in(role, message.extra),
         )
 
-    def _call(self, role: str, call: Call) -> Call:
-        arguments = self._break_in(role, arguments_object(call.arguments))  # as JSON, a marker could hide in escapes
+    def _call(self, call: Call) -> Call:
+        arguments = self._all.break_in(arguments_object(call.arguments))  # as JSON, a marker could hide in escapes
         return Call(self._all.break_in(call.id), self._all.break_in(call.name), json.dumps(arguments))
 
     def _function(self, function: Function) -> Function:

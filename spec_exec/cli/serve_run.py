@@ -2,10 +2,12 @@
 
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 # A step gives up the GIL at each of its hundreds of kernels. Beside a busy worker thread it waits this long to get it
 # back every time, which at Python's default of 5 ms makes a step take seconds.
 _GIL_SWITCH_SECONDS = 0.0001
+_EXIT_SECONDS = 30  # after the drain; more than the executor takes to give up on a hung step and end its ranks
 
 
 def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: Path | None) -> None:
@@ -58,6 +61,7 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
         server.run([listener])
 
         reason = executor.status().stopped_because
+        _exit_after(_EXIT_SECONDS, status=0 if reason is None else 1)
         if reason is not None:
             raise SpecExecError(f"The server has lost its executor: {reason}")
 
@@ -87,6 +91,13 @@ def rehearse(args: ServerArgs, options: dict[str, Any], report_addr: Path | None
     llm_args = resolved.args.model_copy(update={"max_seq_len": capacity.max_seq_len})
     print(f"Would run {_describe(llm_args, RunSummary.of(resolved), capacity.num_pages)}.")
     print(f"Would listen on {args.host}:{args.port}.")
+
+
+def _exit_after(seconds: float, status: int) -> None:
+    """Ends the process if it is still there by then. Python would wait for a worker that is deep in some template."""
+    timer = threading.Timer(seconds, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def _describe(args: LlmArgs, summary: "RunSummary", num_kv_pages: int) -> str:

@@ -1,7 +1,6 @@
 """The `spec-exec train` command: declares its flags, runs the training, and prints the verdict."""
 
 import logging
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +30,7 @@ def train(
     num_prompts: Annotated[Integer, _data("num-prompts", "The most prompts to answer.")] = None,
     max_tokens: Annotated[Integer, _data("max-tokens", "The most tokens in an answer.")] = None,
     temperature: Annotated[Real, _data("temperature", "Of the answers; by default 0.")] = None,
-    seed: Annotated[Integer, _data("seed", "Of the prompts' order and the first weights.")] = None,
+    seed: Annotated[Integer, _data("seed", "Of the first weights, the batches and any sampling.")] = None,
     # Drafter
     init: Annotated[Text, _drafter("init", "A DSpark or DFlash drafter to adapt.")] = None,
     kind: Annotated[Text, _drafter("kind", "dspark, or dflash for one without the two heads.")] = None,
@@ -73,5 +72,5 @@ def train(
         print_status("Interrupted. The same command goes on from the last save.")
         raise typer.Exit(_INTERRUPTED) from None
     if report is not None:
-        command = shlex.join(["spec-exec", "serve", target, "--draft", str(out)])
+        command = report.serve_command(str(out))
         print(escape_controls("\n".join([*report.findings(), f"To serve it: {command}"])))

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from spec_exec.config.options import Location, Options
 
 SHAPE_OPTIONS = ("kind", "num_layers", "block_size", "draft_vocab_size")
+_ANSWER_OPTIONS = ("dataset", "num_prompts", "max_tokens", "temperature", "chat_template_kwargs")
 
 
 class TrainArgs(Options):
@@ -44,11 +45,9 @@ class TrainArgs(Options):
         given_sizes = [name for name in SHAPE_OPTIONS if getattr(self, name) is not None]
         if self.init is not None and given_sizes:
             raise ValueError(f"{given_sizes[0]}: the drafter given as init decides that; remove one of the two")
-        if self.answers_from is not None and (self.dataset or self.num_prompts or self.max_tokens or self.temperature):
-            raise ValueError(
-                "answers_from: no answers are written, so dataset, num_prompts, max_tokens and temperature would have "
-                "no effect; remove them"
-            )
+        given_for_answers = [name for name in _ANSWER_OPTIONS if getattr(self, name)]
+        if self.answers_from is not None and given_for_answers:
+            raise ValueError(f"{given_for_answers[0]}: has no effect with answers_from; remove one of the two")
         if self.llm_options.get("speculative_config") is not None:
             raise ValueError("speculative_config: has no effect on training; remove it, or give the drafter as init")
         if self.llm_options.get("tensor_parallel_size", 1) != 1:

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from spec_exec.config.guided_decoding import GuidedDecodingParams
-from spec_exec.serve.body import Body, Name
+from spec_exec.serve.body import Body, Items, Name
 
 # For each type of `response_format`, the sets of other fields that it may have.
 _FIELDS_BY_FORMAT_TYPE: dict[str, list[set[str]]] = {
     "text": [set()],
     "json_object": [set()],
     "json_schema": [{"json_schema"}],
-    "json": [{"schema"}],
+    "json": [{"schema"}, {"schema", "strict"}],
     "regex": [{"regex"}],
     "ebnf": [{"ebnf"}],
     "structural_tag": [{"format"}, {"structures", "triggers"}],
@@ -35,11 +35,12 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
     json_schema: NamedSchema | None = None
     bare_schema: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
     regex: str | None = None
     ebnf: str | None = None
     format: dict[str, Any] | None = None
-    structures: list[dict[str, Any]] | None = None
-    triggers: list[Name] | None = None
+    structures: Items[dict[str, Any]] | None = None
+    triggers: Items[Name] | None = None
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
@@ -60,7 +61,11 @@ class ResponseFormat(Body):
             tags = self.model_dump(include={"format", "structures", "triggers"}, exclude_unset=True)
             return GuidedDecodingParams(structural_tag=tags)
         return GuidedDecodingParams(
-            json_schema=self.bare_schema, json_object=self.type == "json_object", regex=self.regex, grammar=self.ebnf
+            json_schema=self.bare_schema,
+            json_object=self.type == "json_object",
+            regex=self.regex,
+            grammar=self.ebnf,
+            strict=bool(self.strict),
         )
 
 
@@ -70,7 +75,7 @@ class StructuredOutputs(Body):
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: str | None = None
     structural_tag: dict[str, Any] | str | None = None
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, ValidationInfo, model_validator
 
@@ -35,6 +35,11 @@ class Body(BaseModel):
     """A JSON object in a request. An unknown field is refused, and `null` asks for the default."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    declared_names: ClassVar[set[str]] = set()  # of the fields of all subclasses
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        Body.declared_names.update(cls.model_fields)
 
     @model_validator(mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from spec_exec.errors import ConfigError, SpecExecError
+from spec_exec.serve.body import Body
 from spec_exec.serve.encoding import AsciiJsonResponse, Json
 
 _OPENAI_ERROR_TYPES = {401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
@@ -23,7 +24,7 @@ _ANTHROPIC_ERROR_TYPES = {
 _ANTHROPIC_ROUTES = "/v1/messages"
 _MAX_PROBLEMS_SHOWN = 8
 _REASONS = {400: "invalid_request", 401: "api_key", 404: "not_found", 405: "wrong_method"}
-_LEADING_FIELD = re.compile(r"[a-z_]{1,40}(?=[:.]| is )")
+_LEADING_FIELD = re.compile(r"[a-z_]+")
 
 
 class HttpError(SpecExecError):
@@ -66,9 +67,9 @@ class HttpError(SpecExecError):
 
     @property
     def top_field(self) -> str | None:
-        """The top-level field that is at fault, if the message begins with one. It is safe to log."""
+        """The top-level field at fault, if the message begins with a declared one. It is safe to log."""
         found = _LEADING_FIELD.match(str(self))
-        return found[0] if found and self.status == 400 else None
+        return found[0] if found and found[0] in Body.declared_names else None
 
     @property
     def body(self) -> Json:

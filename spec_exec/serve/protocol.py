@@ -25,7 +25,7 @@ class PredictedOutput(Body):
     """Text that the reply is expected to repeat, which serves as drafts."""
 
     type: Literal["content"] = "content"
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
 
 class Sampling(Body):
@@ -36,7 +36,7 @@ class Sampling(Body):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -46,7 +46,7 @@ class Sampling(Body):
     frequency_penalty: float | None = None
     prompt_ignore_length: int = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    bad: str | list[str] | None = None
+    bad: str | Items[str] | None = None
     bad_token_ids: TokenIds | None = None
     no_repeat_ngram_size: int | None = None
     skip_special_tokens: bool = True
@@ -67,8 +67,8 @@ class GenerationRequest(Sampling):
     model: ModelName
     stream: bool = False
     prediction: PredictedOutput | None = None
-    bad_words: list[str] | None = None  # vLLM's name for `bad`
-    logits_processors: Annotated[list[str], Field(max_length=16)] | None = None
+    bad_words: Items[str] | None = None  # vLLM's name for `bad`
+    logits_processors: Annotated[Items[str], Field(max_length=16)] | None = None
     cache_salt: Name | None = None
     priority: float = DEFAULT_PRIORITY
     # These concern only OpenAI's own accounts and routing.

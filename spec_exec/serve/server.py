@@ -9,7 +9,6 @@ import uvicorn
 
 from spec_exec.config.server import ServerArgs
 from spec_exec.errors import ConfigError
-from spec_exec.serve.errors import ShuttingDownError
 from spec_exec.serve.routes import create_app
 from spec_exec.serve.service import Service
 
@@ -86,4 +85,4 @@ class DrainingServer(uvicorn.Server):
                 return
             self._service.stop_receiving()
             if self._got_second_signal or time.monotonic() > deadline:
-                self._service.fail_all(ShuttingDownError())
+                self._service.refuse_all()

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
@@ -38,6 +38,7 @@ class Service:
         self._max_admitted = executor.args.num_slots + args.max_queue_size
         self._response_queues = WeakSet[ResponseQueue]()
         self._body_timeouts: set[asyncio.Timeout] = set()  # of the bodies that are still arriving
+        self._worker_timeouts: set[asyncio.Timeout] = set()  # of the requests that wait for a worker thread
         self._large_body_pool = ThreadPoolExecutor(max_workers=1)
 
     @contextmanager
@@ -78,25 +79,16 @@ class Service:
             return work()
 
         pool = self._large_body_pool if exchange.has_large_body else None
-        return await asyncio.get_running_loop().run_in_executor(pool, work_if_wanted)
+        async with self._until_shutdown(self._worker_timeouts):
+            return await asyncio.get_running_loop().run_in_executor(pool, work_if_wanted)
 
-    @asynccontextmanager
-    async def receiving_body(self) -> AsyncIterator[None]:
+    def receiving_body(self) -> AbstractAsyncContextManager[None]:
         """Marks the reading of a body, which `stop_receiving` ends with a 503."""
-        timeout = asyncio.timeout(None)
-        try:
-            async with timeout:
-                self._body_timeouts.add(timeout)
-                yield
-        except TimeoutError:
-            raise ShuttingDownError from None
-        finally:
-            self._body_timeouts.discard(timeout)
+        return self._until_shutdown(self._body_timeouts)
 
     def stop_receiving(self) -> None:
         """Refuses the requests whose bodies are still arriving."""
-        while self._body_timeouts:
-            self._body_timeouts.pop().reschedule(asyncio.get_running_loop().time())
+        _expire(self._body_timeouts)
 
     def check_alive(self) -> None:
         """Raises a 503 if the executor has stopped."""
@@ -105,10 +97,25 @@ class Service:
             message = f"The executor takes no more requests: {reason}. Restart the server."
             raise HttpError(503, message, reason="executor_stopped")
 
-    def fail_all(self, error: Exception) -> None:
-        """Ends every unfinished reply with `error`."""
+    def refuse_all(self) -> None:
+        """Ends every unfinished reply with a 503, even one that waits for a worker thread."""
+        _expire(self._worker_timeouts)
         for responses in self._response_queues:
-            responses.fail(error)
+            responses.fail(ShuttingDownError())
+
+    @staticmethod
+    @asynccontextmanager
+    async def _until_shutdown(timeouts: set[asyncio.Timeout]) -> AsyncIterator[None]:
+        """Runs a block that raises `ShuttingDownError` if `timeouts`, which it joins, are made to expire."""
+        timeout = asyncio.timeout(None)
+        try:
+            async with timeout:
+                timeouts.add(timeout)
+                yield
+        except TimeoutError:
+            raise ShuttingDownError from None
+        finally:
+            timeouts.discard(timeout)
 
     def _has_room_for(self, num_sequences: int) -> bool:
         is_idle = self.num_admitted == 0  # then even a request above the limit gets in, or it never would
@@ -117,6 +124,11 @@ class Service:
     def _finish_sequence(self, final: ExecutorResponse) -> None:
         self.num_admitted -= 1
         self.metrics.observe(final)
+
+
+def _expire(timeouts: set[asyncio.Timeout]) -> None:
+    while timeouts:
+        timeouts.pop().reschedule(asyncio.get_running_loop().time())
 
 
 def _default_model_name(model: str) -> str:

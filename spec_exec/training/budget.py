@@ -3,6 +3,7 @@
 import time
 
 _ANSWERING_SHARE = 0.38  # at most; what a small dataset leaves of it goes to training
+_LATEST_ANSWER_SHARE = 0.5  # by when the answers that were begun have to be finished
 _RACE_SHARE = 0.05
 _MAX_RACE_SECONDS = 120
 _LOADS_FOR_VERDICT = 3  # of the engine
@@ -28,6 +29,10 @@ class Budget:
     @property
     def answering_is_over(self) -> bool:
         return self.spent > _ANSWERING_SHARE * self.total
+
+    @property
+    def answering_is_overdue(self) -> bool:
+        return self.spent > _LATEST_ANSWER_SHARE * self.total
 
     @property
     def race_seconds(self) -> float:

@@ -1,8 +1,8 @@
 """Writes what goes with an exported drafter: its model card, its report and the plot of its training."""
 
+import hashlib
 import json
 import logging
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -15,6 +15,8 @@ from spec_exec.training.storage import write_atomically, write_json, write_text
 
 logger = logging.getLogger(__name__)
 
+_SIGNATURE = "\n<!-- Written by spec-exec train, format 1: "
+
 
 def write_results(folder: RunFolder, report: TrainingReport, spec: BlockSpec) -> None:
     write_json(folder.report, asdict(report), indent=2)
@@ -22,7 +24,19 @@ def write_results(folder: RunFolder, report: TrainingReport, spec: BlockSpec) ->
         logger.warning("The curve is only in %s. To have it plotted, install the extra `plot`.", folder.report)
     else:
         write_atomically(folder.curve, lambda path: _plot(report.curve, path))
-    write_text(folder.card, _card(folder, report, spec))
+    if folder.card.exists() and _is_edited(folder.card.read_text("utf-8", errors="replace")):
+        logger.warning("%s has been edited, and is kept. The new figures are in %s.", folder.card, folder.report.name)
+    else:
+        write_text(folder.card, _signed(_card(folder, report, spec)))
+
+
+def _signed(card: str) -> str:
+    """Returns a card with a last line that holds its digest, as a comment."""
+    return f"{card}{_SIGNATURE}{hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
+
+
+def _is_edited(signed_card: str) -> bool:
+    return _signed(signed_card.partition(_SIGNATURE)[0]) != signed_card
 
 
 def _card(folder: RunFolder, report: TrainingReport, spec: BlockSpec) -> str:
@@ -42,7 +56,7 @@ def _card(folder: RunFolder, report: TrainingReport, spec: BlockSpec) -> str:
 It guesses the next tokens of its target, which then checks them. It changes no output, and is of no use on its own.
 
 ```sh
-spec-exec serve {shlex.quote(report.target)} --draft {shlex.quote(folder.path.name)}
+{report.serve_command(folder.path.name)}
 ```
 
 ## Results

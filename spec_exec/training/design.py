@@ -13,7 +13,7 @@ from spec_exec.arithmetic import ceil_div
 from spec_exec.config.training import TrainArgs
 from spec_exec.errors import ConfigError
 from spec_exec.training.data.teacher import Answer
-from spec_exec.training.target import TargetSetup
+from spec_exec.training.target import TargetSetup, place
 
 _NUM_TAPS = 4
 _VOCABULARY_COVERAGE = 0.99  # of the answers' tokens
@@ -106,7 +106,7 @@ def new_config(target: TargetSetup, recipe: Recipe, answers: Sequence[Answer], d
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": recipe.block_size}],
             "verifier": {
-                "name_or_path": target.options["model"],
+                "name_or_path": place(target.options["model"]),
                 "architectures": target.checkpoint.config.get("architectures") or [],
             },
         },

@@ -70,6 +70,9 @@ class RunFolder:
         existing = next(path for path in (self.path, *self.path.parents) if path.exists())
         return shutil.disk_usage(existing).free + sum(path.stat().st_size for path in self.states.glob("*.safetensors"))
 
+    def remove_work(self) -> None:
+        shutil.rmtree(self._work)
+
     def remove_states(self) -> None:
         shutil.rmtree(self.states)
 

@@ -11,6 +11,8 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from spec_exec.errors import ConfigError
+
 T = TypeVar("T")
 
 _TIMEOUT = timedelta(hours=2)  # ranks wait for each other's downloads and answers
@@ -54,10 +56,13 @@ def joining_ranks(may_use_gpu: bool) -> Iterator[Ranks]:
         return
 
     has_gpus = may_use_gpu and torch.cuda.device_count() > 0
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if has_gpus and local_size > torch.cuda.device_count():
+        raise ConfigError(f"There are {local_size} ranks for {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
     if has_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     distributed.init_process_group("nccl" if has_gpus else "gloo", timeout=_TIMEOUT)
     try:
-        yield Ranks(distributed.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        yield Ranks(distributed.get_rank(), size, local_size)
     finally:
         distributed.destroy_process_group()

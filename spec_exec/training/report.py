@@ -1,6 +1,9 @@
 """`TrainingReport`: what a run has made and measured, as data and in words."""
 
+import shlex
 from dataclasses import dataclass
+
+MAX_PASSES = 24  # over the anchors; by then a drafter is only learning its answers by heart
 
 _MIN_SPEED_UP_THAT_PAYS = 1.05  # less is within a machine's noise
 _MAX_ESTIMATE_ERROR = 0.05
@@ -34,6 +37,7 @@ class TrainingReport:
     """The result of a run, which its folder holds as `report.json`."""
 
     target: str
+    target_options: dict[str, str]  # those that change its weights, such as `lora`
     folder: str
     data: str  # where the prompts came from, in words
     device: str
@@ -41,6 +45,7 @@ class TrainingReport:
     num_parameters: int
     num_answers: int  # these two were trained on
     num_tokens: int
+    num_passes: float  # over those tokens
     num_held_out: int
     curve: list[CurvePoint]
     best_step: int  # the one that was exported
@@ -63,6 +68,11 @@ class TrainingReport:
         """Whether the drafter is clearly faster than both plain decoding and lookup, which needs no training."""
         return min(self.speed_up, self.speed_up_over_lookup) >= _MIN_SPEED_UP_THAT_PAYS
 
+    def serve_command(self, drafter: str) -> str:
+        """Returns the command that serves the target, as it was trained for, with the drafter at this path."""
+        flags = [word for name, value in self.target_options.items() for word in (f"--{name}", value)]
+        return shlex.join(["spec-exec", "serve", self.target, *flags, "--draft", drafter])
+
     def findings(self) -> list[str]:
         """Returns the verdict, as sentences."""
         speeds = self.speeds
@@ -75,6 +85,10 @@ class TrainingReport:
         ]
         if abs(self.estimated_accept_length / self.accept_length - 1) > _MAX_ESTIMATE_ERROR:
             lines.append("The engine and the trainer differ by over 5%. Try serving with --draft-quantization none.")
+        if self.best_step == 0:
+            lines.append("No step made the drafter better, so this is the one that the run began with.")
+        if self.num_passes >= MAX_PASSES:
+            lines.append("The answers have been used up: more prompts would help, and more time would not.")
         if not self.pays:
             lines.append("This drafter does not pay here. Use --draft lookup, or train for longer and on more prompts.")
         lines.append(

@@ -12,6 +12,7 @@ from spec_exec.training.target import TargetSetup
 
 _TRAINING_BYTES_PER_PARAMETER = 18  # the weight, its gradient, the optimiser's state, and a copy in 16 bits
 _ACTIVATION_BYTES_PER_FEATURE = 80  # for each row, layer and feature of the hidden size
+_STATES_PER_TOKEN = 5
 _DISK_BYTES_PER_PARAMETER = 28  # a checkpoint and an export, each beside the one that it replaces
 _DEFAULT_CACHE_SHARE = 0.5  # of the free disk
 _MAX_DEFAULT_CACHE_BYTES = {"cpu": 16e9, "cuda": 200e9}
@@ -31,12 +32,16 @@ def check_memory(target: TargetSetup, recipe: Recipe, num_parameters: int, local
     activation_bytes = num_rows * recipe.num_layers * hidden_size * _ACTIVATION_BYTES_PER_FEATURE
     table_bytes = 2 * target.spec.vocab_size * hidden_size * torch.bfloat16.itemsize
     training_bytes = num_parameters * _TRAINING_BYTES_PER_PARAMETER + activation_bytes + table_bytes
+    # The engine stays loaded beside the training, in case states have to be computed again.
+    state_bytes_per_token = _STATES_PER_TOKEN * hidden_size * torch.bfloat16.itemsize
+    num_positions = target.max_batch_size * target.max_seq_len
+    engine_bytes = target.weight_bytes + num_positions * (target.kv_bytes_per_token + state_bytes_per_token)
     available = available_memory(target.device.type, local_ranks)
-    if target.weight_bytes + training_bytes > available:
+    if engine_bytes + training_bytes > available:
         raise InsufficientMemoryError(
-            f"The target needs {host.format_bytes(target.weight_bytes)} and training about "
+            f"The target needs {host.format_bytes(engine_bytes)} and training about "
             f"{host.format_bytes(training_bytes)}, but only {host.format_bytes(available)} is available. "
-            "Lower --anchors-per-step or --num-layers, or quantise the target."
+            "Lower --anchors-per-step, --num-layers or --max-seq-len, or quantise the target."
         )
 
 

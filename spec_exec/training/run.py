@@ -12,7 +12,7 @@ import torch
 
 from spec_exec import host
 from spec_exec.config.training import SHAPE_OPTIONS, TrainArgs
-from spec_exec.errors import ConfigError
+from spec_exec.errors import ConfigError, InsufficientMemoryError
 from spec_exec.training import design, resources, verdict
 from spec_exec.training.budget import Budget
 from spec_exec.training.card import write_results
@@ -26,13 +26,12 @@ from spec_exec.training.ranks import Ranks, joining_ranks
 from spec_exec.training.report import TrainingReport
 from spec_exec.training.start import StartingPoint
 from spec_exec.training.storage import read_json, read_notes
-from spec_exec.training.target import TargetSetup
+from spec_exec.training.target import TargetSetup, place
 from spec_exec.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 # A run goes on only under the same values of these. The budget, the learning rate and the machine may change.
-_TARGET_OPTIONS = ("revision", "lora", "quantization")
 _RUN_OPTIONS = ("num_prompts", "max_tokens", "temperature", "chat_template_kwargs", "seed", *SHAPE_OPTIONS)
 
 
@@ -74,6 +73,8 @@ class _Run:
         self._ranks.wait()  # until all have checked the folder
         with folder.claimed(self._settings) if self._ranks.is_first else nullcontext():
             self._ranks.wait()
+            if not folder.settings.exists():
+                raise ConfigError(f"Rank {self._ranks.rank} does not see {folder.path}. Put --out on a shared disk.")
             with closing(self._teacher), _torch_threads(self._target.num_threads):
                 cache = StateCache(folder.states, self._teacher, self._cache_bytes, self._ranks.size)
                 answers = self._gather_answers(cache)
@@ -91,11 +92,12 @@ class _Run:
         """Returns all that the answers and the drafter's shape depend on, as it is after a trip through JSON."""
         args = self._args
         settings = {
-            "target": _place(args.target),
-            **{name: args.llm_options.get(name) for name in _TARGET_OPTIONS},
+            "target": place(args.target),
+            **self._target.weight_options,
+            "max_seq_len": self._target.max_seq_len,
             "dataset": self._dataset and self._dataset.digest,
-            "answers_from": args.answers_from and _place(args.answers_from),
-            "init": args.init and _place(args.init),
+            "answers_from": args.answers_from and place(args.answers_from),
+            "init": args.init and place(args.init),
             **{name: getattr(args, name) for name in _RUN_OPTIONS},
         }
         return dict(json.loads(json.dumps(settings, default=str)))
@@ -123,7 +125,7 @@ class _Run:
         if not other.settings.exists():
             raise ConfigError(f"answers_from: {other.path} is not the folder of a run. Give an earlier --out.")
         earlier = read_json(other.settings)
-        for name in ("target", *_TARGET_OPTIONS):
+        for name in ("target", *self._target.weight_options):
             if earlier.get(name) != self._settings[name]:
                 raise ConfigError(
                     f"answers_from: those answers are of another model, whose {name} was {earlier.get(name)!r:.80}. "
@@ -139,7 +141,10 @@ class _Run:
         folder = self._folder
         if folder.checkpoint.exists():
             self._budget.add_earlier(read_notes(folder.checkpoint)["seconds_spent"])
-            logger.info("Going on from the checkpoint, %.1f minutes into the run.", self._budget.spent / 60)
+            logger.info(
+                "Going on from the checkpoint, %.1f minutes into the run. No more answers are written.",
+                self._budget.spent / 60,
+            )
         elif self._source is not None:
             self._budget.add_earlier(seconds_spent(folder.answers))
             logger.info("Up to %s of disk will hold hidden states.", host.format_bytes(self._cache_bytes))
@@ -158,7 +163,12 @@ class _Run:
         elif args.answers_from is not None and self._ranks.is_first:
             folder.copy_answers_from(RunFolder(args.answers_from))
         self._ranks.wait()
-        return read_answers(folder.answers)
+        try:
+            return read_answers(folder.answers)
+        except ConfigError:
+            if self._ranks.is_first and not folder.weights.exists():
+                folder.remove_work()  # it is next to nothing, and would hold the folder to these settings
+            raise
 
     def _train(self, answers: Answers, cache: StateCache) -> Trainer:
         drafter = self._start.create_drafter(self._folder, answers, self._teacher, cache, self._ranks)
@@ -184,9 +194,18 @@ class _Run:
             device=self._target.device,
             dtype=resources.matmul_dtype(self._target),
         )
-        trainer.run(ends_at=self._budget.end_of_training(self._teacher.load_seconds))
+        try:
+            trainer.run(ends_at=self._budget.end_of_training(self._teacher.load_seconds))
+        except torch.OutOfMemoryError:
+            raise InsufficientMemoryError(
+                f"Training with {self._recipe.anchors_per_step} anchors to a step does not fit in memory. "
+                "Run the same command with a lower --anchors-per-step."
+            ) from None
         if trainer.progress.step == 0 and self._args.steps is None:
-            raise ConfigError("The budget ran out before the first step. Run the same command with more --minutes.")
+            raise ConfigError(
+                f"The budget ran out before the first step, after {self._budget.spent / 60:.1f} minutes. "
+                "Run the same command with --minutes at ten times that or more."
+            )
         return trainer
 
     def _measure(self, trainer: Trainer, answers: Answers) -> TrainingReport:
@@ -199,6 +218,7 @@ class _Run:
         is_gpu = target.device.type == "cuda"
         return TrainingReport(
             target=self._args.target,
+            target_options={name: value for name, value in target.weight_options.items() if value is not None},
             folder=str(folder.path),
             data=self._describe_data(),
             device=torch.cuda.get_device_name(target.device) if is_gpu else f"{target.num_threads} threads of a CPU",
@@ -206,6 +226,7 @@ class _Run:
             num_parameters=sum(parameter.numel() for parameter in trainer.drafter.parameters()),
             num_answers=len(answers.training),
             num_tokens=answers.num_training_tokens,
+            num_passes=trainer.num_passes,
             num_held_out=len(answers.held_out),
             curve=trainer.progress.curve,
             best_step=exported["step"],
@@ -219,12 +240,6 @@ class _Run:
         if self._args.answers_from is not None:
             return f"the prompts of the run {Path(self._args.answers_from).name}"
         return "prompts that the target wrote" if self._args.dataset is None else Path(self._args.dataset).name
-
-
-def _place(name: str) -> str:
-    """Returns a hub id as it is, and a path in the one spelling that does not depend on the working directory."""
-    path = Path(name).expanduser()
-    return str(path.resolve()) if path.exists() else name
 
 
 @contextmanager

@@ -22,7 +22,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Has `write` fill a file beside `path`, which then takes its place."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode
         write(partial)
+        partial.chmod(usual_mode)  # safetensors would let only the owner read it
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -73,4 +76,4 @@ def _check_version(content: Any, path: Path) -> dict[str, Any]:
 
 
 def _damaged(path: Path, error: Exception) -> StorageError:
-    return StorageError(f"{path} is damaged ({error}). Remove it, and its part of the work will be done again.")
+    return StorageError(f"{path} is damaged ({error}). Restore it, or start anew with another --out.")

@@ -1,6 +1,7 @@
 """`TargetSetup`: the target as its config files describe it, and the options with which every stage loads it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -32,6 +33,7 @@ class TargetSetup:
     dtype: torch.dtype
     num_threads: int
     weight_bytes: int
+    kv_bytes_per_token: int
     max_seq_len: int
     max_batch_size: int
 
@@ -59,9 +61,20 @@ class TargetSetup:
             dtype=resolved.kernels.dtype,
             num_threads=llm_args.num_threads or default_threads,
             weight_bytes=resolved.target_bytes,
+            kv_bytes_per_token=resolved.page_bytes // llm_args.kv_cache_config.tokens_per_block,
             max_seq_len=llm_args.max_seq_len or min(spec.max_positions, _MAX_SEQ_LEN[device]),
             max_batch_size=llm_args.max_batch_size if "max_batch_size" in options else _MAX_BATCH_SIZE[device],
         )
+
+    @property
+    def weight_options(self) -> dict[str, str | None]:
+        """The options that decide which weights the target has. A drafter should be served with the same."""
+        lora = self.options.get("lora")
+        return {
+            "revision": self.options.get("revision"),
+            "lora": lora and place(str(lora)),
+            "quantization": self.options.get("quantization"),
+        }
 
     def engine_options(self, speculative_config: object, max_batch_size: int | None = None) -> dict[str, Any]:
         """Returns the options of an engine that takes no more memory than its batch needs.
@@ -79,3 +92,9 @@ class TargetSetup:
             | own_cache
             | {"enable_block_reuse": False},
         }
+
+
+def place(name: str) -> str:
+    """Returns a hub id as it is, and a path in the one spelling that does not depend on the working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name

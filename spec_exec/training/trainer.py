@@ -1,5 +1,6 @@
 """`Trainer`: the loop of steps, with the evaluations, the export of the best drafter, and the checkpoints."""
 
+import logging
 import math
 import random
 import time
@@ -12,8 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.config.training import TrainArgs
-from spec_exec.errors import InsufficientMemoryError, TrainingError
+from spec_exec.errors import TrainingError
 from spec_exec.training.budget import Budget
 from spec_exec.training.data.answers import Answers
 from spec_exec.training.data.prompts import seed_for
@@ -28,11 +30,12 @@ from spec_exec.training.evaluation import evaluate
 from spec_exec.training.folder import RunFolder
 from spec_exec.training.optimizer import Optimizers
 from spec_exec.training.ranks import Ranks
-from spec_exec.training.report import CurvePoint
+from spec_exec.training.report import MAX_PASSES, CurvePoint
 from spec_exec.training.storage import read_notes, write_tensors
 
+logger = logging.getLogger(__name__)
+
 _NUM_EVALUATIONS = 8  # after the one before the first step
-_MAX_PASSES = 24  # over the anchors; by then a drafter has only been learning its answers by heart
 _MAX_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_SAVES = 60
 _OPTIMIZER_PREFIX = "optimizer."
@@ -80,27 +83,36 @@ class Trainer:
         if is_resumed:
             self._load()
         else:
+            if self.ranks.is_first:
+                self.folder.weights.unlink(missing_ok=True)  # untrained, and perhaps of another shape
             self._evaluate_and_save(share_done=0.0)
 
         objective = self.ranks.sharing_gradients(self._objective)
         share_done = self._share_done(ends_at)
+        if is_resumed and share_done == 1:
+            logger.info("Training is finished, so no step is taken. To train on, raise --minutes or --steps.")
         bar_format = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}{postfix}]"
         with tqdm(
             None, "Training", 1, initial=share_done, bar_format=bar_format, disable=not self.ranks.is_first
         ) as bar:
             while share_done < 1:
                 loss = self._step(objective, share_done)
+                earlier_share = share_done
                 share_done = self._share_done(ends_at)
-                last = self.progress.curve[-1]
-                if int(share_done * _NUM_EVALUATIONS) > int(last.share_done * _NUM_EVALUATIONS):
+                if int(share_done * _NUM_EVALUATIONS) > int(earlier_share * _NUM_EVALUATIONS):
                     self._evaluate_and_save(share_done)
                 elif self.ranks.is_first and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
                     self._save()
                 accept_length = self.progress.curve[-1].accept_length
                 bar.set_postfix_str(f"step {self.progress.step}, loss {loss:.2f}, accept length {accept_length:.2f}")
                 bar.update(share_done - bar.n)
-        if self.progress.curve[-1].step < self.progress.step:
+        if self.ranks.from_first(self.progress.curve[-1].step < self.progress.step or not self.folder.weights.exists()):
             self._evaluate_and_save(share_done)
+
+    @property
+    def num_passes(self) -> float:
+        """How often each anchor has been trained on, on average."""
+        return self.progress.num_anchors / self.answers.num_training_tokens
 
     def release_device(self) -> None:
         """Frees the device for the engine. No step can follow."""
@@ -115,20 +127,13 @@ class Trainer:
             return min(progress.step / self.args.steps, 1) if self.args.steps else 1
         seconds = ends_at - progress.evaluation_seconds - progress.started_at
         by_time = (self.budget.spent - progress.started_at) / seconds if seconds > 0 else 1
-        by_passes = progress.num_anchors / (_MAX_PASSES * self.answers.num_training_tokens)
-        return self.ranks.from_first(min(max(by_time, by_passes), 1))
+        return self.ranks.from_first(min(max(by_time, self.num_passes / MAX_PASSES), 1))
 
     def _step(self, objective: torch.nn.Module, share_done: float) -> float:
         blocks = Blocks.of(self._examples(), self.drafter.num_drafts, self.device, self.dtype)
-        try:
-            with self._autocast():
-                scores = objective(blocks)
-            scores.loss.backward()
-        except torch.OutOfMemoryError:
-            raise InsufficientMemoryError(
-                f"A step of {self.recipe.anchors_per_step} anchors does not fit in memory. "
-                "Run the same command with a lower --anchors-per-step."
-            ) from None
+        with self._autocast():
+            scores = objective(blocks)
+        scores.loss.backward()
 
         gradient_norm = float(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), _MAX_GRADIENT_NORM))
         if not math.isfinite(gradient_norm):  # the ranks share their gradients, and so all stop here
@@ -148,8 +153,8 @@ class Trainer:
     def _examples(self) -> list[Example]:
         """Returns this rank's part of the step: the next answers of a shuffled order, and random anchors in each."""
         training = self.answers.training
-        anchors_per_answer = min(self.recipe.anchors_per_answer, self.recipe.anchors_per_step)
-        num_answers = self.recipe.anchors_per_step // anchors_per_answer
+        num_answers = ceil_div(self.recipe.anchors_per_step, self.recipe.anchors_per_answer)
+        anchors_per_answer = self.recipe.anchors_per_step // num_answers
         first = (self.progress.step * self.ranks.size + self.ranks.rank) * num_answers
         answers = []
         for visit in range(first, first + num_answers):
@@ -190,7 +195,8 @@ class Trainer:
         if self.ranks.is_first:
             self._export_if_best(point)
             progress.evaluation_seconds = time.monotonic() - started_at
-            self._save()
+            if progress.step > 0:  # a checkpoint closes the answers, to which a larger budget could still add
+                self._save()
 
     def _export_if_best(self, point: CurvePoint) -> None:
         """Replaces the exported drafter by a better one. That holds its own score, as it may outlive a checkpoint."""

@@ -1,6 +1,8 @@
 """What each kind of grammar allows and forbids, token by token."""
 
 import json
+import random
+import re
 
 import llguidance
 import pytest
@@ -10,7 +12,7 @@ from spec_exec.chat import enforcement
 from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.errors import ConfigError
 
-from grammar_walks import DSML, SEPARATOR, Walker
+from grammar_walks import ADDED_TOKENS, DSML, SEPARATOR, SPECIAL_TOKENS, Walker
 
 
 @pytest.fixture(scope="module")
@@ -238,3 +240,20 @@ def test_a_long_answer_goes_on_after_another_request_has_filled_the_lexer(walker
     with pytest.raises(ConfigError, match="could not be followed"):
         other.forbidden(walker.encode("a" * 400))
     assert torch.equal(answer.forbidden([]), expected)
+
+
+@pytest.mark.parametrize("marker", [SPECIAL_TOKENS[0], ADDED_TOKENS[0]])
+def test_fixed_text_may_spell_an_added_token(marker):
+    walker = Walker()
+    for guided, expected in (
+        ({"regex": f"a{re.escape(marker)}b"}, f"a{marker}b"),
+        ({"json": {"const": marker}}, f'"{marker}"'),
+    ):
+        assert walker.walk(walker.grammar(**guided), random.Random(0), favourites=[]) == expected
+
+
+def test_a_notice_does_not_quote_the_schema(caplog):
+    enforcement._log_once.cache_clear()
+    Walker().grammar(json={"type": "string", "pattern": "(?=secret)a"})
+    assert "pattern" in caplog.text
+    assert "secret" not in caplog.text

@@ -158,14 +158,51 @@ def test_a_half_sent_body_does_not_hold_the_drain(chat_model):
         '{"model": "m", "prompt": "a", "stream": true, "stream_options": {"\\udfff": 1}}',
         '{"model": "m", "prompt": "a", "response_format": {"type": "\\ud800"}}',
         '{"model": "m", "prompt": "a", "seed": 1' + "0" * 5000 + "}",
+        '{"model": "m", "prompt": "a", "response_format": {"type": "json", "schema": {"maximum": 1e999}}}',
+        '{"model": "m", "prompt": "a", "response_format": {"type": "json", "schema": {"maximum": Infinity}}}',
+        ('{"a": "∀", "prompt": ' + "[" * 3000 + "]" * 3000 + ', "b": "∀"}').encode("utf-16"),
         b"\xff\xfe\xfd",
         "",
         "null",
     ],
+    ids=range(11),
 )
 def test_odd_json_is_the_clients_fault(server, body):
     reply = server.http.post("/v1/completions", content=body, headers={"Content-Type": "application/json"})
     assert reply.status_code == 400
+
+
+def test_wrong_values_are_not_listed_one_by_one(server):
+    assert server.complete("a", stop=[1] * 50_000).json()["message"].startswith("stop: Input should be")
+    assert "thousands of wrong" in server.complete("a", logit_bias=dict.fromkeys(range(5000), "x")).json()["message"]
+
+
+def test_a_drain_that_runs_out_reaches_a_request_on_a_worker(chat_model, monkeypatch):
+    parsing, may_go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(parsing_route, "_parse", lambda *_: parsing.set() or may_go_on.wait(30))
+    with ThreadPoolExecutor() as pool, serving(chat_model, {"drain_timeout": 0}) as server:
+        reply = pool.submit(server.http.post, "/v1/completions", json=LARGE)
+        assert parsing.wait(30)
+        server.running.handle_exit(signal.SIGTERM, None)
+        assert reply.result().status_code == 503
+        may_go_on.set()
+
+
+def test_every_form_of_an_earlier_turn_reaches_the_prompt(server):
+    deep = '{"a":' + "[" * 100 + "]" * 100 + "}"
+    for turn, expected in (
+        ({"refusal": "never"}, "never"),
+        ({"function_call": {"name": "legacy", "arguments": "{}"}}, "legacy"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": deep}}]}, "unparsed_arguments"),
+    ):
+        messages = [*user_says("a"), {"role": "assistant"} | turn]
+        reply = server.chat(messages, max_tokens=1, return_token_ids=True)
+        prompt = server._executor.tokenizer.decode(reply.json()["prompt_token_ids"])
+        assert expected in prompt
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "never"}]}
+    assert server.http.post(
+        "/v1/responses", json={"model": "m", "input": [refusal], "max_output_tokens": 16}
+    ).is_success
 
 
 def test_an_empty_template_is_refused(make_server):

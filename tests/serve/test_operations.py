@@ -70,7 +70,7 @@ def test_a_served_request_is_logged_with_its_figures(server, line_for, stream):
     [
         ({"temperature": SECRET}, 400, "invalid_request", "temperature"),
         ({"top_p": 7}, 400, "invalid_request", "top_p"),
-        ({"suffix": SECRET}, 400, "invalid_request", "suffix"),
+        ({"my_secret": SECRET}, 400, "invalid_request", None),
         ({"logits_processors": [SECRET]}, 400, "invalid_request", "logits_processors"),
         ({"n": 129}, 400, "max_choices", None),
         ({"prompt": SECRET * 999}, 400, "context_length_exceeded", None),

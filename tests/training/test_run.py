@@ -107,7 +107,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_best(run, tmp_pat
         return step(trainer, *args)
 
     monkeypatch.setattr(Trainer, "_step", poisoned)
-    with pytest.raises(TrainingError, match="no longer finite, at step 2.*--learning-rate"):
+    with pytest.raises(TrainingError, match=r"no longer finite, at step 2.*--learning-rate"):
         run()
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "out" / "model.safetensors").values())
     monkeypatch.setattr(Trainer, "_step", step)
@@ -154,10 +154,10 @@ def test_too_little_memory_or_disk_and_no_template_are_refused_before_loading(ru
     bare = copy_model(TARGET, tmp_path / "bare")
     config = bare / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": None}))
-    with pytest.raises(ConfigError, match="cannot write its own prompts. Give --dataset"):
+    with pytest.raises(ConfigError, match=r"cannot write its own prompts. Give --dataset"):
         run(target=bare, dataset=None)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
-    with pytest.raises(StorageError, match="checkpoints need .* of disk"):
+    with pytest.raises(StorageError, match=r"checkpoints need .* of disk"):
         run()
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 20)
     with pytest.raises(InsufficientMemoryError, match="Lower --anchors-per-step"):
@@ -173,7 +173,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(run, tmp_path):
             run(name)
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["mine"]
 
-    run(steps=0)
+    run(steps=1)
     with pytest.raises(ConfigError, match="whose seed was 0, and not 1"):
         run(seed=1)
     with pytest.raises(ConfigError, match="another model, whose quantization was None"):
@@ -182,14 +182,38 @@ def test_a_folder_that_holds_something_else_is_left_alone(run, tmp_path):
         run()
 
     (tmp_path / "out" / "training" / "checkpoint.safetensors").write_bytes(b"torn")
-    with pytest.raises(StorageError, match="checkpoint.safetensors is damaged"):
+    with pytest.raises(StorageError, match=r"checkpoint.safetensors is damaged"):
         run()
     (tmp_path / "out" / "training" / "settings.json").write_text('{"format_version": 2}')
     with pytest.raises(StorageError, match="format version 2"):
         run()
 
 
+@pytest.mark.usefixtures("no_verdict")
 def test_prompts_that_are_all_too_long_leave_too_little_data(run, caplog):
     with caplog.at_level(logging.WARNING), pytest.raises(ConfigError, match="too little data"):
         run(llm_options={"max_seq_len": 24})
     assert caplog.text.count("Raise --max-seq-len") == 1
+    assert run(steps=1).num_answers == 24  # the advice can be followed in the same folder
+
+
+@pytest.mark.usefixtures("no_verdict")
+def test_a_budget_that_ran_out_can_be_raised(run, tmp_path):
+    options = {"dataset": write_records(tmp_path / "many.txt", 100), "max_tokens": 40}
+    with pytest.raises(ConfigError, match="ran out before the first step"):
+        run(minutes=1e-6, steps=None, **options)
+    assert run(steps=1, **options).num_answers == 80
+
+
+@pytest.mark.usefixtures("no_verdict")
+def test_a_finished_run_can_be_extended_and_keeps_an_edited_card(run, tmp_path):
+    report = run(steps=2, llm_options={"quantization": "int8"})
+    card, weights = tmp_path / "out" / "README.md", tmp_path / "out" / "model.safetensors"
+    assert f"serve {TARGET} --quantization int8 --draft out" in card.read_text()
+    assert weights.stat().st_mode == card.stat().st_mode
+    assert report.serve_command("a b").endswith("--draft 'a b'")
+
+    card.write_text("mine\n" + card.read_text())
+    report = run(steps=6, llm_options={"quantization": "int8"})
+    assert [point.step for point in report.curve] == list(range(7))
+    assert card.read_text().startswith("mine")

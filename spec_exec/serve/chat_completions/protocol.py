@@ -44,11 +44,13 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Name
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | dict[str, Any] | None = None  # vLLM's name for it; as an object, it goes to the template
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | int | None = None
+    function_call: FunctionCall | None = None  # OpenAI's older form of one call
+    refusal: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -71,11 +73,14 @@ class Message(BaseModel):
             extra["reasoning"] = self.reasoning
         else:
             thought = thought or self.reasoning
+        calls = list(self.tool_calls or ())
+        if self.function_call is not None:
+            calls.append(ToolCall(function=self.function_call))
         return chat.Message(
             role=self.role,
-            text=text_of(self.content, separator="\n"),
+            text=chat.join_texts(text_of(self.content, separator="\n"), self.refusal or ""),
             thought=thought or "",
-            calls=tuple(call.translate() for call in self.tool_calls or ()),
+            calls=tuple(call.translate() for call in calls),
             call_id=str(self.tool_call_id or ""),
             extra=extra,
         )
@@ -117,7 +122,7 @@ class ChatPrompt(Body):
     """The fields of a chat request that make up its prompt."""
 
     messages: Items[Message]
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
@@ -125,7 +130,7 @@ class ChatPrompt(Body):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[dict[str, str]] | None = None
+    documents: Items[dict[str, str]] | None = None
     reasoning_effort: str | None = None
 
     @model_validator(mode="after")
@@ -164,7 +169,7 @@ class ChatRequest(ChatPrompt, ChoicesRequest):
     store: bool = False
     metadata: dict[str, str] | None = None
     verbosity: Hint[str] = None
-    modalities: Hint[list[Literal["text"]]] = None
+    modalities: Hint[Items[Literal["text"]]] = None
 
     @field_validator("store")
     @classmethod

@@ -95,7 +95,7 @@ class CustomTool(Body):
     name: FunctionName
     description: str | None = None
     input_schema: dict[str, Any]
-    input_examples: list[dict[str, Any]] | None = None
+    input_examples: Items[dict[str, Any]] | None = None
     strict: bool = False
     eager_input_streaming: Hint[bool] = None  # arguments always stream
     defer_loading: Hint[bool] = None  # the model is always shown every tool
@@ -157,7 +157,7 @@ class MessagesPrompt(Body):
     model: str
     messages: Annotated[Items[BlockMessage], Field(min_length=1)]
     system: str | Items[TextBlock] | None = None
-    tools: list[CustomTool] | None = None
+    tools: Items[CustomTool] | None = None
     tool_choice: ToolUseChoice = ToolUseChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -184,7 +184,7 @@ class MessagesRequest(MessagesPrompt, GenerationRequest):
     """The body of `POST /v1/messages`."""
 
     max_tokens: PositiveInt
-    stop_sequences: list[str] | None = None
+    stop_sequences: Items[str] | None = None
     metadata: dict[str, Any] | None = None
     thread: dict[str, Any] | None = None  # refused by the handler, in the way that makes clients do without
     speed: Hint[str] = None

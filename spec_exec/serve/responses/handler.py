@@ -19,8 +19,20 @@ from spec_exec.serve.service import Service
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ECHOED_FIELDS = {
-    *("model", "instructions", "previous_response_id", "max_output_tokens", "temperature", "top_p", "metadata"),
-    *("tools", "tool_choice", "parallel_tool_calls", "text", "reasoning", "store", "background"),
+    "model",
+    "instructions",
+    "previous_response_id",
+    "max_output_tokens",
+    "temperature",
+    "top_p",
+    "metadata",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "text",
+    "reasoning",
+    "store",
+    "background",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from spec_exec.chat.conversation import Call, Message, join_texts
 from spec_exec.serve.body import Echo, Hint, Items
@@ -13,8 +13,8 @@ from spec_exec.serve.body import Echo, Hint, Items
 class ItemText(Echo):
     """One part of an item's content."""
 
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 Content = str | Items[Annotated[ItemText, Field(discriminator="type")]]

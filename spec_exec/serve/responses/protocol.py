@@ -34,7 +34,7 @@ class AllowedTools(Body):
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ChosenFunction]
+    tools: Items[ChosenFunction]
 
 
 class SchemalessFormat(Body):
@@ -77,7 +77,7 @@ class ResponsesRequest(GenerationRequest):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: PositiveInt | None = None
-    tools: list[Annotated[FunctionTool, Field(discriminator="type")]] = Field(default_factory=list)
+    tools: Items[Annotated[FunctionTool, Field(discriminator="type")]] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -86,7 +86,7 @@ class ResponsesRequest(GenerationRequest):
     metadata: dict[str, str] | None = None
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
-    include: Hint[list[str]] = None
+    include: Hint[Items[str]] = None
     truncation: Hint[Literal["auto", "disabled"]] = None  # a prompt that is too long is always refused
     max_tool_calls: Hint[int] = None  # it limits only the tools that a server runs
     stream_options: Hint[dict[str, Any]] = None

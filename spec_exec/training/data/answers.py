@@ -51,8 +51,8 @@ def read_answers(folder: Path) -> Answers:
     if not held_out or answers.num_training_tokens < _MIN_TRAINING_TOKENS:
         raise ConfigError(
             f"There is too little data: {len(held_out)} held-out answers, and {answers.num_training_tokens} tokens in "
-            f"the others, where {_MIN_TRAINING_TOKENS} are the least. Raise --minutes, or give more prompts, or ones "
-            "that get longer answers."
+            f"the others, where {_MIN_TRAINING_TOKENS} are the least. Raise --minutes, or give more prompts that fit, "
+            "or ones that get longer answers."
         )
     return answers
 
@@ -97,6 +97,9 @@ class AnswerWriter:
                 while sum(len(futures) for _, futures in in_flight) > self.max_in_flight:
                     bar.update(self._finish_shard(*in_flight.popleft()) * self.ranks.size)
             while in_flight:
+                if in_flight[0][0] > self.ranks.size and self.budget.answering_is_overdue:
+                    self.teacher.close()  # which cancels the rest
+                    break
                 bar.update(self._finish_shard(*in_flight.popleft()) * self.ranks.size)
 
     def _own_shards(self) -> Iterator[tuple[int, range]]:

@@ -1,5 +1,6 @@
 """Where prompts come from, as token ids: a dataset, or the target itself."""
 
+import hashlib
 import logging
 import random
 from collections.abc import Sequence
@@ -88,7 +89,9 @@ class DatasetPrompts:
     num_prompts: int | None
 
     def __init__(self, prompts: Sequence[Prompt], encoder: PromptEncoder, args: TrainArgs) -> None:
-        shuffled = random.Random(args.seed).sample(prompts, len(prompts))
+        # The order depends on the prompts alone. So the first ones, which are held out, were not trained on by an
+        # earlier run with another seed, or on a dataset that has grown since.
+        shuffled = sorted(prompts, key=lambda prompt: hashlib.sha256(repr(prompt).encode()).digest())
         self._prompts = shuffled[: args.num_prompts]
         self._encoder = encoder
         self._reported_problems: set[str] = set()
