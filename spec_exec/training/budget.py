@@ -2,8 +2,8 @@
 
 import time
 
-_ANSWERING_SHARE = 0.38  # at most; what a small dataset leaves of it goes to training
-_LATEST_ANSWER_SHARE = 0.5  # by when the answers that were begun have to be finished
+_ANSWERING_SHARE = 0.3  # at most; what a small dataset leaves of it goes to training
+_LATEST_ANSWER_SHARE = 0.45  # by when the answers that were begun have to be finished
 _RACE_SHARE = 0.05
 _MAX_RACE_SECONDS = 120
 _LOADS_FOR_VERDICT = 3  # of the engine

@@ -41,18 +41,18 @@ class Recipe:
         is_gpu = target.device.type == "cuda"
         is_long = args.minutes >= 45
         is_deep = is_gpu and is_long and target.spec.num_layers >= 24
-        learning_rate = 1e-3 if is_gpu else 3e-3
+        learning_rate = 1e-3 if is_gpu else 5e-3
         if args.init is not None:
             learning_rate /= 5  # so as not to lose what the drafter knows
         return cls(
             num_layers=args.num_layers or (5 if is_deep else 3 if is_gpu else 2),
             block_size=args.block_size or (7 if is_gpu else 5 if is_long else 4),
-            mlp_ratio=3 if is_gpu else 2,
+            mlp_ratio=3 if is_gpu else 1,
             markov_rank=0 if args.kind == "dflash" else 256 if is_gpu else 128,
             max_draft_vocab_size=32768 if is_gpu else 8192,
             max_tokens=args.max_tokens or (1024 if is_gpu else 320),
             anchors_per_answer=128 if is_gpu else 64,
-            anchors_per_step=args.anchors_per_step or (2048 if is_gpu else 1024),
+            anchors_per_step=args.anchors_per_step or (2048 if is_gpu else 768 if is_long else 512),
             learning_rate=args.learning_rate or learning_rate,
         )
 

@@ -11,7 +11,7 @@ from spec_exec.training.drafter.model import TrainableDrafter
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the quintic that Muon's authors found
-_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_STEPS = 4
 _ADAM_UPDATE_SIZE = 0.2  # the usual RMS of AdamW's update, which Muon's is scaled to, so that one rate suits both
 _WEIGHT_DECAY = 0.1
 _MARKOV_RATE_FACTOR = 4  # a row of the Markov tables is used rarely, and has far to go

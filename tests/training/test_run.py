@@ -79,10 +79,10 @@ def test_interruptions_a_small_cache_and_kept_answers_change_no_weight(run, tmp_
 
 @pytest.mark.usefixtures("no_verdict")
 def test_the_minutes_are_divided_and_carry_over_an_interruption(run, tmp_path, monkeypatch):
-    """On this clock, queuing a shard takes 60 seconds, and a step 20."""
+    """On this clock, queuing a shard takes 50 seconds, and a step 20."""
     now = [0]
     monkeypatch.setattr(budget, "time", namedtuple("Clock", "monotonic")(lambda: now[0]))
-    for cls, name, seconds in (AnswerWriter, "_start_shard", 60), (Trainer, "_step", 20):
+    for cls, name, seconds in (AnswerWriter, "_start_shard", 50), (Trainer, "_step", 20):
         original = getattr(cls, name)
         monkeypatch.setattr(cls, name, lambda *args, do=original, s=seconds: now.append(now.pop() + s) or do(*args))
     interrupt(monkeypatch, Trainer, "_step", after=9)
@@ -94,7 +94,7 @@ def test_the_minutes_are_divided_and_carry_over_an_interruption(run, tmp_path, m
     report = run(**options)
     assert (report.num_held_out, report.num_answers) == (48, 3 * 16)
     assert 9 <= report.minutes <= 10
-    assert report.curve[-1].step == 16
+    assert report.curve[-1].step == 18
 
 
 @pytest.mark.usefixtures("no_verdict")

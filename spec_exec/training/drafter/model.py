@@ -68,14 +68,14 @@ class TrainableDrafter(nn.Module):
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator, final_state_sizes: Tensor) -> None:
-        """Sets random weights. The last norm starts at the size of each feature that the target gives its head."""
+        """Sets random weights. The last norm starts from the size of each feature that the target gives its head."""
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding):
                 module.weight.normal_(0, _INITIAL_STD, generator=generator)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 module.bias.zero_()
-        # A few features are large and nearly constant. Starting those at full size would make the first logits noise.
-        self.norm.weight.copy_(final_state_sizes.clamp(max=2 * float(final_state_sizes.median())))
+        # At the target's full size, and above all that of its few large features, the first logits would be loud noise.
+        self.norm.weight.copy_((final_state_sizes / 2).clamp(max=float(final_state_sizes.median())))
 
     def forward(self, blocks: Blocks) -> DraftStates:
         hidden = self._run_backbone(blocks)  # [blocks, draft_width, hidden]
