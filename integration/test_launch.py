@@ -234,4 +234,5 @@ def test_one_rank_that_fails_to_load_ends_the_job():
 )
 def test_the_job_ends_as_its_command_does(command, code, message):
     result = finish(*launcher(2), *command)
-    assert (result.returncode, result.stderr.count(message), result.stderr.count("\n")) == (code, 1, 1)
+    (line,) = [line for line in result.stderr.splitlines() if not line.startswith("Loading ")]
+    assert (result.returncode, line.count(message)) == (code, 1)

@@ -10,7 +10,8 @@ run.py takes a run through these, in this order.
 """
 
 from spec_exec.config.training import TrainArgs
+from spec_exec.errors import StorageError, TrainingError
 from spec_exec.training.report import TrainingReport
 from spec_exec.training.run import train
 
-__all__ = ["TrainArgs", "TrainingReport", "train"]
+__all__ = ["StorageError", "TrainArgs", "TrainingError", "TrainingReport", "train"]
