@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import platform
 import signal
@@ -18,13 +19,17 @@ from xml.etree import ElementTree
 
 import psutil
 import torch
+from gpu_features import FEATURES
+from gpu_rig import Load, Rig
 from gpu_speed import measure
-from random_weights import QWEN3_8B, TOY
+from random_weights import QWEN3_8B, TOY, write_pair
 
 ROOT = Path(__file__).parents[1]
 _TEST_SECONDS = 360  # the tests' time limit, which leaves time for the benchmark
 _INTERRUPT_SECONDS = 15  # for pytest to write its results, once it is interrupted
-_MAX_TEST_WORKERS = 8
+_MAX_TEST_WORKERS = 16
+_LOAD = Load(context=512, num_steps=64, turns=3, batches=(1, 8, 32), long_prompt=4096)
+_REHEARSAL_LOAD = Load(context=16, num_steps=8, turns=1, batches=(1, 2), long_prompt=40)
 
 
 class ReportFile:
@@ -98,24 +103,47 @@ def _read_outcomes(junit_file: Path) -> dict[str, Any]:
     return {"passed": len(cases) - len(failed) - num_skipped, "skipped": num_skipped, "failed": failed}
 
 
-def run_benchmark(device: str, is_rehearsal: bool) -> dict[str, Any]:
-    """Returns the report's `speed` entry."""
-    if is_rehearsal:
-        return measure(TOY, device, context=16, num_steps=8, turns=1, batches=[1, 2])
-    return measure(QWEN3_8B, device, context=512, num_steps=64, turns=3, batches=[1, 8, 32])
+def run_benchmark(report: ReportFile, device: str, is_rehearsal: bool) -> None:
+    """Saves the report's `speed`, each of its `features` as that is measured, and its `goals`."""
+    logging.getLogger("spec_exec").setLevel(logging.ERROR)  # it would rightly warn of the accept length
+    torch.manual_seed(0)
+    sizes, load = (TOY, _REHEARSAL_LOAD) if is_rehearsal else (QWEN3_8B, _LOAD)
+    with tempfile.TemporaryDirectory() as scratch:
+        rig = Rig(sizes, *write_pair(Path(scratch), sizes), device=device, load=load)
+        started = time.perf_counter()
+        with rig.open() as plain:
+            speed = measure(rig, plain, plain_start_up_seconds=time.perf_counter() - started)
+            report.save(speed=speed)
+            features = {}
+            for feature in FEATURES:
+                features[feature.__name__] = feature(rig, plain)
+                report.save(features=features)
+    report.save(goals=check_goals(speed, features))
 
 
-def check_goals(speed: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Returns the report's `goals` entry, which holds the speeds against the goals for one request on an H100."""
+def check_goals(speed: dict[str, Any], features: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the report's `goals` entry, which holds the figures against the goals for one request on an H100."""
     one_request = speed["batches"][0]
-    bandwidth_share = speed["bandwidth_share"]
-    round_cost = one_request["round_cost"]
     idle_share = max(one_request["plain"]["idle_share"], one_request["dspark"]["idle_share"])
+    differing = features["invariance"]["differing_logprobs"]["invariant"]
     return {
-        "bandwidth_share": {"value": bandwidth_share, "goal": "at least 0.7", "met": bandwidth_share >= 0.7},
-        "round_cost": {"value": round_cost, "goal": "at most 1.35", "met": round_cost <= 1.35},
-        "idle_share": {"value": idle_share, "goal": "under 0.05", "met": idle_share < 0.05},
+        "bandwidth_share": _at_least(speed["bandwidth_share"], 0.75),
+        "round_cost": _at_most(one_request["round_cost"], 1.3),
+        "idle_share": _at_most(idle_share, 0.05),
+        "penalty_cost": _at_most(features["options"]["penalty_cost"][1], 1.05),
+        "logprobs_cost": _at_most(features["options"]["logprobs_cost"][1], 1.05),
+        "invariance_cost": _at_most(features["invariance"]["step_cost"][1], 1.1),
+        "differing_logprobs": _at_most(differing["in_a_batch"] + differing["as_drafts"], 0),
+        "int4_speed_up": _at_least(1 / features["quantised"]["int4"]["step_cost"][1], 2),
     }
+
+
+def _at_least(value: float, goal: float) -> dict[str, Any]:
+    return {"value": value, "goal": f"at least {goal}", "met": value >= goal}
+
+
+def _at_most(value: float, goal: float) -> dict[str, Any]:
+    return {"value": value, "goal": f"at most {goal}", "met": value <= goal}
 
 
 def print_goals(goals: dict[str, dict[str, Any]], is_rehearsal: bool) -> None:
@@ -126,7 +154,7 @@ def print_goals(goals: dict[str, dict[str, Any]], is_rehearsal: bool) -> None:
             verdict = "met"
         else:
             verdict = "MISSED"
-        print(f"{name:<16}{goal['value']:.3f}  ({goal['goal']}: {verdict})")
+        print(f"{name:<20}{goal['value']:.3f}  ({goal['goal']}: {verdict})")
 
 
 def main() -> None:
@@ -147,9 +175,7 @@ def main() -> None:
     report.save(tests=tests)
 
     try:
-        speed = run_benchmark(device, args.rehearse)
-        report.save(speed=speed)
-        report.save(goals=check_goals(speed))
+        run_benchmark(report, device, args.rehearse)
     except Exception:
         traceback.print_exc()
         report.save(error=traceback.format_exc())

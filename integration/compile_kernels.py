@@ -7,14 +7,21 @@ The back end runs on meta tensors, so the kernels get the arguments and the spec
 
 import json
 import sys
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from spec_exec.executor.runner.slot_options import SlotOptions
 from spec_exec.kernels import AttentionLayout, Filters, KvShape, Norm, Router, TreeMask
-from spec_exec.kernels.triton import TritonKernels
+from spec_exec.kernels.indexer import Lengths
+from spec_exec.kernels.options import RowHistories
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+from random_matrices import FORMS, random_matrix
 
 PAGES = 1280
 DECODE = (1, 8)  # (sequences, rows)
@@ -45,8 +52,9 @@ def dense_layer(kernels, hidden, heads, kv_heads, dim, mlp, *, rotary_dim=None, 
         rotary = kernels.rotary(batch.positions, torch.zeros((rotary_dim or dim) // 2), 1.0)
         queries = kernels.rope_and_cache(qkv, rotary, cache, batch, (norm(dim), norm(dim)) if qk_norm else None)
         kernels.attention(queries, cache, batch, 0.1, window)
-    inner = kernels.linear(x, kernels.pack(torch.zeros(2 * mlp, hidden), gated=True))
-    kernels.linear(inner, kernels.pack(torch.zeros(hidden, mlp)), residual=kernels.rms_norm(x, norm(hidden)))
+        inner = kernels.linear(x, kernels.pack(torch.zeros(2 * mlp, hidden), gated=True))
+        kernels.linear(inner, kernels.pack(torch.zeros(hidden, mlp)), residual=kernels.rms_norm(x, norm(hidden)))
+    kernels.embed(ints(8), kernels.pack(torch.zeros(1000, hidden)))
 
 
 def grouped_weight(kernels, count, outputs, inputs, gated=False):
@@ -73,11 +81,52 @@ def sampling(kernels, vocab):
     kernels.count_matches(ints(8, 7), ints(8, 8), seeds)
     kernels.walk_tree(ints(8, 65), ints(8, 64), ints(8, 65), seeds)
     kernels.clock()
+    kernels.edit_logits(logits, SlotOptions(kernels, 8, vocab, 8).tables, RowHistories(seeds, seeds, ints(8, 7)))
+    kernels.score_tokens(logits, seeds, seeds, seeds, 21)
+
+
+def indexing(indexer):
+    column = ints(8)
+    lengths = Lengths(column, column, column, column)
+    rows = indexer.divide_rows(column, 8)
+    indexer.gather((column, torch.zeros(8)), column)
+    indexer.row_bounds(lengths, column, column, column, column)
+    indexer.stored_rows(ints(8, 100), column, rows, column, column)
+    indexer.causal_places(ints(8, PAGES), 32, column, column, rows.live)
+    indexer.append_tokens(ints(8, 100), column, column, ints(8, 8), column)
+    indexer.advance(lengths, column, column, column)
+
+
+def quantised_matrix(form, outputs, inputs):
+    """One row in that form, repeated on the meta device."""
+    with torch.device("cpu"):
+        row = random_matrix(form, 1, inputs)
+    tensors = {name: table.to("meta").expand(outputs, -1) for name, table in {"codes": row.codes, **row.tables}.items()}
+    return replace(row, **tensors, input_order=None)
+
+
+def quantised(kernels, forms=("q4_0", "q6_k", "nvfp4"), counts=(8, 8192)):
+    for form in forms:
+        matrix = quantised_matrix(form, 4096, 4096)
+        for rows in counts:
+            kernels.linear(torch.zeros(rows, 4096), kernels.pack(matrix))
+    kernels.grouped_linear(torch.zeros(8, 4096), kernels.pack_grouped(8, lambda _: matrix, gated=True), ints(8, 2))
+    kernels.embed(ints(8), kernels.pack(matrix))
+
+
+def every_format(kernels):
+    quantised(kernels, FORMS, counts=(8, 64, 256, 8192))
+
+
+def invariant_with_fp8_cache(kernels):
+    kernels.has_fp8_cache = kernels.is_row_invariant = True
+    dense_layer(kernels, 4096, 32, 8, 128, 12288, qk_norm=True)
 
 
 def qwen3_8b(kernels):
     dense_layer(kernels, 4096, 32, 8, 128, 12288, qk_norm=True)
     sampling(kernels, 151936)
+    indexing(kernels.indexer)
 
 
 def deepseek_v3(kernels):
@@ -111,6 +160,7 @@ def main(capability, dtype, *models):
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
     triton.runtime.driver.set_active(driver)
+    from spec_exec.kernels.triton import TritonKernels  # its import asks the driver for the target
 
     def compile_only(kernel, grid):
         def launch(*args, **options):

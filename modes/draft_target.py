@@ -153,14 +153,14 @@ class LanguageModelDrafter(Drafter[Tensor]):
     def _passes(self, batch: DraftBatch, hidden: Tensor, settings: DrawSettings) -> Iterator[tuple[Tensor, DraftDraw]]:
         """Yields the logits at each depth and the draw from them, until the chain is deep enough."""
         layouts = ChainLayouts(batch, first_positions=batch.anchors + 1)
+        by_depth = settings.along_chain(batch.draft_len)
         logits, *outputs = self._draw(hidden, settings)
         for depth in range(1, batch.draft_len + 1):
             draw = self.sampler.drawer.finish(outputs)
             yield logits, draw
             if depth == batch.draft_len or batch.stops_after(draw):
                 return
-            settings = settings.at_next_position()
-            logits, *outputs = self._read_and_draw(draw.tokens, layouts.at(depth), batch.caches, settings)
+            logits, *outputs = self._read_and_draw(draw.tokens, layouts.at(depth), batch.caches, by_depth[depth])
 
 
 def _chain(batch: DraftBatch, draws: Sequence[DraftDraw]) -> Drafts:

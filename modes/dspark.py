@@ -24,6 +24,7 @@ pass. The confidence head estimates whether each draft will be accepted, so that
 that are worth their time.
 """
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -70,6 +71,8 @@ class BlockDrafter(Drafter[None]):
         self.vocabulary = DraftVocabulary(load, target, block.decoder, block.draft_vocab_size)
         self.markov = MarkovHead(load, block) if block.markov_rank else None
         self.confidence = ConfidenceHead.load_if_present(load, block)
+        # A confidence head makes the draws' own confidences needless.
+        self.drawer = sampler.drawer if self.confidence is None else replace(sampler.drawer, with_confidences=False)
 
         device = load.kernels.device
         if mask_embedding is None:
@@ -97,6 +100,7 @@ class BlockDrafter(Drafter[None]):
             _, recurrent_state = markov.step(states.for_logits[0], markov.embed(anchor_tokens), recurrent_state)
 
         # Only the Markov head makes a draft wait for the one before it.
+        settings = self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1).along_chain(batch.draft_len)
         draws: list[DraftDraw] = []
         markov_embeddings = []  # of the token before each draft
         previous_tokens = anchor_tokens
@@ -106,7 +110,7 @@ class BlockDrafter(Drafter[None]):
                 markov_embeddings.append(previous)
                 features, recurrent_state = markov.step(hidden[index], previous, recurrent_state)
                 logits = markov.add_bias(logits, features)
-            draw = self._draw(batch, logits, depth=index + 1)
+            draw = self.drawer.draw(self.vocabulary.widen(logits), settings[index])
             draws.append(draw)
             previous_tokens = draw.tokens
 
@@ -120,10 +124,6 @@ class BlockDrafter(Drafter[None]):
         anchors = self.vocabulary.embed(anchor_tokens)[:, None]
         masks = self.mask_embeddings.expand(len(anchor_tokens), -1, -1)
         return torch.cat([anchors, masks], dim=1)
-
-    def _draw(self, batch: DraftBatch, logits: Tensor, *, depth: int) -> DraftDraw:
-        """Draws each request's draft at `depth`, from logits over the drafter's own vocabulary."""
-        return self.sampler.draw_drafts(self.vocabulary.widen(logits), batch.sequences.slots, batch.anchors + depth)
 
 
 class DFlashMode(NeuralMode):

@@ -90,8 +90,6 @@ class ParallelDrafter(Drafter[Tensor]):
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
         """Draws a draft from each state that `ingest` returned."""
         logits_by_depth = self.model.logits(ingested).chunk(batch.draft_len)  # each [requests, vocab]
-        draws = []
-        for depth, logits in enumerate(logits_by_depth, start=1):
-            positions = batch.anchors + depth
-            draws.append(self.sampler.draw_drafts(logits, batch.sequences.slots, positions))
+        settings = self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1).along_chain(batch.draft_len)
+        draws = list(map(self.sampler.drawer.draw, logits_by_depth, settings))
         return Drafts.chain(batch, draws)

@@ -22,9 +22,10 @@ class DrawSettings(NamedTuple):
     seeds: Tensor
     offsets: Tensor  # of the noise
 
-    def at_next_position(self) -> Self:
-        """Returns the settings for the draft that follows each of these."""
-        return self._replace(offsets=self.offsets + 1)
+    def along_chain(self, num_drafts: int) -> list[Self]:
+        """Returns the settings for each of so many drafts in a row, of which these are the first's."""
+        depths = torch.arange(num_drafts, device=self.offsets.device)
+        return [self._replace(offsets=offsets) for offsets in self.offsets + depths[:, None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,10 @@ class DraftDrawer:
     vocab_size: int  # the target's
     uses_rejection_sampling: bool
     with_confidences: bool
+
+    def draw(self, logits: Tensor, settings: DrawSettings) -> DraftDraw:
+        """Draws a draft from each row of a drafter's logits."""
+        return self.finish(self.run(logits, settings))
 
     def run(self, logits: Tensor, settings: DrawSettings) -> tuple[Tensor, ...]:
         """Returns the drawn tokens, then their confidences if those are wanted, then the scores if those are."""
@@ -74,7 +79,7 @@ class DraftDrawer:
         repeated = DrawSettings(*(values.repeat_interleave(num_depths) for values in settings))
         by_row = repeated._replace(offsets=offsets.flatten())
         others = logits.flatten(0, 1).scatter_(1, drafts.view(-1, 1), -torch.inf)
-        draw = self.finish(self.run(others, by_row))
+        draw = self.draw(others, by_row)
         assert draw.confidences is not None  # only the planner asks for second choices
         return draw.tokens.view_as(drafts), draw.confidences.view_as(drafts)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar_limits import MAX_OPTIONAL_PROPERTIES
+from spec_exec.samplers.token_set import TokenSet
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -87,7 +87,7 @@ class Grammar:
     ) -> None:
         """Starts at the grammar's beginning. `eos_ids` are the model's; `end_ids` are those that end this request."""
         self._compiled = compiled
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._eos_ids = set(eos_ids)
         self._end_ids = list(end_ids)
         self._preamble = preamble
@@ -106,11 +106,16 @@ class Grammar:
             self._matcher.consume_tokens(self._guided_part(tokens, self._guided_start))
         self._output.extend(tokens)
 
-    def forbidden(self, drafts: Sequence[int]) -> Tensor:
-        """Returns a `[vocab]` mask of the tokens that may not follow the output and then `drafts`.
+    def catch_up(self, tokens: Sequence[int], prompt_len: int) -> None:
+        """Commits what is new in `tokens`, which are the prompt and the whole output so far."""
+        self.commit(tokens[prompt_len + len(self._output) :])
 
-        The grammar must have allowed each of the drafts.
-        """
+    def forbidden(self, drafts: Sequence[int]) -> Tensor:
+        """Returns the tokens that `allowed` leaves out, as a `[vocab]` mask."""
+        return ~self.allowed(drafts).as_bools()
+
+    def allowed(self, drafts: Sequence[int]) -> TokenSet:
+        """Returns the tokens that may follow the output and then `drafts`, each of which must have been allowed."""
         guided_start = self._guided_start
         if guided_start is None:
             guided_start = self._find_guided_start(drafts)
@@ -118,19 +123,19 @@ class Grammar:
         # If the preamble is optional, the first token either opens it or begins the grammar.
         is_first_token = not self._output and not drafts
         if is_first_token and self._preamble is not None and self._preamble.opener is not None:
-            forbidden = self._forbidden_by_grammar(drafts, guided_start=0)
-            forbidden[self._preamble.opener] = False
-            return forbidden
+            allowed = self._allowed_by_grammar(drafts, guided_start=0)
+            allowed.add([self._preamble.opener])
+            return allowed
 
         # Within the preamble anything goes, but the output may not end before the grammar begins.
         if guided_start is None:
-            forbidden = torch.zeros(self._vocab_size, dtype=torch.bool)
-            forbidden[self._end_ids] = True
-            return forbidden
+            allowed = TokenSet.of_all(self.vocab_size)
+            allowed.discard(self._end_ids)
+            return allowed
 
-        return self._forbidden_by_grammar(drafts, guided_start)
+        return self._allowed_by_grammar(drafts, guided_start)
 
-    def _forbidden_by_grammar(self, drafts: Sequence[int], guided_start: int) -> Tensor:
+    def _allowed_by_grammar(self, drafts: Sequence[int], guided_start: int) -> TokenSet:
         """Advances the matcher past `drafts`, takes its mask there, and rolls it back."""
         tried = self._guided_part(drafts, guided_start)
         # A matcher never recovers from an error. The cause may be a lexer that drafts, other requests or earlier masks
@@ -142,7 +147,7 @@ class Grammar:
                 self._generation = self._compiled.generation
             matcher = self._matcher
             matcher.consume_tokens(tried)
-            allowed = matcher.compute_logit_bias()  # a byte for each token, which is 0 if the token is forbidden
+            bitmask = matcher.compute_bitmask()
             may_end = matcher.is_accepting()
             if not matcher.is_error():
                 break
@@ -157,11 +162,11 @@ class Grammar:
             has_new_lexer = True
         matcher.rollback(len(tried))
 
-        forbidden = torch.frombuffer(bytearray(allowed), dtype=torch.uint8)[: self._vocab_size] == 0
-        forbidden[list(self._eos_ids)] = True
+        allowed = TokenSet(bitmask, self.vocab_size)
+        allowed.discard(self._eos_ids)
         if may_end:
-            forbidden[self._end_ids] = False
-        return forbidden
+            allowed.add(self._end_ids)
+        return allowed
 
     def _find_guided_start(self, further: Sequence[int]) -> int | None:
         """Returns where the grammar would begin if `further` followed the output, or `None` if the preamble goes on."""

@@ -57,6 +57,12 @@ class Verification:
     tree: Tree | None = None  # how the drafts branch; `None` if they are a chain
     max_predicted: int = 0  # the most drafts that any request has from its `prediction`
 
+    def yielded_positions(self) -> Tensor:
+        """Returns the `[rows]` positions of the tokens that the rows yield: each is one past its row's own."""
+        rows = self.rows
+        depths = rows.offset if self.tree is None else self.tree.depths[rows.sequence, rows.offset]
+        return self.anchors[rows.sequence] + depths + 1
+
 
 @dataclass(frozen=True, slots=True)
 class SampleState:

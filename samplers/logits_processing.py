@@ -1,5 +1,6 @@
-"""The request options that edit logits on the host: penalties, bias, bans, processors, grammars and length limits.
+"""The host's editor of logits, for penalties, bias, bans, processors, grammars and length limits.
 
+It serves the requests that `step_options.py` cannot leave to the device, and it is what the device is tested against.
 Each edit is a function of a row's history, which is the committed text and the drafts before the row. So an edit cannot
 tell a draft from a committed token, and nothing has to be undone when a draft is rejected.
 """
@@ -16,6 +17,8 @@ from torch import Tensor
 from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.errors import ConfigError
 from spec_exec.samplers.grammar import Grammar
+
+NO_TOKEN_LEFT = "The request's bans, bias and grammar leave no token to choose. Loosen one of them."
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class LogitEditor:
             return
         self._committed = torch.cat([self._committed, _as_tensor(tokens[num_known:])])
         if self._grammar is not None:
-            self._grammar.commit(tokens[max(num_known, self._prompt_len) :])
+            self._grammar.catch_up(tokens, self._prompt_len)
 
     def edit(self, logits: Tensor, drafts: Sequence[int]) -> None:
         """Edits, in place, the `[vocab]` logits that follow the committed text and then `drafts`."""
@@ -124,7 +127,7 @@ class LogitEditor:
         self._ban_early_stops(logits, history)
         self._close_long_thought(logits, history)
         if logits.max() == -torch.inf:
-            raise ConfigError("The request's bans, bias and grammar leave no token to choose. Loosen one of them.")
+            raise ConfigError(NO_TOKEN_LEFT)
 
     def _apply_penalties(self, logits: Tensor, history: Tensor) -> None:
         params = self._params

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.kernels.options import TokenScores
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -22,19 +24,28 @@ TokenLogprobs = dict[int, Logprob]
 def score_tokens(logits: Tensor, tokens: Sequence[int], top_k: int) -> list[TokenLogprobs]:
     """Returns the log-probability of each token, with the `top_k` likeliest in its place. `logits` has a row each."""
     logprobs = logits.log_softmax(-1)
-    token_ids = torch.tensor(tokens, dtype=torch.int64, device=logits.device)
-    chosen = logprobs.gather(1, token_ids[:, None])
-    chosen_logprobs = chosen[:, 0].tolist()
-    chosen_ranks = ((logprobs > chosen).sum(-1) + 1).tolist()
+    token_ids = torch.tensor(tokens, dtype=torch.int64, device=logits.device)[:, None]
+    chosen = logprobs.gather(1, token_ids)
+    ranks = (logprobs > chosen).sum(-1) + 1
 
     top = logprobs.topk(min(top_k, logits.shape[1]))
-    top_tokens = top.indices.tolist()
-    top_logprobs = top.values.tolist()
+    scored = torch.cat([token_ids, top.indices], dim=1)
+    values = torch.cat([chosen, top.values], dim=1)
+    return as_logprobs(TokenScores(scored, values, ranks), num_scores=scored.shape[1])
 
+
+def as_logprobs(scores: TokenScores, num_scores: int) -> list[TokenLogprobs]:
+    """Returns the first `num_scores` columns of each token's scores."""
+    by_token = zip(
+        scores.tokens[:, :num_scores].tolist(),
+        scores.logprobs[:, :num_scores].tolist(),
+        scores.ranks.tolist(),
+        strict=True,
+    )
     scored = []
-    for row, token in enumerate(tokens):
-        entries = {token: Logprob(chosen_logprobs[row], chosen_ranks[row])}
-        for index, top_token in enumerate(top_tokens[row]):
-            entries[top_token] = Logprob(top_logprobs[row][index], rank=index + 1)
+    for tokens, logprobs, own_rank in by_token:
+        entries = {tokens[0]: Logprob(logprobs[0], own_rank)}
+        for rank in range(1, num_scores):
+            entries[tokens[rank]] = Logprob(logprobs[rank], rank)
         scored.append(entries)
     return scored

@@ -215,9 +215,9 @@ class SpecSampler:
     def _draw_target_tokens(self, logits: Tensor, verification: Verification) -> Tensor:
         """Returns the `[rows]` tokens that the rows yield, under whichever kind of acceptance applies."""
         slots = verification.slots[verification.rows.sequence]  # [rows]
-        scores = self._kernels.filter_logits(logits, self._filters(slots))
-        seeds = self._seeds[slots]
-        offsets = noise.target_offsets(_yielded_positions(verification))
+        filters, seeds = self._filters_and_seeds(slots)
+        scores = self._kernels.filter_logits(logits, filters)
+        offsets = noise.target_offsets(verification.yielded_positions())
 
         # A tree's drafts were picked by rank, not drawn, so only exact matching applies to them.
         is_tree = verification.tree is not None
@@ -237,7 +237,7 @@ class SpecSampler:
 
         if self._relaxed is None:
             return drawn
-        is_greedy = self._temperature[slots] == 0
+        is_greedy = filters.temperature == 0
         is_relaxed = has_draft & self._is_thinking[slots] & is_greedy
         return drafts.where(is_relaxed & self._relaxed.passes(logits, drafts), drawn)
 
@@ -256,20 +256,20 @@ class SpecSampler:
     def draw_drafts(self, logits: Tensor, slots: Tensor, positions: Tensor) -> DraftDraw:
         """Draws a draft of the token at each of `positions`, from a drafter's `[rows, vocab]` logits.
 
-        Every mode draws through this, and so with its request's filters and from the right stream of noise.
+        It draws with the request's filters and from the right stream of noise. A drafter that draws a whole chain
+        saves look-ups by taking `draw_settings` once, and giving them to `drawer` at each depth.
         """
-        outputs = self.drawer.run(logits, self.draw_settings(slots, positions))
-        return self.drawer.finish(outputs)
+        return self.drawer.draw(logits, self.draw_settings(slots, positions))
 
     def draw_settings(self, slots: Tensor, positions: Tensor) -> DrawSettings:
-        """Returns what `drawer` needs for a draft at each of `positions`. It is for a drafter that fuses its draws."""
-        filters = self._filters(slots)
+        """Returns what `drawer` needs for a draft at each of `positions`."""
+        filters, seeds = self._filters_and_seeds(slots)
         return DrawSettings(
             temperature=filters.temperature,
             top_k=filters.top_k,
             top_p=filters.top_p,
             min_p=filters.min_p,
-            seeds=self._seeds[slots],
+            seeds=seeds,
             offsets=noise.draft_offsets(positions, self._uses_rejection_sampling),
         )
 
@@ -283,10 +283,11 @@ class SpecSampler:
         logprobs, candidates = self.drawer.as_wide_as_target(logits).log_softmax(-1).topk(num_candidates)
 
         # Add the target's noise, but do not let it lift a token that the request's filters exclude.
-        gumbel = self._kernels.gumbel_at(self._seeds[slots], noise.target_offsets(positions), candidates)
-        is_allowed = self._kernels.filter_logits(logprobs, self._filters(slots)).isfinite()
+        filters, seeds = self._filters_and_seeds(slots)
+        gumbel = self._kernels.gumbel_at(seeds, noise.target_offsets(positions), candidates)
+        is_allowed = self._kernels.filter_logits(logprobs, filters).isfinite()
         gumbel = gumbel.where(is_allowed, gumbel.clamp(max=0))
-        noisy = logprobs + self._temperature[slots, None] * gumbel
+        noisy = logprobs + filters.temperature[:, None] * gumbel
 
         # Renormalise, so that the candidates together hold the probability that they held without noise.
         correction = logprobs.logsumexp(-1) - noisy.logsumexp(-1)
@@ -339,22 +340,11 @@ class SpecSampler:
     def _uses_rejection_sampling(self) -> bool:
         return self._draft_probs is not None
 
-    def _filters(self, slots: Tensor) -> Filters:
-        """Returns the filters of each row's request."""
-        return Filters(
-            temperature=self._temperature[slots],
-            top_k=self._top_k[slots],
-            top_p=self._top_p[slots],
-            min_p=self._min_p[slots],
-        )
-
-
-def _yielded_positions(verification: Verification) -> Tensor:
-    """Returns the `[rows]` positions of the tokens that the rows yield: each is one past its row's own."""
-    rows = verification.rows
-    tree = verification.tree
-    depths = rows.offset if tree is None else tree.depths[rows.sequence, rows.offset]
-    return verification.anchors[rows.sequence] + depths + 1
+    def _filters_and_seeds(self, slots: Tensor) -> tuple[Filters, Tensor]:
+        """Returns the filters and the seed of each row's request."""
+        tables = (self._temperature, self._top_k, self._top_p, self._min_p, self._seeds)
+        *filters, seeds = self._kernels.indexer.gather(tables, slots)
+        return Filters(*filters), seeds
 
 
 def _judged_drafts(verification: Verification) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ install() {
 
 "$python" - <<'END'
 import importlib.metadata, importlib.util, os, shutil, sys, sysconfig
-needed = "torch triton transformers pydantic psutil pytest pytest_timeout setuptools".split()
+needed = "torch triton transformers pydantic psutil llguidance cachetools pytest pytest_timeout setuptools".split()
 missing = [name for name in needed if not importlib.util.find_spec(name)]
 if "setuptools" not in missing and int(importlib.metadata.version("setuptools").partition(".")[0]) < 77:
     missing.append("'setuptools>=77'")

@@ -65,12 +65,12 @@ class AutoregressiveDrafter(Drafter[Tensor]):
         """
 
     def propose(self, batch: DraftBatch, ingested: Tensor) -> Drafts:
-        slots = batch.sequences.slots
+        settings = self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1)
         layouts = ChainLayouts(batch, first_positions=batch.anchors)
         hidden = ingested
         draws = []
-        for depth in range(1, batch.draft_len + 1):
-            draw = self.sampler.draw_drafts(self.logits(hidden), slots, batch.anchors + depth)
+        for depth, own_settings in enumerate(settings.along_chain(batch.draft_len), start=1):
+            draw = self.sampler.drawer.draw(self.logits(hidden), own_settings)
             draws.append(draw)
             if depth == batch.draft_len or batch.stops_after(draw):
                 break  # nothing follows the last draft, so it is never fed back

@@ -1,7 +1,6 @@
 """The keyword arguments of `LLM`, which are also the keys of a YAML file."""
 
 import enum
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,8 +11,6 @@ from spec_exec.config.options import Location, Options, Unsupported, as_mapping,
 from spec_exec.config.parser_names import ReasoningParserName
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-
-logger = logging.getLogger(__name__)
 
 
 class CapacitySchedulerPolicy(enum.StrEnum):
@@ -51,20 +48,14 @@ class KvCacheConfig(Options):
     tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.KV_CACHE_TUNING_KEYS
     unsupported: ClassVar[Mapping[str, Unsupported]] = trtllm_keys.KV_CACHE_UNSUPPORTED
 
-    @field_validator("dtype")
-    @classmethod
-    def _warn_of_fp8(cls, value: str) -> str:
-        if value == "fp8":
-            logger.warning("kv_cache_config.dtype is fp8, but the KV cache is kept at the model's precision.")
-        return value
-
 
 class CudaGraphConfig(Options):
-    """The options that choose the batch sizes at which a decoding step runs as a CUDA graph."""
+    """The options that choose the sizes at which a step runs as a CUDA graph."""
 
     batch_sizes: list[PositiveInt] | None = None
     max_batch_size: NonNegativeInt = 0  # 0 for no limit
     enable_padding: bool = True  # a batch may use the graph of the next larger size
+    max_num_tokens: NonNegativeInt = 512  # the most rows of a graph that reads a prompt or a prediction; 0 for none
 
     aliases: ClassVar[Mapping[str, str]] = {"padding_enabled": "enable_padding"}
     tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.CUDA_GRAPH_TUNING_KEYS
@@ -113,6 +104,8 @@ class LlmArgs(Options):
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
     disable_overlap_scheduler: bool | None = None  # None disables it on a CPU, but not on a GPU
+    batch_invariant: bool = False  # on a GPU, a request's bits do not depend on its batch; on a CPU they never do
+    enable_self_check: bool = True  # start-up compares a GPU's kernels and graphs with their references
 
     # Batching and speculation.
     max_batch_size: Annotated[int, Field(ge=1, le=1 << 16)] = 64
@@ -178,6 +171,10 @@ class LlmArgs(Options):
         mode_drafts = self.num_slots * max_drafts
         predicted_tokens = _FULL_PREDICTIONS_PER_STEP * self.max_prediction_len
         return mode_drafts + predicted_tokens
+
+    def max_logit_rows(self, max_drafts: int) -> int:
+        """Returns the most rows that yield tokens in one step, for such a mode."""
+        return min(self.token_budget, self.num_slots + self.draft_budget(max_drafts))
 
     @field_validator("device", mode="before")
     @classmethod

@@ -184,7 +184,9 @@ KV_CACHE_UNSUPPORTED = {
     ),
 }
 
-CUDA_GRAPH_UNSUPPORTED = {"mode": Unsupported(neutral=("decode",), remedy="only decoding steps are graphs; remove it")}
+CUDA_GRAPH_UNSUPPORTED = {
+    "mode": Unsupported(neutral=("decode",), remedy="there are no graphs for encoders; remove it")
+}
 
 _NO_BEAM_SEARCH = "there is no beam search; remove it, or draw several samples with n and best_of"
 _NO_DECAY = "top_p is the same at every position; remove it"

@@ -20,8 +20,11 @@ from spec_exec.errors import ConfigError
 _LOOPBACK = "127.0.0.1"
 
 
-def join(world: World, device: str) -> Group:
-    """Returns this rank's group for a kind of device. On GPUs, it also makes this rank's GPU the current one."""
+def join(world: World, device: str, *, adds_in_order: bool = False) -> Group:
+    """Returns this rank's group for a kind of device. On GPUs, it also makes this rank's GPU the current one.
+
+    With `adds_in_order`, a sum over GPUs is added in rank order, as one over CPUs always is.
+    """
     if device != "cuda":
         return MpiGroup(world.rank, world.size, world.local_size)
 
@@ -33,7 +36,7 @@ def join(world: World, device: str) -> Group:
             f"tensor_parallel_size: {world.size} ranks need as many GPUs, and have {num_gpus}. "
             "Lower it, or check CUDA_VISIBLE_DEVICES."
         )
-    return TorchGroup.start(world, "nccl")
+    return (OrderedTorchGroup if adds_in_order else TorchGroup).start(world, "nccl")
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,17 @@ class TorchGroup(MpiGroup):
 
     def broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, src=0)
+
+
+@dataclass(frozen=True)
+class OrderedTorchGroup(TorchGroup):
+    """A `TorchGroup` whose sums are row-invariant. NCCL's own order of adding depends on the size of the message."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        first, second, *others = self.all_gather(x)
+        torch.add(first, second, out=x)
+        for part in others:
+            x += part
 
 
 def _wait_for(request: MPI.Request) -> None:

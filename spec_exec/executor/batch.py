@@ -89,6 +89,14 @@ class ScheduledBatch:
     # pass, and returns whether to make another.
     keep_drafting: Callable[[Sequence[float]], bool] | None = None
 
+    @property
+    def has_options(self) -> bool:
+        """Whether any request has its logits edited or scored, on the device or on the host."""
+        requests = [entry.request for entry in self.entries]
+        return any(
+            request.has_edits or request.output.wants_logprobs or request.lacks_prompt_logprobs for request in requests
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestResult:
@@ -109,6 +117,7 @@ class DeviceTimes(NamedTuple):
     busy: float = 0.0
     drafting: float = 0.0  # a part of `busy`
     idle: float = 0.0  # since the step before
+    is_borrowed: bool = False  # they are those of a wider shape, whose graph the step ran as until it has its own
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,11 +13,13 @@ from spec_exec.executor.host_logits import HostLogits
 from spec_exec.executor.messages import UncapturedReason
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource, Leaf
 from spec_exec.executor.runner.draft_budget import UNSTATED_CONFIDENCE
-from spec_exec.executor.runner.inputs import GraphKey, SlotUpdates, StepCommand, StepInputs, StepSizes, pad_inputs
+from spec_exec.executor.runner.inputs import Admission, GraphKey, SlotUpdates, StepCommand, StepInputs, StepSizes
 from spec_exec.executor.runner.model_runner import ModelRunner
-from spec_exec.executor.runner.step import StepOutputs
+from spec_exec.executor.runner.outputs import StepOutputs
+from spec_exec.kernels.options import TokenScores
 from spec_exec.modes import Drafts, Leaves
 from spec_exec.samplers import SpecSampler
+from spec_exec.samplers.logprobs import TokenLogprobs, as_logprobs
 
 _NANOSECONDS_PER_SECOND = 1e9
 
@@ -57,12 +59,12 @@ class BatchIO:
         inputs = _step_inputs(batch.entries)
         host_logits = HostLogits.for_batch(batch)
 
-        graph = self._choose_graph(batch, host_logits)
+        graph = self._choose_graph(batch)
         if isinstance(graph, GraphKey):
-            command = StepCommand(updates, graph, pad_inputs(inputs, graph.num_requests, self._sampler.padding_slot))
+            command = StepCommand(updates, graph, inputs)
             uncaptured = None
         else:
-            command = StepCommand(updates, _step_sizes(batch.entries), inputs)
+            command = StepCommand(updates, _step_sizes(batch), inputs)
             uncaptured = graph
         wait_for_outputs = self.runner.launch(command, host_logits, batch.keep_drafting)
         return LaunchedStep(batch, wait_for_outputs, host_logits, uncaptured)
@@ -90,6 +92,7 @@ class BatchIO:
                 tokens=sampled_tokens[index][: counts[index]],
                 num_draft_cached=num_draft_cached,
                 next_drafts=next_drafts,
+                logprobs=_read_logprobs(outputs, index, counts[index], entry.request.step_options.num_scores),
             )
             if launched.host_logits is not None:
                 result = launched.host_logits.complete(index, result, outputs.paths)
@@ -100,17 +103,12 @@ class BatchIO:
 
     def why_uncaptured(self, batch: ScheduledBatch) -> UncapturedReason | None:
         """Returns why the batch cannot be replayed as one graph, or `None` if it can."""
-        graph = self._choose_graph(batch, HostLogits.for_batch(batch))
+        graph = self._choose_graph(batch)
         return None if isinstance(graph, GraphKey) else graph
 
-    def _choose_graph(self, batch: ScheduledBatch, host_logits: HostLogits | None) -> GraphKey | UncapturedReason:
+    def _choose_graph(self, batch: ScheduledBatch) -> GraphKey | UncapturedReason:
         """Returns the graph to replay, or the reason why there is none."""
-        if self._graphs is None:
-            return "no_graphs"
-        graph = self._graphs.choose(batch)
-        if isinstance(graph, GraphKey) and host_logits is not None:
-            return "host_logits"
-        return graph
+        return "no_graphs" if self._graphs is None else self._graphs.choose(batch)
 
     def _prepare_resources(self, batch: ScheduledBatch) -> SlotUpdates:
         """Returns what the device has yet to hear of: freed slots, new requests, new pages and the host's drafts."""
@@ -134,7 +132,8 @@ class BatchIO:
         updates.write("max_len", slot, [request.max_len])
         updates.write("num_cached", slot, [allocation.num_cached])
         updates.write("num_draft_cached", slot, [allocation.num_draft_cached])
-        updates.settings[slot] = self._sampler.settings_of(request)
+        settings = self._sampler.settings_of(request)
+        updates.admitted.append(Admission(slot, len(request.tokens), settings, request.step_options))
         self._num_pages_uploaded[slot] = 0
 
     def _upload_new_pages(self, updates: SlotUpdates, entry: ScheduledRequest) -> None:
@@ -164,6 +163,7 @@ class BatchIO:
             busy=(end - start) / _NANOSECONDS_PER_SECOND,
             drafting=(end - drafting_start) / _NANOSECONDS_PER_SECOND,
             idle=idle / _NANOSECONDS_PER_SECOND,
+            is_borrowed=outputs.is_borrowed,
         )
 
 
@@ -192,8 +192,9 @@ def _step_inputs(entries: Sequence[ScheduledRequest]) -> StepInputs[list[int]]:
     )
 
 
-def _step_sizes(entries: Sequence[ScheduledRequest]) -> StepSizes:
+def _step_sizes(batch: ScheduledBatch) -> StepSizes:
     """Returns the smallest sizes that hold the batch."""
+    entries = batch.entries
     num_rows = sum(entry.num_rows for entry in entries)
     num_ingest_rows = sum(entry.num_ingest_rows for entry in entries)
     if num_ingest_rows and any(entry.row_range for entry in entries):
@@ -207,8 +208,17 @@ def _step_sizes(entries: Sequence[ScheduledRequest]) -> StepSizes:
         draft_len=max(entry.draft_len for entry in entries),
         max_predicted=max(entry.num_predicted for entry in entries),
         has_prompt_rows=any(entry.is_context for entry in entries),
+        has_options=batch.has_options,
         may_branch=any(entry.may_branch for entry in entries),
     )
+
+
+def _read_logprobs(outputs: StepOutputs, index: int, num_tokens: int, num_scores: int) -> Sequence[TokenLogprobs]:
+    """Returns the logprobs that the step computed for one request's tokens."""
+    if not num_scores:
+        return ()
+    assert outputs.scores is not None
+    return as_logprobs(TokenScores(*(part[index, :num_tokens] for part in outputs.scores)), num_scores)
 
 
 def _read_drafter_results(

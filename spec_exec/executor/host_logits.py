@@ -1,9 +1,10 @@
-"""The host's part in the middle of a step: it edits logits and takes logprobs, for the requests that ask for either.
+"""The host's part in the middle of a step, for the requests whose options the device cannot serve alone.
 
-A step that has no such request never comes here. One that does cannot be a graph.
+For a grammar it makes masks, while the target's pass runs. For a logits processor, a rare ban or the logprobs of a
+prompt, it waits for that pass and works on the request's own rows. A step without such a request never comes here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Self
@@ -11,11 +12,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from spec_exec.errors import SpecExecError, request_error
+from spec_exec.errors import ConfigError, SpecExecError, request_error
 from spec_exec.executor.batch import RequestResult, ScheduledBatch, ScheduledRequest
-from spec_exec.executor.runner.step import StepLogits
-from spec_exec.samplers.logits_processing import LogitEditor
+from spec_exec.executor.runner.outputs import StepLogits
+from spec_exec.samplers.grammar import Grammar
+from spec_exec.samplers.logits_processing import NO_TOKEN_LEFT, LogitEditor
 from spec_exec.samplers.logprobs import TokenLogprobs, score_tokens
+from spec_exec.samplers.token_set import TokenSet
 
 _PROMPT_ROWS_AT_ONCE = 64  # bounds the memory that the logits of a prompt take
 
@@ -30,7 +33,7 @@ class _RequestLogits:
     entry: ScheduledRequest
     first_row: int  # among all of the step's rows
     logit_rows: slice  # among the rows that yield tokens
-    raw_logits: Tensor | None = None  # before any edit, if the request wants logprobs
+    raw_logits: Tensor | None = None  # before any edit, if the host scores the request
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     errors: dict[int, Exception] = field(default_factory=dict)  # by node
 
@@ -50,19 +53,26 @@ class HostLogits:
         first_logit = 0
         for index, entry in enumerate(batch.entries):
             request = entry.request
-            if request.lacks_prompt_logprobs or (entry.num_logits > 0 and request.needs_logits):
+            if request.lacks_prompt_logprobs or (entry.num_logits > 0 and request.needs_host_pass):
                 requests[index] = _RequestLogits(entry, first_row, slice(first_logit, first_logit + entry.num_logits))
             first_row += entry.num_rows
             first_logit += entry.num_logits
         return cls(requests) if requests else None
 
     def __call__(self, logits: StepLogits) -> None:
-        """Scores prompts, keeps the logits that logprobs will need, and edits the rest in place."""
+        """Makes the masks. Then it scores prompts, keeps the logits that logprobs will need, and edits the rest."""
+        for own in self._requests.values():
+            request = own.entry.request
+            if request.grammar is not None and own.entry.num_logits:
+                request.grammar.catch_up(request.tokens, request.prompt_len)
+                masks, own.errors = _mask_rows(request.grammar, own.entry)
+                logits.mask(own.logit_rows, masks)
+
         for own in self._requests.values():
             request = own.entry.request
             if request.lacks_prompt_logprobs:
                 own.prompt_logprobs = _score_prompt(own, logits)
-            if request.output.wants_logprobs:
+            if request.is_scored_on_host:
                 own.raw_logits = logits.read(own.logit_rows)
             if request.editor is not None and own.entry.num_logits:
                 request.editor.catch_up(request.tokens)
@@ -82,12 +92,30 @@ class HostLogits:
         valid_tokens = list(takewhile(lambda token: token >= 0, result.tokens))
         num_valid = len(valid_tokens)
 
-        logprobs: Sequence[TokenLogprobs] = ()
+        logprobs = result.logprobs
         if valid_tokens and own.raw_logits is not None:
             top_k = own.entry.request.params.logprobs or 0
             logprobs = score_tokens(own.raw_logits[path[:num_valid]], valid_tokens, top_k)
         error = own.errors.get(path[num_valid]) if num_valid < len(result.tokens) else None
         return replace(result, logprobs=logprobs, prompt_logprobs=own.prompt_logprobs, logits_error=error)
+
+
+def _mask_rows(grammar: Grammar, entry: ScheduledRequest) -> tuple[Tensor, dict[int, Exception]]:
+    """Returns each node's mask for the drafts that lead to it, as `[nodes, words]`, and the errors by node.
+
+    After a failure the node allows no token, and so ends the request only if those drafts are accepted.
+    """
+    errors: dict[int, Exception] = {}
+    nothing = TokenSet(b"", grammar.vocab_size)
+    allowed = [nothing] * entry.num_logits
+    for node, path in _reachable_nodes(entry, lambda parent, draft: draft in allowed[parent]):
+        try:
+            allowed[node] = grammar.allowed(path)
+        except BaseException as error:
+            errors[node] = _as_request_error("The grammar failed", error)
+        if not allowed[node]:
+            errors.setdefault(node, ConfigError(NO_TOKEN_LEFT))
+    return torch.stack([tokens.as_words() for tokens in allowed]), errors
 
 
 def _edit_rows(rows: Tensor, editor: LogitEditor, entry: ScheduledRequest) -> dict[int, Exception]:
@@ -96,24 +124,33 @@ def _edit_rows(rows: Tensor, editor: LogitEditor, entry: ScheduledRequest) -> di
     A failure fills its row with NaN, and so ends the request only if those drafts are accepted.
     """
     errors: dict[int, Exception] = {}
-    paths: dict[int, list[int]] = {0: []}  # the drafts that lead to each node that can be reached
-    for node, row in enumerate(rows):
-        if node > 0:
-            assert entry.drafts is not None
-            parent = entry.drafts.parents[node - 1]
-            draft = entry.drafts.tokens[node - 1]
-            if not (parent in paths and rows[parent, draft] > -torch.inf):
-                continue
-            paths[node] = [*paths[parent], draft]
+    for node, path in _reachable_nodes(entry, lambda parent, draft: bool(rows[parent, draft] > -torch.inf)):
         try:
-            editor.edit(row, paths[node])
+            editor.edit(rows[node], path)
         except BaseException as error:  # even `SystemExit`, which would otherwise end the executor for everyone
-            if isinstance(error, SpecExecError):
-                errors[node] = error
-            else:
-                errors[node] = request_error("A logits processor failed", error)
-            row.fill_(torch.nan)
+            errors[node] = _as_request_error("A logits processor failed", error)
+            rows[node] = torch.nan
     return errors
+
+
+def _reachable_nodes(entry: ScheduledRequest, allows: Callable[[int, int], bool]) -> Iterator[tuple[int, list[int]]]:
+    """Yields each node that could be accepted, with the drafts that lead to it.
+
+    `allows(parent, draft)` says whether a node could yield a token. It is asked only once that node has been yielded.
+    """
+    paths: dict[int, list[int]] = {0: []}
+    yield 0, paths[0]
+    for node in range(1, entry.num_logits):
+        assert entry.drafts is not None
+        parent = entry.drafts.parents[node - 1]
+        draft = entry.drafts.tokens[node - 1]
+        if parent in paths and allows(parent, draft):
+            paths[node] = [*paths[parent], draft]
+            yield node, paths[node]
+
+
+def _as_request_error(what: str, error: BaseException) -> Exception:
+    return error if isinstance(error, SpecExecError) else request_error(what, error)
 
 
 def _score_prompt(own: _RequestLogits, logits: StepLogits) -> list[TokenLogprobs]:

@@ -26,9 +26,8 @@ DraftlessReason = Literal[
 # Why a step was not replayed as one CUDA graph.
 UncapturedReason = Literal[
     "no_graphs",  # on a CPU, or with `cuda_graph_config: null`
-    "prefill",  # it has a chunk of a prompt
-    "host_logits",  # a request has logit edits, a grammar or logprobs
-    "prediction",  # it verifies a request's `prediction`
+    "prefill",  # it has a chunk of a prompt, and more rows than `cuda_graph_config.max_num_tokens`
+    "prediction",  # the same, with a request's `prediction`
     "catching_up",  # the drafter reads text that it had skipped
     "batch_size",  # `cuda_graph_config` leaves out its number of requests
 ]

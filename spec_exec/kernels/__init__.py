@@ -40,13 +40,24 @@ __all__ = [
 logger = logging.getLogger(__name__)
 
 
-def create_kernels(backend: str, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> Kernels:
-    """Returns the back end that `backend` names: "reference", "cpu", "triton", or "auto" for the device's best."""
+def create_kernels(
+    backend: str,
+    dtype: torch.dtype,
+    num_threads: int,
+    device: torch.device | None = None,
+    *,
+    prefers_fp8_cache: bool = False,
+    batch_invariant: bool = False,
+) -> Kernels:
+    """Returns the back end that `backend` names: "reference", "cpu", "triton", or "auto" for the device's best.
+
+    The result's `has_fp8_cache` and `is_row_invariant` say whether it could do as the last two options ask.
+    """
     device = device or torch.device("cpu")
     if backend == "reference":
-        return ReferenceKernels(dtype, num_threads, device)
+        return ReferenceKernels(dtype, num_threads, device, has_fp8_cache=prefers_fp8_cache)
     if backend == "triton" or device.type != "cpu":
-        return _triton_kernels(dtype, device)
+        return _triton_kernels(dtype, device, has_fp8_cache=prefers_fp8_cache, is_row_invariant=batch_invariant)
     return _cpu_kernels(dtype, num_threads, may_fall_back=backend != "cpu")
 
 
@@ -63,7 +74,7 @@ def _cpu_kernels(dtype: torch.dtype, num_threads: int, *, may_fall_back: bool) -
     return CpuKernels(library.Runtime(native, isa, num_threads), dtype)
 
 
-def _triton_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
+def _triton_kernels(dtype: torch.dtype, device: torch.device, **options: bool) -> Kernels:
     try:
         from spec_exec.kernels.triton import TritonKernels
     except ImportError as error:
@@ -71,11 +82,11 @@ def _triton_kernels(dtype: torch.dtype, device: torch.device) -> Kernels:
             f"The GPU kernels need triton 3.6 or newer ({error}). Install it, or set device to cpu."
         ) from None
     if device.type != "cpu":
-        return TritonKernels(dtype, device, torch.cuda.get_device_properties(device).multi_processor_count)
+        return TritonKernels(dtype, device, torch.cuda.get_device_properties(device).multi_processor_count, **options)
 
     # On a CPU, Triton runs only under its interpreter, for tests.
     if not TritonKernels.is_interpreted():
         raise ConfigError("backend_kernels: triton needs a GPU. To test it on a CPU, set TRITON_INTERPRET=1.")
     if dtype is torch.bfloat16:
         raise ConfigError("dtype: Triton's interpreter multiplies bfloat16 wrongly. Set it to float32 or float16.")
-    return TritonKernels(dtype, device, num_processors=1)
+    return TritonKernels(dtype, device, num_processors=1, **options)

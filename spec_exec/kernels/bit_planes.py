@@ -28,17 +28,3 @@ def pack_runs(codes: Tensor, bits: int) -> Tensor:
         planes.append(plane)
         first_bit += width
     return torch.cat(planes, dim=-1).view(torch.uint8)
-
-
-def unpack_runs(packed: Tensor, bits: int) -> Tensor:
-    """Undoes `pack_runs`."""
-    if bits == 8:
-        return packed
-    widths = _PLANE_WIDTHS[bits]
-    codes = packed.new_zeros(*packed.shape[:-1], RUN)
-    first_bit = 0
-    for width, plane in zip(widths, packed.split([4 * width for width in widths], dim=-1), strict=True):
-        fields = [(plane >> shift) & ((1 << width) - 1) for shift in range(0, 8, width)]
-        codes |= torch.cat(fields, dim=-1) << first_bit
-        first_bit += width
-    return codes

@@ -1,31 +1,27 @@
 """Quantised matrices in plain torch. They stay packed, and are dequantised a few rows at a time as they are used.
 
-This saves memory and no time. It serves the reference back end, and Triton's.
+This saves memory and no time. It serves the reference back end, whose layout Triton's shares.
 """
-
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.arithmetic import ceil_div
-from spec_exec.kernels.bit_planes import RUN, pack_runs, unpack_runs
 from spec_exec.kernels.packed import LinearWeight, Quantisation
 from spec_exec.kernels.quantised import QuantisedMatrix
+from spec_exec.kernels.word_planes import pack_rows, row_bytes, unpack_rows
 
 _CHUNK_WEIGHTS = 1 << 23  # dequantised at a time
 
 
 def allocate(count: int, like: QuantisedMatrix, device: torch.device) -> tuple[Tensor, Quantisation]:
-    """Returns room for the codes, `[count, out, runs, bytes of a run]`, and the tables of matrices like this one."""
+    """Returns room for the codes, `[count, out, bytes of a row]`, and the tables of matrices like this one."""
 
     def stacked(tensor: Tensor) -> Tensor:
         return tensor.new_empty(count, *tensor.shape, device=device)
 
     num_rows, num_columns = like.codes.shape
-    bytes_per_run = RUN * like.code_type.bits // 8
-    data = torch.empty(count, num_rows, ceil_div(num_columns, RUN), bytes_per_run, dtype=torch.uint8, device=device)
+    data = torch.empty(count, num_rows, row_bytes(num_columns, like.code_type.bits), dtype=torch.uint8, device=device)
     tables = {name: stacked(table) for name, table in like.tables.items()}
     input_order = None if like.input_order is None else stacked(like.input_order)
     return data, Quantisation.of(like, tables, input_order)
@@ -35,26 +31,31 @@ def fill(weight: LinearWeight, matrix: QuantisedMatrix) -> None:
     """Writes a matrix into the room that `allocate` made."""
     quantisation = weight.quantisation
     assert quantisation is not None
-    codes = F.pad(matrix.codes.to(weight.data.device), (0, -quantisation.num_columns % RUN))
-    weight.data.copy_(pack_runs(codes.reshape(len(codes), -1, RUN), matrix.code_type.bits))
+    weight.data.copy_(pack_rows(matrix.codes.to(weight.data.device), matrix.code_type.bits))
     for name, table in matrix.tables.items():
         quantisation.tables[name].copy_(table)
     if quantisation.input_order is not None and matrix.input_order is not None:
         quantisation.input_order.copy_(matrix.input_order)
 
 
-def matmul(x: Tensor, weight: LinearWeight, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Returns `multiply(x, matrix)`, which is `x @ matrix.T`, whether the matrix is quantised or not."""
+def in_column_order(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Returns a matrix's inputs in the order of its columns."""
+    if weight.quantisation is None or weight.quantisation.input_order is None:
+        return x
+    return F.pad(x, (0, 1))[..., weight.quantisation.input_order]  # `NO_INPUT` picks the added zero
+
+
+def matmul(x: Tensor, weight: LinearWeight) -> Tensor:
+    """Returns `x @ matrix.T`, whether the matrix is quantised or not."""
     quantisation = weight.quantisation
     if quantisation is None:
-        return multiply(x, weight.data)
-    if quantisation.input_order is not None:
-        x = F.pad(x, (0, 1))[..., quantisation.input_order]  # `NO_INPUT` picks the added zero
+        return F.linear(x, weight.data)
+    x = in_column_order(x, weight)
     rows_per_chunk = max(1, _CHUNK_WEIGHTS // quantisation.num_columns)
     parts = []
     for first in range(0, len(weight.data), rows_per_chunk):
         rows = _column_weights(weight.data, quantisation, slice(first, first + rows_per_chunk))
-        parts.append(multiply(x, rows.to(x.dtype)))
+        parts.append(F.linear(x, rows.to(x.dtype)))
     return torch.cat(parts, dim=-1)
 
 
@@ -70,7 +71,7 @@ def read_rows(weight: LinearWeight, indices: Tensor) -> Tensor:
 
 
 def _column_weights(data: Tensor, quantisation: Quantisation, rows: slice | Tensor) -> Tensor:
-    codes = unpack_runs(data[rows], quantisation.code_type.bits).flatten(1)
+    codes = unpack_rows(data[rows], quantisation.code_type.bits)
     matrix = QuantisedMatrix(
         code_type=quantisation.code_type,
         codes=codes[:, : quantisation.num_columns],

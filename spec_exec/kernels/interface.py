@@ -8,14 +8,17 @@ another kernel reads them.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from spec_exec.kernels import philox, rounding, walks
+from spec_exec.kernels import options, philox, rounding, walks
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
+from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.memory import lazy_zeros
+from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, are_alike
 
@@ -122,9 +125,13 @@ class Kernels(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of the KV cache; the inputs of matmuls may be rounded to it too
+    dtype: torch.dtype  # the model's; the inputs of matmuls may be rounded to it
+    has_fp8_cache: bool = False  # whether the KV cache is in FP8, and not in `dtype`
+    indexer: Indexer = Indexer()
     torch_threads: int  # how many threads torch's own operations should use beside this back end
     multiplies_quantised: bool = False  # whether quantised weights save time here, and not only memory
+    is_row_invariant: bool = False  # whether a row's results have the same bits in any batch
+    are_trees_invariant: bool = False  # whether a tree's node also has the bits that it would have in a chain
 
     # Fused passes.
 
@@ -175,6 +182,10 @@ class Kernels(ABC):
     def clock(self) -> Tensor:
         """Returns the time in nanoseconds at which the device gets this far. A graph reads it anew at each replay."""
         return torch.full((), time.perf_counter_ns(), device=self.device)
+
+    def tuning(self) -> AbstractContextManager[object]:
+        """Returns a context in which kernels may wait for the device, to time the ways in which they could run."""
+        return nullcontext()
 
     @abstractmethod
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -241,8 +252,12 @@ class Kernels(ABC):
     def _pack_bias(self, bias: Tensor, gated: bool) -> Tensor:
         """Returns a copy of a bias in this back end's layout."""
 
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.has_fp8_cache else self.dtype
+
     def kv_bytes_per_token(self, shape: KvShape) -> int:
-        return shape.num_heads * (shape.head_dim + shape.value_dim) * self.dtype.itemsize
+        return shape.num_heads * (shape.head_dim + shape.value_dim) * self.kv_dtype.itemsize
 
     @abstractmethod
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
@@ -315,6 +330,22 @@ class Kernels(ABC):
         self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
     ) -> Tensor:
         """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself."""
+
+    # Requests' options.
+
+    def edit_logits(self, logits: Tensor, tables: OptionTables, rows: RowHistories) -> Tensor:
+        """Applies to each row, in place, its slot's penalties, then its biases, and then its bans and its mask.
+
+        Returns the logits as they were, in the rows of slots that want scores. Its other rows are arbitrary.
+        """
+        return options.edit_logits(logits, tables, rows)
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, tokens: Tensor, counts: Tensor, width: int) -> TokenScores:
+        """Scores each of `tokens` under the row of `logits` that `rows` names.
+
+        `counts` says how many of the `width` columns each needs. A token that needs none may be any number.
+        """
+        return options.score_tokens(logits, rows, tokens, width)
 
     # Sampling and acceptance.
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.kernels import dequantising, philox
+from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
@@ -21,7 +22,11 @@ class ReferenceKernels(Kernels):
 
     name = "reference"
 
-    def __init__(self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None, *, has_fp8_cache: bool = False
+    ) -> None:
+        self.has_fp8_cache = has_fp8_cache
+        self.indexer = Indexer()
         self.device = device or torch.device("cpu")
         self.dtype = dtype
         self.torch_threads = num_threads
@@ -45,8 +50,8 @@ class ReferenceKernels(Kernels):
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         num_cache_slots = num_pages * page_size + 1  # padding rows, whose write slot is -1, write to the extra one
-        keys = self.zeros((num_cache_slots, shape.num_heads, shape.head_dim), self.dtype)
-        values = self.zeros((num_cache_slots, shape.num_heads, shape.value_dim), self.dtype)
+        keys = self.zeros((num_cache_slots, shape.num_heads, shape.head_dim), self.kv_dtype)
+        values = self.zeros((num_cache_slots, shape.num_heads, shape.value_dim), self.kv_dtype)
         return KvCache(keys, values, shape, num_pages, page_size)
 
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
@@ -67,7 +72,7 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         if norm is not None:
             x = self.rms_norm(x, norm)
-        y = dequantising.matmul(x.to(self.dtype), weight, F.linear).float()
+        y = dequantising.matmul(x.to(self.dtype), weight).float()
         if weight.bias is not None:
             y = y + weight.bias
         if weight.gated:
@@ -80,12 +85,12 @@ class ReferenceKernels(Kernels):
         if choices is not None:  # every matrix is applied, since which of them are needed is data
             y = inputs.new_zeros(*choices.shape, weight.data.shape[1])
             for index in range(count):
-                y = dequantising.matmul(inputs, weight.matrix(index), F.linear).where(choices[..., None] == index, y)
+                y = dequantising.matmul(inputs, weight.matrix(index)).where(choices[..., None] == index, y)
         elif weight.quantisation is None:
             y = torch.einsum("rki,koi->rko", inputs.expand(-1, count, -1), weight.data)
         else:
             parts = enumerate(inputs.expand(-1, count, -1).unbind(1))
-            y = torch.stack([dequantising.matmul(part, weight.matrix(index), F.linear) for index, part in parts], dim=1)
+            y = torch.stack([dequantising.matmul(part, weight.matrix(index)) for index, part in parts], dim=1)
         y = y.float()
         if weight.gated:
             y = _swiglu(y)
@@ -151,7 +156,7 @@ class ReferenceKernels(Kernels):
         visible = _visible_keys(index, layout, window)
 
         # Below, r is a row, h a KV head, g one of that head's query heads, k a key and d a feature.
-        grouped = queries.view(len(queries), cache.shape.num_heads, -1, cache.shape.head_dim) * scale
+        grouped = queries.float().view(len(queries), cache.shape.num_heads, -1, cache.shape.head_dim) * scale
         output = grouped.new_zeros(*grouped.shape[:-1], cache.shape.value_dim)
         for sequence in range(len(cache_slots)):
             sees = visible & (layout.sequence == sequence)[:, None]  # [rows, keys]

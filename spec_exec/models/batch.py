@@ -11,6 +11,7 @@ from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import AttentionLayout, Kernels, Ragged
+from spec_exec.kernels.indexer import Lengths
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class SlotState:
     def __init__(
         self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int, max_drafts: int = 0, overhang: int = 0
     ) -> None:
+        self.indexer = kernels.indexer
         self.padding_slot = num_slots
         self.overhang = overhang  # positions that drafts may take up past a request's last token
         self.capacity = max_seq_len + overhang  # positions in a slot
@@ -58,17 +60,17 @@ class SlotState:
         self.num_cached = table()  # positions with valid target KV
         self.num_draft_cached = table()  # positions with valid drafter KV, which may include its own drafts
 
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(self.num_tokens, self.max_len, self.num_cached, self.num_draft_cached)
+
     def read_tokens(self, slots: Tensor, positions: Tensor) -> Tensor:
         """Returns the stored tokens at `positions`. A position that is out of range yields an arbitrary token."""
         return self.tokens[slots, positions.clamp(0, self.capacity)]
 
     def write_tokens(self, slots: Tensor, start: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Writes the first `counts[i]` of `tokens[i]` into slot `slots[i]`, from position `start[i]` on."""
-        padding_column = self.capacity
-        offsets = torch.arange(tokens.shape[1], device=tokens.device)
-        positions = start[:, None] + offsets
-        positions = positions.where(offsets < counts[:, None], padding_column)
-        self.tokens[slots[:, None], positions.clamp(max=padding_column)] = tokens
+        self.indexer.append_tokens(self.tokens, slots, start - 1, tokens, counts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +94,8 @@ class Sequences:
 
         `start` and `end` are `[sequences]`. Rows at or past `end` become padding.
         """
-        positions = start[rows.sequence] + rows.offset
-        tokens = self.state.read_tokens(self.slots[rows.sequence], positions)
-        live = rows.live & (positions < end[rows.sequence])
-        return self.causal_rows(tokens, rows.sequence, positions, live)
+        tokens, positions, live = self.state.indexer.stored_rows(self.state.tokens, self.slots, rows, start, end)
+        return Batch(tokens, self.causal_layout(rows.sequence, positions, live))
 
     def runs(self, tokens: Tensor, start: Tensor, live: Tensor) -> Batch:
         """Returns a causal batch of `[sequences, width]` tokens, which run on from each sequence's position `start`.
@@ -118,14 +118,9 @@ class Sequences:
 
     def causal_layout(self, sequence: Tensor, positions: Tensor, live: Tensor) -> AttentionLayout:
         """Returns the layout of `causal_rows`. With `[passes, rows]` positions, it lays out several passes at once."""
-        positions = positions.where(live, 0)
-        return AttentionLayout(
-            page_table=self.page_table,
-            sequence=sequence,
-            positions=positions,
-            write_slots=self.cache_slots(sequence, positions).where(live, -1),
-            key_end=(positions + 1).where(live, 0),
-        )
+        state = self.state
+        places = state.indexer.causal_places(self.page_table, state.page_size, sequence, positions, live)
+        return AttentionLayout(self.page_table, sequence, *places)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
         """Returns where in the KV cache each of `positions` lies, as `page * page_size + offset`."""

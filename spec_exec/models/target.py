@@ -29,6 +29,7 @@ class Target(ABC):
     kv_layers: tuple[KvShape, ...]  # the paged caches that `forward` takes
     group: Group = ALONE  # the ranks over which its embedding and head are sharded
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
+    keeps_rows_outside_pages: bool = False  # if so, `commit` tells it after each pass which of them stay
     why_no_rollback: str | None = None  # set if it cannot forget rows, and so cannot be given drafts
 
     @abstractmethod

@@ -11,7 +11,6 @@ import torch
 from transformers import NoBadWordsLogitsProcessor, NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from spec_exec import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
-from spec_exec.executor.host_logits import HostLogits
 
 from probes import assert_all_pages_free, before_each_step, ids
 from tiny_models import PROMPTS, TARGET, copy_model, oracle, self_drafting
@@ -313,11 +312,3 @@ def test_the_checkpoints_sampling_defaults_are_opt_in(make_llm, random_model, tm
     ignoring, following = make_llm(model), make_llm(model, generation_config="auto")
     assert run(following, seed=1).text == run(ignoring, seed=1, temperature=0.7, repetition_penalty=1.3).text
     assert run(following, temperature=0, repetition_penalty=1).text == run(ignoring, seed=1).text
-
-
-def test_a_step_without_such_options_never_visits_the_host(make_llm, monkeypatch):
-    llm, visits = make_llm(speculative_config=self_drafting()), []
-    monkeypatch.setattr(HostLogits, "__call__", lambda *_: visits.append(True))
-    llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=1, prediction=[1]))
-    assert not visits
-    assert llm.generate(PROMPTS[0], SamplingParams(repetition_penalty=2)).decoding_iter == len(visits)

@@ -1,5 +1,6 @@
 """These run on a GPU under `make gpu-check`. Otherwise Triton is interpreted, and a trace stands in for a graph."""
 
+import numpy as np
 import pytest
 
 from gpu_stand_ins import ON_GPU, trace_instead_of_capturing
@@ -19,6 +20,24 @@ def loops_in_the_interpreter(monkeypatch):
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
+@pytest.fixture(autouse=True)
+def dots_in_the_interpreter(monkeypatch):
+    """A tensor core adds 16 products at a time, in order. numpy's order would depend on the shapes of the blocks."""
+    if ON_GPU:
+        return
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+    def dot(builder, a, b, sums, *precision):
+        left = a.data.astype(np.float64).reshape(len(a.data), -1, 16).transpose(1, 0, 2)
+        right = b.data.astype(np.float64).reshape(-1, 16, b.data.shape[1])
+        total = sums.data
+        for products in left @ right:
+            total = (total + products).astype(np.float32)
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 """Each Triton kernel against the reference, which runs on the CPU."""
 
-import dataclasses
 import itertools
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from spec_exec.kernels import Filters, KvCache, Norm, Router
+from spec_exec.kernels import Filters, Norm, Router
 from spec_exec.kernels.reference import ReferenceKernels
 
 from attention_layer import (
@@ -18,38 +17,12 @@ from attention_layer import (
     rows_that_a_nan_reaches,
     tree_layout,
 )
-from gpu_stand_ins import DEVICE, ON_GPU
+from triton_proxy import DTYPES, Triton, assert_near
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked lanes
 
 REFERENCE = ReferenceKernels(torch.float32, 1)
-DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU  # the interpreter's bfloat16 matmuls are wrong
-TOLERANCE = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-
-
-class Triton:
-    """Takes and gives tensors on the CPU, wherever the kernels run."""
-
-    def __init__(self, dtype=torch.float32, num_processors=1):
-        from spec_exec.kernels.triton import TritonKernels
-
-        self.kernels = TritonKernels(dtype, torch.device(DEVICE), num_processors)
-
-    def __getattr__(self, name):
-        return lambda *args, **kwargs: moved(getattr(self.kernels, name)(*moved(args, DEVICE), **kwargs), "cpu")
-
-
-def moved(value, device):
-    if isinstance(value, tuple | list):
-        return tuple(moved(item, device) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, KvCache):
-        return type(value)(*(moved(getattr(value, field.name), device) for field in dataclasses.fields(value)))
-    return value.to(device) if torch.is_tensor(value) else value
-
-
-def assert_near(actual, expected, dtype):
-    assert_close(actual.float(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +34,7 @@ def seeded():
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.sampled(3)
 def test_a_matmul_with_its_norm_bias_activation_and_residual(dtype, gated):
-    for rows, inputs, outputs in (1, 64, 32), (37, 7, 5), (3, 1500, 1100):
+    for rows, inputs, outputs in (37, 7, 5), (70, 1500, 1100):  # ours takes the first, and torch's the second
         weight, bias = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5, torch.randn(outputs * (1 + gated))
         x, norm, residual = torch.randn(rows, inputs), Norm(torch.rand(inputs) + 0.5, 1e-2), torch.randn(rows, outputs)
         for own_bias, *extras in (None,), (bias,), (None, norm), (bias, norm, residual):
@@ -94,6 +67,27 @@ def test_attention_under_every_mask_with_ragged_and_padding_rows(dtype, shape, n
 @pytest.mark.sampled(3)
 def test_latent_attention(dtype, num_processors):
     assert_near(latent_attention(Triton(dtype, num_processors)), latent_attention(ReferenceKernels(dtype, 1)), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_an_fp8_cache(dtype):
+    ours, reference = Triton(dtype, 4, has_fp8_cache=True), ReferenceKernels(dtype, 1, has_fp8_cache=True)
+    # A value that lies half-way between two of FP8's may be rounded either way, which moves a few results by much.
+    for run in (lambda kernels: every_mask(Layer(kernels)), latent_attention):
+        expected = run(reference)
+        assert (run(ours) - expected).norm() < 0.02 * expected.norm()
+    assert rows_that_a_nan_reaches(ours, "value") == ROWS_THAT_SEE_THE_NAN
+
+
+def test_an_fp8_cache_rounds_as_torch_does_and_saturates():
+    every_value = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(1e6).sort().values
+    values = torch.cat([every_value, (every_value + every_value.roll(1)) / 2, every_value * 1.03])
+    layer = Layer(Triton(has_fp8_cache=True), heads=1, kv_heads=1, head_dim=256)
+    layout = layer.layout([0] * 3, [0, 1, 2], key_end=torch.ones(3, dtype=torch.int64))
+    attended = layer.run(layout, values.view(3, 256).repeat(1, 3))
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(layer.cache.values.float().cpu()[layout.write_slots].flatten(), expected)
+    assert torch.equal(attended[0], expected[:256])  # it sees only itself
 
 
 @pytest.mark.parametrize("num_processors", [1, 4])

@@ -1,8 +1,9 @@
 """What stands in for a GPU where there is none: for its graphs, and for its memory."""
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,6 +36,12 @@ class TracedGraph(TorchDispatchMode):
             self.calls.append((function, args, kwargs or {}, tensors_in(result) if any(is_new) else ()))
         return result
 
+    def capture_begin(self, pool, capture_error_mode):
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
     def replay(self):
         for function, args, kwargs, kept in self.calls:
             result = function(*args, **kwargs)
@@ -44,20 +51,11 @@ class TracedGraph(TorchDispatchMode):
 
 def trace_instead_of_capturing(patch):
     """The executor's own graph code then runs on the CPU. It needs the reference kernels, which are all torch."""
-
-    @contextmanager
-    def capture(graph, pool, stream, capture_error_mode):
-        with graph:
-            yield
-
-    stream = SimpleNamespace(wait_stream=lambda other: None)
     patch.setattr(devices, "has_graphs", lambda device: True)
     for name, stand_in in {
         "CUDAGraph": TracedGraph,
-        "graph": capture,
         "graph_pool_handle": object,
-        "Stream": lambda: stream,
-        "current_stream": lambda: stream,
+        "Stream": object,
         "stream": nullcontext,
     }.items():
         patch.setattr(torch.cuda, name, stand_in)
@@ -80,8 +78,7 @@ class MetaGpu(TorchDispatchMode):
             "reset_peak_memory_stats": lambda: None,
             "memory_allocated": lambda: 0,
             "max_memory_allocated": lambda: step_bytes,
-            "CUDAGraph": lambda: SimpleNamespace(replay=lambda: None),
-            "graph": lambda *args, **kwargs: nullcontext(),
+            "CUDAGraph": Mock,
         }.items():
             patch.setattr(torch.cuda, name, stand_in)
 

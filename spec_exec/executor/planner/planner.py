@@ -197,7 +197,10 @@ class Planner:
 
     def observe(self, report: StepReport, seconds: float, draft_seconds: float) -> None:
         """Learns from a step that took `seconds`, of which `draft_seconds` were the drafter's."""
-        self._cost_model.observe(report, seconds - draft_seconds, draft_seconds)
+        # A borrowed graph's time is not that of the shape that was planned, which will soon have its own.
+        is_typical = not report.times.is_borrowed
+        if is_typical:
+            self._cost_model.observe(report, seconds - draft_seconds, draft_seconds)
         if not any(entry.request.max_draft_len for entry in report.entries):
             return  # it says nothing about speculation, and so must not wear down what is known of that
         if not report.draft_depth:
@@ -209,7 +212,7 @@ class Planner:
         self._num_steps += 1
         if self._num_steps % _REFRESH_STEPS == 0 or self._num_steps < TRIAL_STEPS:
             self._refresh()
-        if self._num_steps > _REFRESH_STEPS and self._cost_model.knows_verifying and report.is_steady:
+        if self._num_steps > _REFRESH_STEPS and self._cost_model.knows_verifying and report.is_steady and is_typical:
             self._learn_rate(report, seconds)
         if self._num_steps > _REFRESH_STEPS and not all(entry.is_context for entry in report.entries):
             # Scaling the step's own time, and not taking the fitted one, cancels the noise of a busy machine.

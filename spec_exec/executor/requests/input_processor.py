@@ -27,6 +27,7 @@ from spec_exec.samplers.grammar_limits import check_grammar_size
 from spec_exec.samplers.logits_processing import EditTables, LogitEditor
 from spec_exec.samplers.logprobs import TokenLogprobs
 from spec_exec.samplers.noise import sample_seed
+from spec_exec.samplers.step_options import StepOptions, num_step_scores, step_edits
 
 if TYPE_CHECKING:
     from spec_exec.samplers.grammar_compiler import GrammarCompiler
@@ -167,7 +168,9 @@ class InputProcessor:
         )
         self._sampler.validate_request(request)
         if prepared.edit_tables is not None:
-            request.editor = self._editor(request, prepared, end_ids, given.thought_format)
+            self._add_edits(request, prepared, end_ids, given.thought_format)
+        if output.wants_logprobs and request.editor is None:  # after the host's edits, the device has no originals
+            request.step_options = request.step_options._replace(num_scores=num_step_scores(params, self.vocab_size))
         return request
 
     @cached_property
@@ -258,9 +261,10 @@ class InputProcessor:
         """Returns a text's tokens. Of a text that is far too long, it encodes only enough to show that."""
         return encode_text(self.tokenizer, shorten(self.tokenizer, text, max_tokens), what)
 
-    def _editor(
+    def _add_edits(
         self, request: Request, prepared: PreparedParams, end_ids: frozenset[int], thought_format: ThoughtFormat | None
-    ) -> LogitEditor:
+    ) -> None:
+        """Gives a request its edits: as options for the step if those can express them, and otherwise as an editor."""
         params = request.params
         tables = prepared.edit_tables
         assert tables is not None
@@ -275,12 +279,19 @@ class InputProcessor:
         if params.guided_decoding and prepared.grammar:
             preamble = self._preamble(params.guided_decoding, thought_format, request.tokens)
             grammar = self.grammars.start(prepared.grammar, end_ids, preamble)
+
+        edits = step_edits(params, tables, prompt_len=request.prompt_len, stop_ids=stop_ids, vocab_size=self.vocab_size)
+        if edits is not None:
+            request.step_options = StepOptions(edits)
+            request.grammar = grammar
+            return
+
         budget = None
         if params.thinking_token_budget is not None:
             if self.tokenizer is None or thought_format is None:
                 raise ConfigError("thinking_token_budget: needs a tokenizer; unset skip_tokenizer_init.")
             budget = thought_budget(self.tokenizer, thought_format, request.tokens, params.thinking_token_budget)
-        return LogitEditor(
+        request.editor = LogitEditor(
             request.id, request.prompt_len, params, tables=tables, stop_ids=stop_ids, grammar=grammar, budget=budget
         )
 

@@ -1,4 +1,4 @@
-"""The host's record of a request, from its arrival until its final response. It holds no tensors."""
+"""The host's record of a request, from its arrival until its final response. It holds nothing on the device."""
 
 import logging
 import threading
@@ -9,7 +9,9 @@ from spec_exec.config.sampling_params import SamplingParams
 from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorResponse
 from spec_exec.executor.requests.output_processor import OutputProcessor
 from spec_exec.executor.requests.prediction import Prediction
+from spec_exec.samplers.grammar import Grammar
 from spec_exec.samplers.logits_processing import LogitEditor
+from spec_exec.samplers.step_options import NO_OPTIONS, StepOptions
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ class Request:
     params: SamplingParams
     seed: int
     output: OutputProcessor
-    editor: LogitEditor | None = None  # for penalties, bias, bans, a grammar or a logits processor
+    step_options: StepOptions = NO_OPTIONS  # the edits and logprobs that the device serves
+    grammar: Grammar | None = None  # whose masks the host makes for those edits
+    editor: LogitEditor | None = None  # in their place, if any of the edits needs the host
     prediction: Prediction | None = None
     priority: float = DEFAULT_PRIORITY
     cache_salt: str | None = None
@@ -55,9 +59,19 @@ class Request:
         return self.drafts_shape_output and (self.params.seed is not None or self.params.is_greedy)
 
     @property
-    def needs_logits(self) -> bool:
-        """Whether the host has to see the logits of its output tokens."""
-        return self.editor is not None or self.output.wants_logprobs
+    def has_edits(self) -> bool:
+        """Whether its logits are edited, on the device or on the host."""
+        return self.step_options.edits is not None or self.editor is not None
+
+    @property
+    def is_scored_on_host(self) -> bool:
+        """Whether it wants logprobs that the step does not compute."""
+        return self.output.wants_logprobs and not self.step_options.num_scores
+
+    @property
+    def needs_host_pass(self) -> bool:
+        """Whether the host has to mask, edit or score the logits of its output tokens."""
+        return self.grammar is not None or self.editor is not None or self.is_scored_on_host
 
     @property
     def lacks_prompt_logprobs(self) -> bool:

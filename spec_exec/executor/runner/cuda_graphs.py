@@ -1,107 +1,142 @@
-"""The CUDA graphs of decoding steps. Each holds a whole step: the target, acceptance and drafting."""
+"""The CUDA graphs of steps. A graph holds a whole step: the target, acceptance and drafting.
+
+A step with options is captured in two halves, which meet at the logits. Between them the host may upload a grammar's
+masks, which it makes while the first half runs, or edit the rows of a request that needs it.
+"""
 
 import gc
-import logging
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import NamedTuple, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from spec_exec.executor.runner.inputs import GraphKey, StepInputs, StepSizes, padding_inputs
-from spec_exec.executor.runner.step import Step, StepOutputs
-from spec_exec.executor.runner.transfer import stage
+from spec_exec.executor.runner.graph_cache import CaptureError, GraphCache
+from spec_exec.executor.runner.inputs import GraphKey, StepInputs, pad_inputs, padding_inputs
+from spec_exec.executor.runner.outputs import HostPass, LocalLogits, StepOutputs
+from spec_exec.executor.runner.step import Step
+from spec_exec.executor.runner.transfer import split_columns, stage
 
-logger = logging.getLogger(__name__)
-
-USES_BEFORE_CAPTURE = 32  # a capture stalls all requests for many steps' time, so only common keys get one
-MAX_GRAPHS = 512
 CAPTURE_LOCK = threading.Lock()  # held for a capture, and for whatever would break one
+_POOLED_STREAMS = 32  # torch hands out so many streams in turn, and then the same ones again
+_OPEN = WeakSet["CudaGraphs"]()  # of this process
+
+Result = TypeVar("Result")
 
 
-class _Graph(NamedTuple):
-    """A captured step, with the static buffers that it reads and writes."""
+class _CapturedStep(NamedTuple):
+    """A step's one graph or two, with the static buffers that they read and write."""
 
-    graph: torch.cuda.CUDAGraph
-    inputs: Tensor  # [columns of `StepInputs`, requests]
+    inputs: Tensor  # the columns of `StepInputs`, as `stage` lays them out
+    first_half: "torch.cuda.CUDAGraph | None"  # up to the logits; `None` in a step without options
+    logits: LocalLogits | None  # valid only between the two halves
+    rest: torch.cuda.CUDAGraph
     outputs: StepOutputs
 
 
 class CudaGraphs:
-    """The captured steps of one executor, by key.
+    """The captured steps of one executor.
 
-    The widest key of each batch size is captured at start-up, and narrower ones once they have been asked for often.
     All share one memory pool, so a replay's outputs last only until the next replay of any of them.
     """
 
     def __init__(self, step: Step, widest_keys: Iterable[GraphKey]) -> None:
+        """Captures the widest keys. It raises `CaptureError` if the step does something that a graph cannot hold."""
         self._step = step
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-        self._num_uses = Counter[GraphKey]()
-        self._may_grow = True
         self._attempts: list[torch.cuda.CUDAGraph] = []  # a failed one is kept too: it may own what the others use
-        self._graphs = {key: self._capture(key) for key in widest_keys}
+        with CAPTURE_LOCK:
+            self._stream = _stream_other_than([other._stream for other in _OPEN])
+            _OPEN.add(self)
+        self.cache = GraphCache(self._capture, widest_keys)
 
-    def replay(self, key: GraphKey, inputs: StepInputs[list[int]]) -> StepOutputs:
-        """Runs a step as a graph. Until its key has a graph of its own, it takes the cheapest that covers the key."""
-        if key not in self._graphs:
-            self._capture_if_earned(key)
-        if key not in self._graphs:
-            key = min(wider for wider in self._graphs if wider.covers(key))
-        captured = self._graphs[key]
-        captured.inputs.copy_(self._staged(inputs), non_blocking=True)
-        captured.graph.replay()
-        return captured.outputs
+    def replay(self, key: GraphKey, inputs: StepInputs[list[int]], host_pass: HostPass | None = None) -> StepOutputs:
+        """Runs a step as its key's graph, or as one that covers the key."""
+        choice = self.cache.choose(key, self._capture_while_serving)
+        captured = self.cache.graphs[choice.key]
+        padded = pad_inputs(inputs, choice.key.num_requests, self._step.state.padding_slot)
+        captured.inputs.copy_(stage(padded, self._step.kernels.device), non_blocking=True)
+        if captured.first_half is not None:
+            captured.first_half.replay()
+        if host_pass is not None:
+            assert captured.logits is not None
+            host_pass(captured.logits)
+        captured.rest.replay()
+        return captured.outputs._replace(is_borrowed=choice.is_borrowed)
 
-    def _capture_if_earned(self, key: GraphKey) -> None:
-        self._num_uses[key] += 1
-        if not self._may_grow or self._num_uses[key] < USES_BEFORE_CAPTURE or len(self._graphs) >= MAX_GRAPHS:
-            return
+    def close(self) -> None:
+        """Frees the graphs. Those that hold NCCL's calls must go before its process group does, or that hangs."""
+        with CAPTURE_LOCK:
+            self.cache.graphs.clear()
+            self._attempts.clear()
+            _OPEN.discard(self)
+
+    def _capture_while_serving(self, key: GraphKey) -> _CapturedStep:
         try:
-            self._graphs[key] = self._capture(key)
+            return self._capture(key)
         except torch.OutOfMemoryError:
             if self._step.group.size > 1:  # the other ranks are inside a collective
                 raise
-            self._may_grow = False
-            logger.warning(
-                "There is no memory for more CUDA graphs, so some steps are padded further than they need be. "
-                "Lower kv_cache_config.free_gpu_memory_fraction."
-            )
+            raise CaptureError("There is no memory for them: lower kv_cache_config.free_gpu_memory_fraction.") from None
 
-    def _staged(self, inputs: StepInputs[list[int]]) -> Tensor:
-        return stage(inputs, self._step.kernels.device).view(len(inputs), -1)
-
-    def _capture(self, key: GraphKey) -> _Graph:
+    def _capture(self, key: GraphKey) -> _CapturedStep:
         """Captures the step for a key. It runs on padding alone, and so is safe between any two steps."""
         step = self._step
-        sizes = StepSizes(
-            num_rows=key.num_rows,
-            num_logits=key.num_rows,
-            num_pages=step.state.page_table.shape[1],
-            num_ingest_rows=key.num_ingest_rows,
-            draft_len=key.draft_len,
-            has_prompt_rows=False,
-        )
-        padding = self._staged(padding_inputs(key.num_requests, step.state.padding_slot))
-        static_inputs = padding.to(step.kernels.device, non_blocking=True)
-        inputs = StepInputs(*static_inputs)
+        device = step.kernels.device
+        sizes = key.step_sizes(num_pages=step.state.page_table.shape[1])
+        padding = padding_inputs(key.num_requests, step.state.padding_slot)
+        static_inputs = stage(padding, device).to(device, non_blocking=True)
+        inputs = StepInputs(*split_columns(static_inputs, padding))
+        step(sizes, inputs)  # compiles the kernels and sets up cuBLAS, which a capture may not do
+
+        if not key.has_options:
+            whole, outputs = self._record(lambda: step(sizes, inputs))
+            return _CapturedStep(static_inputs, first_half=None, logits=None, rest=whole, outputs=outputs)
+        first_half, halfway = self._record(lambda: step.run_target(sizes, inputs))
+        rest, outputs = self._record(lambda: step.finish(sizes, inputs, halfway))
+        logits = LocalLogits(step.target, step.options, _unowned(halfway.forward.hidden), _unowned(halfway.logits))
+        return _CapturedStep(static_inputs, first_half, logits, rest, outputs)
+
+    def _record(self, function: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """Returns the graph of the work that `function` queues, and its result.
+
+        `torch.cuda.graph` would first wait for the whole device and empty torch's caches, while requests are waiting.
+        """
         graph = torch.cuda.CUDAGraph()
         self._attempts.append(graph)
+        with _undisturbed(), torch.cuda.stream(self._stream):
+            # The mode is thread-local because other threads may launch work meanwhile, such as another executor's.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                result = function()
+                graph.capture_end()
+            except BaseException as error:
+                with suppress(RuntimeError):  # this only repeats that the capture is broken
+                    graph.capture_end()
+                if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+                    raise CaptureError(f"A capture failed: {str(error).splitlines()[0]}") from error
+                raise
+        return graph, result
 
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            step(sizes, inputs)  # compiles the kernels and sets up cuBLAS, which a capture may not do
-        # The mode is thread-local because other threads may launch work meanwhile, such as another executor's steps.
-        with (
-            _undisturbed(),
-            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            outputs = step(sizes, inputs)
-        return _Graph(graph, static_inputs, outputs)
+
+def _stream_other_than(taken: list[torch.cuda.Stream]) -> torch.cuda.Stream:
+    """Returns a stream to capture on. A graph keeps its stream's cuBLAS workspace, so no two executors share one."""
+    for _ in range(_POOLED_STREAMS):
+        stream = torch.cuda.Stream()
+        if stream not in taken:
+            return stream
+    raise CaptureError(f"{len(taken)} other models in this process have graphs, which is all that torch allows.")
+
+
+def _unowned(tensor: Tensor) -> Tensor:
+    """Returns a view of a graph's tensor that does not keep its memory from the graphs that are captured later."""
+    if not tensor.is_cuda:
+        return tensor
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=tensor.__cuda_array_interface__))
 
 
 @contextmanager

@@ -32,10 +32,9 @@ class DeviceDraftBudget:
         """Returns each request's rows, at most `num_rows` in all. It uses up the drafts, with or without a row."""
         state = self._state
         slots = inputs.slots
-        is_unfinished = state.num_tokens[slots] < state.max_len[slots]
-        rows_at_hand = (1 + self._num_drafts[slots]).where(is_unfinished, 0)
-        self._num_drafts.index_fill_(0, slots, 0)
-        min_rows = torch.minimum(inputs.num_rows, rows_at_hand).where(inputs.max_rows > 0, inputs.num_rows)
+        min_rows, max_rows = state.indexer.row_bounds(
+            state.lengths, self._num_drafts, slots, inputs.num_rows, inputs.max_rows
+        )
         if self._survival is None:
             return min_rows
 
@@ -43,7 +42,6 @@ class DeviceDraftBudget:
         # and is no more than its parent's. So no draft has a say in whether it is itself verified, which rejection
         # sampling requires.
         nodes = torch.arange(1, self._survival.shape[1] + 1, device=slots.device)
-        max_rows = torch.minimum(inputs.max_rows, rows_at_hand)
         is_optional = (nodes >= min_rows[:, None]) & (nodes < max_rows[:, None])  # [requests, drafts]
         survival = self._survival[slots].where(is_optional, -1)
         places = survival.flatten().argsort(descending=True, stable=True).argsort().view_as(survival)

@@ -1,10 +1,11 @@
-"""What the host tells the device for one step. It is all plain numbers, so it can be sent to other ranks."""
+"""What the host tells the device for one step. None of it is on a device, so it can be sent to other ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from spec_exec.samplers import SlotSettings
+from spec_exec.samplers.step_options import StepOptions
 
 Column = TypeVar("Column")
 
@@ -32,8 +33,9 @@ class StepSizes(NamedTuple):
     num_ingest_rows: int
     draft_len: int
     max_predicted: int = 0  # the most drafts that a request has from its prediction
-    # A step skips the work that these two rule out.
+    # A step skips the work that these three rule out.
     has_prompt_rows: bool = True  # false if every request decodes, so that all its rows yield tokens
+    has_options: bool = False  # true if any request has its logits edited or scored
     may_branch: bool = True  # false if the drafts to verify are known to be chains, even if the mode drafts trees
 
 
@@ -44,11 +46,27 @@ class GraphKey(NamedTuple):
     num_rows: int
     num_ingest_rows: int
     draft_len: int
+    num_logits: int
+    has_options: bool = False
+    has_prompt_rows: bool = False
+    max_predicted: int = 0
 
     def covers(self, other: "GraphKey") -> bool:
         """Returns whether this key's graph can run a batch of the other key, with more padding."""
-        is_as_large = all(own >= theirs for own, theirs in zip(self, other, strict=True))
-        return is_as_large and self.num_requests == other.num_requests
+        return all(own >= theirs for own, theirs in zip(self, other, strict=True))
+
+    def step_sizes(self, num_pages: int) -> StepSizes:
+        """Returns the sizes that this key's step is captured with."""
+        return StepSizes(
+            num_rows=self.num_rows,
+            num_logits=self.num_logits,
+            num_pages=num_pages,
+            num_ingest_rows=self.num_ingest_rows,
+            draft_len=self.draft_len,
+            max_predicted=self.max_predicted,
+            has_prompt_rows=self.has_prompt_rows,
+            has_options=self.has_options,
+        )
 
 
 class TableWrite(NamedTuple):
@@ -60,14 +78,23 @@ class TableWrite(NamedTuple):
     column: int
 
 
+class Admission(NamedTuple):
+    """A slot's new request, as far as `SlotState` does not hold it."""
+
+    slot: int
+    num_tokens: int
+    settings: SlotSettings
+    options: StepOptions
+
+
 @dataclass(slots=True)
 class SlotUpdates:
     """The changes to the slots that only the host knows of. The device applies them before the step, in this order."""
 
     released: list[int] = field(default_factory=list)  # slots whose request has left
-    settings: dict[int, SlotSettings] = field(default_factory=dict)  # by slot, for new requests
-    host_drafted: list[int] = field(default_factory=list)  # slots whose drafts the host has replaced
     writes: list[TableWrite] = field(default_factory=list)
+    admitted: list[Admission] = field(default_factory=list)
+    host_drafted: list[int] = field(default_factory=list)  # slots whose drafts the host has replaced
 
     def write(self, table: TableName, slot: int, values: Sequence[int], column: int = 0) -> None:
         """Adds a write to one of `SlotState`'s tables."""
@@ -78,7 +105,7 @@ class StepCommand(NamedTuple):
     """Everything that a `ModelRunner` needs to run one step."""
 
     updates: SlotUpdates
-    sizes: GraphKey | StepSizes  # with a key, the step is replayed as a graph, and `inputs` are padded to it
+    sizes: GraphKey | StepSizes  # with a key, the step is replayed as a graph
     inputs: StepInputs[list[int]]
 
 

@@ -9,7 +9,8 @@ import torch
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
 from spec_exec.executor.runner.inputs import SlotUpdates, StepCommand, StepInputs, StepSizes
 from spec_exec.executor.runner.kv_capacity import KvCapacity
-from spec_exec.executor.runner.step import HostPass, Step, StepOutputs
+from spec_exec.executor.runner.outputs import HostPass, StepOutputs
+from spec_exec.executor.runner.step import Step
 from spec_exec.executor.runner.transfer import Download, Upload, send
 from spec_exec.modes import GoOn
 
@@ -19,6 +20,7 @@ class RunnerInfo(NamedTuple):
 
     capacity: KvCapacity
     num_threads: int
+    has_graphs: bool
     has_drafter: bool
     stops_early: bool  # the drafter can end its passes early
     supports_prefix_reuse: bool
@@ -38,17 +40,17 @@ class ModelRunner(ABC):
 
         At most two steps may be unread: call the function of step n before launching step n + 2.
 
-        The two callbacks are the only ways in which a step can ask the host anything. A graph has neither.
+        The two callbacks are the only ways in which a step can ask the host anything. A graph has no `keep_drafting`.
         """
 
     def check(self) -> None:  # noqa: B027
         """Raises if the runner can run no more steps. It is called only while no step is in flight."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends whatever the runner has outside this process."""
+        """Frees the runner's graphs, and ends whatever it has outside this process."""
 
     def abandon(self, *, has_timed_out: bool) -> None:  # noqa: B027
-        """Does that by force and from another thread, while a step may still wait for it.
+        """Ends the latter by force and from another thread, while a step may still wait for it.
 
         With `has_timed_out` the step is known to hang. Otherwise it may only be slow.
         """
@@ -74,21 +76,26 @@ class LocalRunner(ModelRunner):
             outputs = self.step(command.sizes, inputs, host_pass, keep_drafting)
         else:
             assert self.graphs is not None
-            outputs = self.graphs.replay(command.sizes, command.inputs)
+            outputs = self.graphs.replay(command.sizes, command.inputs, host_pass)
         if device.type == "cpu" and self.step.draft_budget is None:
             return lambda: outputs  # without overlap, they are read before another step could overwrite them
         return Download(outputs, device).wait
+
+    def close(self) -> None:
+        if self.graphs is not None:
+            self.graphs.close()
 
     def _apply(self, updates: SlotUpdates) -> None:
         """Makes the host's changes to the slots on the device, before the step runs."""
         step = self.step
         for slot in updates.released:
             step.target.release(slot)
-        for slot, settings in updates.settings.items():
-            step.sampler.setup_slot(slot, settings)
-        for slot in updates.host_drafted:
-            step.sampler.forget_draft_probs(slot)
         upload = Upload()
         for write in updates.writes:
             upload.write(getattr(step.state, write.table), write.slot, write.values, write.column)
         upload.flush(step.kernels.device)
+        for slot, num_tokens, settings, options in updates.admitted:
+            step.sampler.setup_slot(slot, settings)
+            step.options.setup_slot(slot, options, step.state.tokens[slot, :num_tokens])
+        for slot in updates.host_drafted:
+            step.sampler.forget_draft_probs(slot)

@@ -1,15 +1,15 @@
 """`Step`: the target's pass, acceptance and drafting, as one function of tensors.
 
-    prepare inputs -> forward -> process logits -> sample and accept -> commit -> draft
+    prepare inputs -> forward -> logits -> edit -> sample and accept -> score -> commit -> draft
 
 Its shapes depend on `StepSizes` alone. Unless it is given a `host_pass` or `keep_drafting`, it reads nothing back and
 takes no branch on data. So a trace of it holds for every later step of the same sizes, and a GPU can replay it as one
 graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,65 +17,14 @@ from torch import Tensor
 from spec_exec.distributed.group import Group
 from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
 from spec_exec.executor.runner.inputs import StepInputs, StepSizes
+from spec_exec.executor.runner.outputs import DrafterOutputs, HostPass, LocalLogits, StepOutputs
+from spec_exec.executor.runner.slot_options import SlotOptions
 from spec_exec.kernels import Kernels, KvCache, Ragged
 from spec_exec.models.batch import Batch, Sequences, SlotState
-from spec_exec.models.target import Target
+from spec_exec.models.target import Forward, Target
 from spec_exec.models.tree import Tree
-from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, Leaves, ModeNeeds
+from spec_exec.modes import DraftBatch, Drafter, Drafts, GoOn, ModeNeeds
 from spec_exec.samplers import SampleState, SpecSampler, Verification
-
-
-class DrafterOutputs(NamedTuple):
-    """The drafter's part of a step's outputs. It has an entry for each request that the drafter served."""
-
-    num_cached: Tensor  # positions with valid drafter KV
-    drafts: Drafts | None  # for the next step; `None` if the drafter only ingested
-    leaves: Leaves | None  # the host adds those that pay to the next step
-
-
-class StepOutputs(NamedTuple):
-    """The tensors that the host reads back after a step."""
-
-    tokens: Tensor  # [requests, max_draft_len + 1] the accepted drafts, then the target's own token
-    counts: Tensor  # [requests] how many of those there are
-    paths: Tensor | None  # like `tokens`: the nodes of a tree that yielded them
-    drafted: DrafterOutputs | None
-    num_rows: Tensor  # [requests] the rows that were run
-    clock: Tensor  # the device's nanoseconds at the start, before drafting, and at the end
-
-
-class StepLogits(Protocol):
-    """A step's logits, between the target's head and the sampler. The host asks only for the rows that it needs."""
-
-    def read(self, rows: slice) -> Tensor:
-        """Returns a copy of some logits. `rows` counts among the rows that yield tokens."""
-
-    def write(self, rows: slice, values: Tensor) -> None:
-        """Replaces the logits that `read` returned for the same `rows`."""
-
-    def of_prompt(self, rows: slice) -> Tensor:
-        """Computes the logits of rows that yield no token. `rows` counts among all of the step's."""
-
-
-HostPass = Callable[[StepLogits], None]
-"""A callback in which the host reads or edits a step's logits. A step that has one cannot be a graph."""
-
-
-class _LocalLogits(NamedTuple):
-    """The `StepLogits` of a step in this process."""
-
-    target: Target
-    hidden: Tensor
-    values: Tensor
-
-    def read(self, rows: slice) -> Tensor:
-        return self.values[rows].clone()
-
-    def write(self, rows: slice, values: Tensor) -> None:
-        self.values[rows] = values
-
-    def of_prompt(self, rows: slice) -> Tensor:
-        return self.target.logits(self.hidden[rows])
 
 
 class _Prepared(NamedTuple):
@@ -94,6 +43,15 @@ class _Prepared(NamedTuple):
     batch: Batch  # the same for the target: in a tree, a row's position is its depth, and it sees only its ancestors
 
 
+class Halfway(NamedTuple):
+    """A step once the target has run, and before anything is drawn or committed."""
+
+    started_at: Tensor
+    prepared: _Prepared
+    forward: Forward
+    logits: Tensor  # of the rows that yield tokens
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """The step function, with the models and the device's state that it works on."""
@@ -102,6 +60,7 @@ class Step:
     group: Group
     state: SlotState
     sampler: SpecSampler
+    options: SlotOptions
     target: Target
     needs: ModeNeeds
     drafter: Drafter[Any] | None
@@ -119,11 +78,32 @@ class Step:
         host_pass: HostPass | None = None,
         keep_drafting: GoOn | None = None,
     ) -> StepOutputs:
+        halfway = self.run_target(sizes, inputs)
+        if host_pass is not None:
+            host_pass(LocalLogits(self.target, self.options, halfway.forward.hidden, halfway.logits))
+        return self.finish(sizes, inputs, halfway, keep_drafting)
+
+    def run_target(self, sizes: StepSizes, inputs: StepInputs[Tensor]) -> Halfway:
+        """Runs the first half of the step."""
         started_at = self.kernels.clock()
         prepared = self._prepare_inputs(sizes, inputs)
         forward = self.target.forward(prepared.batch, self.target_caches, self.needs.taps)
-        logits = self._process_logits(prepared, forward.hidden, host_pass)
-        sampled = self._sample_and_accept(prepared, logits, sizes)
+        return Halfway(started_at, prepared, forward, self._logits(prepared, forward.hidden))
+
+    def finish(
+        self, sizes: StepSizes, inputs: StepInputs[Tensor], halfway: Halfway, keep_drafting: GoOn | None = None
+    ) -> StepOutputs:
+        """Runs the second half of the step."""
+        started_at, prepared, forward, logits = halfway
+        verification = self._verification(prepared, sizes)
+        scores = None
+        if sizes.has_options:
+            originals = self.options.edit(logits, verification)
+            sampled = self._sample_and_accept(logits, verification)
+            scores = self.options.score(originals, verification, sampled)
+            self.options.commit(verification.slots, sampled)
+        else:
+            sampled = self._sample_and_accept(logits, verification)
         self._commit(prepared, sampled)
 
         committed_at = self.kernels.clock()
@@ -138,6 +118,7 @@ class Step:
             tokens=sampled.tokens,
             counts=sampled.counts,
             paths=sampled.path,
+            scores=scores,
             drafted=drafted,
             num_rows=prepared.num_rows,
             clock=torch.stack([started_at, committed_at, self.kernels.clock()]),
@@ -149,12 +130,12 @@ class Step:
         slots = inputs.slots
         num_rows = self.draft_budget.take_rows(inputs, sizes.num_rows) if self.draft_budget else inputs.num_rows
         sequences = Sequences.select(state, slots, sizes.num_pages)
-        rows = Ragged.of(num_rows, sizes.num_rows)
-        start = state.num_cached[slots]
-        anchors = state.num_tokens[slots] - 1
+        rows = state.indexer.divide_rows(num_rows, sizes.num_rows)
+        num_tokens, max_len, start, _ = state.indexer.gather(state.lengths, slots)
+        anchors = num_tokens - 1
 
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
-        stored = sequences.stored_rows(rows, start, state.max_len[slots] + state.overhang)
+        stored = sequences.stored_rows(rows, start, max_len + state.overhang)
         num_nodes = max(self.sampler.wire_width, sizes.max_predicted + 1)
         tree = Tree.of(state.parents[slots, :num_nodes]) if self.needs.may_branch and sizes.may_branch else None
         layout = tree.arrange(stored.layout, anchors) if tree else stored.layout
@@ -163,7 +144,7 @@ class Step:
         logit_rows = rows
         if sizes.has_prompt_rows:
             num_logits = (rows.lengths - anchor_offsets).clamp(min=0).where(rows.lengths > 0, 0)
-            logit_rows = Ragged.of(num_logits, sizes.num_logits)
+            logit_rows = state.indexer.divide_rows(num_logits, sizes.num_logits)
         return _Prepared(
             sequences=sequences,
             num_rows=num_rows,
@@ -178,23 +159,20 @@ class Step:
             batch=Batch(stored.tokens, layout, slots, anchors),
         )
 
-    def _process_logits(self, prepared: _Prepared, hidden: Tensor, host_pass: HostPass | None) -> Tensor:
-        """Returns the logits of the rows that yield tokens, after any edits by the host."""
+    def _logits(self, prepared: _Prepared, hidden: Tensor) -> Tensor:
+        """Returns the logits of the rows that yield tokens."""
         yielding = hidden
         if prepared.logit_rows is not prepared.rows:
             sequence = prepared.logit_rows.sequence
             offsets = prepared.anchor_offsets[sequence] + prepared.logit_rows.offset
             yielding = hidden[prepared.rows.row(sequence, offsets)]
-        logits = self.target.logits(yielding)
-        if host_pass is not None:
-            host_pass(_LocalLogits(self.target, hidden, logits))
-        return logits
+        return self.target.logits(yielding)
 
-    def _sample_and_accept(self, prepared: _Prepared, logits: Tensor, sizes: StepSizes) -> SampleState:
-        """Draws the target's token at every row, and keeps the drafts that agree with those."""
+    def _verification(self, prepared: _Prepared, sizes: StepSizes) -> Verification:
+        """Returns the drafts that the step's logits judge."""
         slots = prepared.sequences.slots
         draft_positions = prepared.anchors[:, None] + torch.arange(1, prepared.num_nodes, device=slots.device)
-        verification = Verification(
+        return Verification(
             slots=slots,
             anchors=prepared.anchors,
             rows=prepared.logit_rows,
@@ -202,6 +180,9 @@ class Step:
             tree=prepared.tree,
             max_predicted=sizes.max_predicted,
         )
+
+    def _sample_and_accept(self, logits: Tensor, verification: Verification) -> SampleState:
+        """Draws the target's token at every row, and keeps the drafts that agree with those."""
         sampled = self.sampler.sample_async(logits, verification)
         if self.group.size == 1:
             return sampled
@@ -219,20 +200,16 @@ class Step:
 
         state = self.state
         slots = prepared.sequences.slots
-        num_tokens = prepared.anchors + 1
-        state.write_tokens(slots, num_tokens, sampled.tokens.clamp(min=0), sampled.counts)
-        num_tokens = num_tokens + sampled.counts
-        num_cached = torch.minimum(prepared.start + prepared.rows.lengths, num_tokens - 1).clamp(min=0)
-        state.num_tokens[slots] = num_tokens
-        state.num_cached[slots] = num_cached
-        if self.drafter is not None:  # it keeps the KV of its accepted drafts, and has yet to see the new anchor
-            num_valid = num_cached
-            if self.needs.leaves and moves is not None:  # only a leaf moves, and the drafter has read none
-                num_valid = num_cached - moves.sum(1)
+        state.indexer.append_tokens(state.tokens, slots, prepared.anchors, sampled.tokens, sampled.counts)
+        state.indexer.advance(state.lengths, slots, prepared.rows.lengths, sampled.counts)
+        if self.needs.leaves and moves is not None:  # only a leaf moves, and the drafter has read none
+            num_valid = state.num_cached[slots] - moves.sum(1)
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_valid)
 
-        stored = prepared.stored
-        self.target.commit(stored, stored.live & (stored.layout.positions < num_cached[prepared.rows.sequence]))
+        if self.target.keeps_rows_outside_pages:
+            stored = prepared.stored
+            num_cached = state.num_cached[slots[prepared.rows.sequence]]
+            self.target.commit(stored, stored.live & (stored.layout.positions < num_cached))
 
     def _compact_kv(self, prepared: _Prepared, path: Tensor, counts: Tensor) -> Tensor:
         """Moves the KV of a tree's accepted nodes to where a chain would have put it, and returns which ones moved."""
@@ -262,21 +239,21 @@ class Step:
         """
         state = self.state
         slots = inputs.draft_slots
-        num_tokens = state.num_tokens[slots]
+        num_tokens, max_len, num_cached, num_draft_cached = state.indexer.gather(state.lengths, slots)
         if self.needs.taps:
             start = prepared.start
-            num_unread = state.num_cached[slots] - start
+            num_unread = num_cached - start
         else:
-            start = (state.num_cached if self.needs.shares_target_kv else state.num_draft_cached)[slots]
+            start = num_cached if self.needs.shares_target_kv else num_draft_cached
             num_unread = num_tokens - start
-        rows = Ragged.of(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
+        rows = state.indexer.divide_rows(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
         end = start + rows.lengths
         if taps:
             target_rows = _target_rows_of(rows, prepared, path)
             taps = tuple(tap[target_rows] for tap in taps)
 
         sequences = Sequences.select(state, slots, sizes.num_pages)
-        max_useful_drafts = state.max_len[slots] - num_tokens - 1
+        max_useful_drafts = max_len - num_tokens - 1
         return DraftBatch(
             sequences=sequences,
             rows=sequences.stored_rows(rows, start, end),
@@ -317,7 +294,7 @@ class Step:
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         slots = batch.sequences.slots
-        self.state.write_tokens(slots, batch.anchors + 1, drafts.tokens, drafts.lengths)
+        self.state.indexer.append_tokens(self.state.tokens, slots, batch.anchors, drafts.tokens, drafts.lengths)
         if drafts.parents is not None:
             self.state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
         self.sampler.record_draft_probs(slots, drafts.probs)

@@ -5,7 +5,7 @@ on the stream that runs the steps, so a slot or page may be given away while a s
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -15,16 +15,36 @@ from torch import Tensor
 Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
 
 
-def stage(columns: Iterable[Iterable[int]], device: torch.device) -> Tensor:
-    """Returns the integers end to end, in host memory that `device` can read by itself."""
-    staged = torch.frombuffer(array("q", chain.from_iterable(columns)), dtype=torch.int64)
-    return staged.pin_memory() if device.type == "cuda" else staged
+def stage(columns: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Returns the columns end to end, in host memory that `device` can read by itself.
+
+    An odd one is followed by a spare entry. Each then starts at a multiple of 16 bytes, for which Triton has compiled.
+    """
+    integers = array("q")
+    for column in columns:
+        integers.extend(column)
+        integers.extend([0] * (len(column) % 2))
+    return _pinned(torch.frombuffer(integers, dtype=torch.int64), device)
+
+
+def split_columns(staged: Tensor, columns: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """Returns a view of each of the columns in a tensor that `stage` laid out."""
+    sizes = [size for column in columns for size in (len(column), len(column) % 2)]
+    return staged.split_with_sizes(sizes)[::2]
 
 
 def send(columns: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
     """Returns a tensor on `device` for each column. They all travel in one copy."""
-    joined = stage(columns, device).to(device, non_blocking=True)
-    return joined.split_with_sizes([len(column) for column in columns])
+    return split_columns(stage(columns, device).to(device, non_blocking=True), columns)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns a host tensor's values on `device`."""
+    return _pinned(tensor, device).to(device, non_blocking=True)
+
+
+def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 class Upload:
@@ -66,4 +86,4 @@ class Download(Generic[Tensors]):
 def _on_host(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.to("cpu", non_blocking=True, copy=True)
-    return None if value is None else type(value)(*map(_on_host, value))
+    return type(value)(*map(_on_host, value)) if isinstance(value, tuple) else value

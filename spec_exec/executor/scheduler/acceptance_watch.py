@@ -31,7 +31,7 @@ class AcceptanceWatch:
         drafts = entry.drafts
         if self._has_warned or drafts is None or drafts.source is not DraftSource.DEVICE or not entry.num_judged:
             return
-        if entry.request.editor is not None or (entry.request.params.temperature or 0) > 1:
+        if entry.request.has_edits or (entry.request.params.temperature or 0) > 1:
             return
         self._num_steps += 1
         self._num_tokens += len(entry.tokens)

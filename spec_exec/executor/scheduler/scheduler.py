@@ -77,7 +77,7 @@ class Scheduler:
     def needs_tokens_on_host(self, request: Request) -> bool:
         """Returns whether the host has a part in the request's next step, and so must first see this step's result."""
         drafts_on_host = request.prediction is not None or (self.host_drafter is not None and request.max_draft_len > 0)
-        return drafts_on_host or request.needs_logits or request.lacks_prompt_logprobs
+        return drafts_on_host or request.needs_host_pass or request.lacks_prompt_logprobs
 
     def schedule(self, in_flight: ScheduledBatch | None = None) -> ScheduledBatch:
         """Returns the next batch, which is valid whatever the outcome of the step `in_flight`.

@@ -76,7 +76,7 @@ def build_components(args: LlmArgs) -> Components:
         defaults=defaults,
         takes_drafts=info.takes_drafts,
     )
-    graphs = GraphDispatcher(args, resolved.needs, has_drafter=info.has_drafter) if args.cuda_graph_config else None
+    graphs = GraphDispatcher(args, resolved.needs, has_drafter=info.has_drafter) if info.has_graphs else None
     return Components(
         args=args,
         kernels=resolved.kernels,

@@ -1,18 +1,25 @@
 """The device's half of start-up: it loads the weights, allocates the KV pages and captures the graphs."""
 
+import logging
 from dataclasses import replace
 
 import torch
 
+from spec_exec.config.llm_args import LlmArgs
 from spec_exec.executor.graph_dispatch import GraphDispatcher
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
 from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
+from spec_exec.executor.runner.graph_cache import CaptureError
 from spec_exec.executor.runner.kv_capacity import KvCapacity
 from spec_exec.executor.runner.model_runner import LocalRunner, RunnerInfo
+from spec_exec.executor.runner.slot_options import SlotOptions
 from spec_exec.executor.runner.step import Step
-from spec_exec.executor.startup.gpu_memory import explaining_out_of_memory, spare_after_profiling
+from spec_exec.executor.startup.gpu_memory import explaining_out_of_memory, spare_after_profiling, warm_up
 from spec_exec.executor.startup.resolved_config import ResolvedConfig, may_speculate
+from spec_exec.executor.startup.self_check import check_graph, check_kernels
 from spec_exec.models.batch import SlotState
+
+logger = logging.getLogger(__name__)
 
 _SMALLER_POOL = "Lower kv_cache_config.free_gpu_memory_fraction or max_tokens."
 
@@ -29,22 +36,20 @@ def build_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
     with explaining_out_of_memory("the KV cache", _SMALLER_POOL):
         step = _with_pages(step, capacity.num_pages)
 
-    has_drafter = step.drafter is not None
-    graphs = None
-    if args.cuda_graph_config is not None:
-        remedy = f"{_SMALLER_POOL} Or lower cuda_graph_config.max_batch_size."
-        with explaining_out_of_memory("CUDA graphs", remedy), torch.inference_mode():
-            graphs = CudaGraphs(step, GraphDispatcher(args, step.needs, has_drafter=has_drafter).widest_keys())
-
+    graphs = None if args.cuda_graph_config is None else _capture_graphs(step, args)
     info = RunnerInfo(
         capacity=capacity,
         num_threads=args.num_threads or 1,
-        has_drafter=has_drafter,
+        has_graphs=graphs is not None,
+        has_drafter=step.drafter is not None,
         stops_early=step.drafter is not None and step.drafter.stops_early,
         supports_prefix_reuse=step.target.supports_prefix_reuse,
         takes_drafts=not step.target.why_no_rollback,
     )
-    return LocalRunner(step, graphs, info)
+    runner = LocalRunner(step, graphs, info)
+    if args.enable_self_check and step.kernels.device.type == "cuda" and resolved.target.is_native:
+        _check(runner)
+    return runner
 
 
 def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
@@ -76,6 +81,7 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
         group=resolved.group,
         state=state,
         sampler=sampler,
+        options=SlotOptions(kernels, args.max_batch_size, target.vocab_size, args.max_logit_rows(needs.max_drafts)),
         target=target,
         needs=needs,
         drafter=drafter,
@@ -84,10 +90,33 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
     )
 
 
+def _capture_graphs(step: Step, args: LlmArgs) -> CudaGraphs | None:
+    """Captures the graphs that cover all steps, or returns `None` with a warning if the step cannot be captured."""
+    keys = GraphDispatcher(args, step.needs, has_drafter=step.drafter is not None).widest_keys()
+    remedy = f"{_SMALLER_POOL} Or lower cuda_graph_config.max_batch_size."
+    try:
+        with explaining_out_of_memory("CUDA graphs", remedy), torch.inference_mode():
+            return CudaGraphs(step, keys)
+    except CaptureError as error:
+        logger.warning("Steps run without CUDA graphs, and so more slowly. %s", error)
+        return None
+
+
+@torch.inference_mode()
+def _check(runner: LocalRunner) -> None:
+    """Raises if a kernel or a graph gives a wrong result."""
+    check_kernels(runner)
+    if runner.graphs is not None:
+        check_graph(runner)
+
+
 def _profiled_capacity(resolved: ResolvedConfig, step: Step, estimate: KvCapacity) -> KvCapacity:
-    """Returns the estimate, or a smaller capacity if a real step leaves less memory than that on any rank."""
+    """Warms the step up. Returns the estimate, or a smaller capacity if a step leaves less than that on any rank."""
     with torch.inference_mode():
-        spare = spare_after_profiling(_with_pages(step, 1), resolved.args)
+        with_one_page = _with_pages(step, 1)
+        if resolved.target.is_native:
+            warm_up(with_one_page, resolved.args)
+        spare = spare_after_profiling(with_one_page, resolved.args)
     measured = resolved.capacity_within(min(resolved.group.exchange(spare)))
     return measured if measured.num_pages < estimate.num_pages else estimate
 

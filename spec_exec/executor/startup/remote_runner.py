@@ -5,7 +5,9 @@ ranks only carry out its commands. Each message to them is a callable, which eve
 alone answers.
 """
 
+import atexit
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,7 +27,7 @@ from spec_exec.distributed.job import Job
 from spec_exec.errors import ConfigError, RankError, SpecExecError
 from spec_exec.executor.runner.inputs import StepCommand
 from spec_exec.executor.runner.model_runner import ModelRunner
-from spec_exec.executor.runner.step import HostPass, StepLogits, StepOutputs
+from spec_exec.executor.runner.outputs import HostPass, StepLogits, StepOutputs
 from spec_exec.executor.startup.args import apply_env_overrides
 from spec_exec.executor.startup.build_runner import build_runner
 from spec_exec.executor.startup.resolved_config import ResolvedConfig
@@ -109,6 +111,9 @@ class _RemoteLogits:
     def write(self, rows: slice, values: Tensor) -> None:
         _call(self._job, "write", rows, values)
 
+    def mask(self, rows: slice, masks: Tensor) -> None:
+        _call(self._job, "mask", rows, masks)
+
     def of_prompt(self, rows: slice) -> Tensor:
         return torch.as_tensor(_call(self._job, "of_prompt", rows))
 
@@ -127,7 +132,7 @@ def _open_session(args: LlmArgs, folder: str, repositories: Repositories, channe
         os.chdir(folder)
     apply_env_overrides(args)
     args = args.model_copy(update={"num_threads": args.num_threads or channel.world.num_cores})
-    group = join(channel.world, args.device)
+    group = join(channel.world, args.device, adds_in_order=args.batch_invariant)
     with pinned_commits(repositories):
         checkpoint = open_checkpoint(args.model, args.revision, args.lora)
         resolved = ResolvedConfig.resolve(args, checkpoint, choose_mode(args.speculative_config, checkpoint), group)
@@ -143,6 +148,8 @@ def _open_session(args: LlmArgs, folder: str, repositories: Repositories, channe
         return _ignore
 
     rank = _Rank(build_runner(resolved, capacity), channel, group)
+    # The graphs are freed when the session ends, or else at exit. This handler runs before that of the process group.
+    atexit.register(weakref.finalize(rank, rank.runner.close))
     torch.set_num_threads(resolved.kernels.torch_threads)
     channel.send(rank.runner.info)
     return torch.inference_mode()(lambda message: message(rank))

@@ -71,7 +71,7 @@ class ResolvedConfig:
 
         dtype = target.spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
-        kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device))
+        kernels = _choose_kernels(args, target, dtype, num_threads)
 
         filled_in = {
             "dtype": str(dtype).removeprefix("torch."),
@@ -125,6 +125,10 @@ class ResolvedConfig:
                 f"speculative_config: {checkpoint.name} runs on {self.target.runs_on}, which cannot verify a tree. "
                 "Remove use_dynamic_tree, to draft a chain."
             )
+        if mode.needs.tree and self.args.batch_invariant and not self.kernels.are_trees_invariant:
+            raise ConfigError(
+                "batch_invariant: does not hold for a tree on a GPU. Remove use_dynamic_tree, to draft a chain."
+            )
         _warn_of_limits(self.args, config, mode.needs)
         needs = replace(mode.needs, leaves=mode.needs.leaves and self._may_verify_leaves(config, mode.needs))
         config = config.model_copy(update={"max_draft_len": mode.needs.max_draft_len})
@@ -143,6 +147,8 @@ class ResolvedConfig:
         fits_windows = all(window > needs.max_draft_len for window in self.spec.windows if window)
         is_exact_and_planned = config.plans_every_draft and needs.relaxed is None
         can_verify_trees = self.target.supports_trees and fits_windows
+        if self.args.batch_invariant and not self.kernels.are_trees_invariant:
+            return False
         return is_exact_and_planned and can_verify_trees and self.host_waits and not counts_rejections
 
     @property
@@ -244,6 +250,30 @@ def may_speculate(model: str, choice: ModeChoice, why_no_rollback: str | None) -
         raise ConfigError(f"speculative_config: {problem}. Remove it.")
     logger.warning("%s. It runs without speculation.", problem)
     return False
+
+
+def _choose_kernels(args: LlmArgs, target: TargetPlan, dtype: torch.dtype, num_threads: int) -> Kernels:
+    """Returns the back end. It refuses a `batch_invariant` that cannot be kept, and warns of an FP8 cache."""
+    wants_fp8 = args.kv_cache_config.dtype == "fp8"
+    kernels = create_kernels(
+        args.backend_kernels,
+        dtype,
+        num_threads,
+        devices.torch_device(args.device),
+        prefers_fp8_cache=wants_fp8 and target.is_native,
+        batch_invariant=args.batch_invariant,
+    )
+    runs_on = f"the {kernels.name} kernels" if target.is_native else target.runs_on
+    if wants_fp8 and not kernels.has_fp8_cache:
+        logger.warning(
+            "kv_cache_config.dtype is fp8, but on %s the KV cache is kept at the model's precision.", runs_on
+        )
+    if args.batch_invariant and not (target.is_native and kernels.is_row_invariant):
+        raise ConfigError(
+            f"batch_invariant: cannot be kept on {runs_on}, where rounding varies with the batch. It needs a native "
+            "model on the C++ or Triton kernels. Remove it."
+        )
+    return kernels
 
 
 def _choose_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> "Tokenizer | None":

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, float32, int64
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import rounding
 from spec_exec.kernels.cpu import commands, library, packing
 from spec_exec.kernels.cpu.commands import NULL, Format
@@ -23,6 +24,7 @@ from spec_exec.kernels.interface import (
     Router,
 )
 from spec_exec.kernels.memory import Arena, lazy_zeros
+from spec_exec.kernels.options import MASK_WORD_BITS, OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import SUPER_TABLES, Matrix, QuantisedMatrix
 
@@ -47,6 +49,8 @@ class CpuKernels(Kernels):
 
     torch_threads = 1  # torch's pool would spin on the cores that the kernels need
     multiplies_quantised = True
+    is_row_invariant = True
+    are_trees_invariant = True
 
     def __init__(self, runtime: library.Runtime, dtype: torch.dtype) -> None:
         self.name = f"cpu ({runtime.isa})"
@@ -408,6 +412,64 @@ class CpuKernels(Kernels):
             value_dim=cache.shape.value_dim,
             format=_FORMATS[cache.keys.dtype],
         )
+
+    # Requests' options.
+
+    def edit_logits(self, logits: Tensor, tables: OptionTables, rows: RowHistories) -> Tensor:
+        num_rows, vocab_size = logits.shape
+        num_slots = len(tables.is_edited)
+        num_drafts = rows.drafts.shape[1]
+        mask_rows = len(tables.masks)
+        originals = self._allocate((num_rows, vocab_size))
+        command = commands.EditLogits(
+            logits=self._checked(logits, float32, num_rows, vocab_size),
+            originals=self._address(originals),
+            slots=self._checked(rows.slots, int64, num_rows),
+            positions=self._checked(rows.positions, int64, num_rows),
+            drafts=self._checked(rows.drafts, int64, num_rows, num_drafts),
+            is_edited=self._checked(tables.is_edited, torch.bool, num_slots),
+            is_masked=self._checked(tables.is_masked, torch.bool, num_slots),
+            num_scores=self._checked(tables.num_scores, int64, num_slots),
+            repetition=self._checked(tables.repetition, float32, num_slots),
+            presence=self._checked(tables.presence, float32, num_slots),
+            frequency=self._checked(tables.frequency, float32, num_slots),
+            min_len=self._checked(tables.min_len, int64, num_slots),
+            counts=self._checked(tables.counts, torch.int32, num_slots, vocab_size),
+            marks=self._checked(tables.marks, torch.uint8, num_slots, vocab_size),
+            biases=self._checked(tables.biases, float32, num_slots, vocab_size),
+            masks=self._checked(tables.masks, torch.int32, mask_rows, ceil_div(vocab_size, MASK_WORD_BITS)),
+            rows=num_rows,
+            vocab=vocab_size,
+            num_drafts=num_drafts,
+            num_slots=num_slots,
+            mask_rows=mask_rows,
+        )
+        self._submit(command)
+        return originals
+
+    def score_tokens(self, logits: Tensor, rows: Tensor, tokens: Tensor, counts: Tensor, width: int) -> TokenScores:
+        logit_rows, vocab_size = logits.shape
+        num_tokens = len(tokens)
+        scores = TokenScores(
+            tokens=self._allocate((num_tokens, width), int64),
+            logprobs=self._allocate((num_tokens, width)),
+            ranks=self._allocate((num_tokens,), int64),
+        )
+        command = commands.ScoreTokens(
+            logits=self._checked(logits, float32, logit_rows, vocab_size),
+            rows=self._checked(rows, int64, num_tokens),
+            tokens=self._checked(tokens, int64, num_tokens),
+            counts=self._checked(counts, int64, num_tokens),
+            scored=self._address(scores.tokens),
+            logprobs=self._address(scores.logprobs),
+            ranks=self._address(scores.ranks),
+            num_tokens=num_tokens,
+            width=width,
+            logit_rows=logit_rows,
+            vocab=vocab_size,
+        )
+        self._submit(command)
+        return scores
 
     # Sampling.
 

@@ -272,6 +272,48 @@ class TopShare(NamedTuple):
     vocab: int
 
 
+class EditLogits(NamedTuple):
+    """Penalties, biases, bans and masks, applied in place."""
+
+    logits: Address
+    originals: Address
+    slots: Address
+    positions: Address
+    drafts: Address
+    is_edited: Address
+    is_masked: Address
+    num_scores: Address
+    repetition: Address
+    presence: Address
+    frequency: Address
+    min_len: Address
+    counts: Address
+    marks: Address
+    biases: Address
+    masks: Address
+    rows: int
+    vocab: int
+    num_drafts: int
+    num_slots: int
+    mask_rows: int
+
+
+class ScoreTokens(NamedTuple):
+    """The log-probabilities and ranks of some tokens, with the likeliest in their places."""
+
+    logits: Address
+    rows: Address
+    tokens: Address
+    counts: Address
+    scored: Address
+    logprobs: Address
+    ranks: Address
+    num_tokens: int
+    width: int
+    logit_rows: int
+    vocab: int
+
+
 class ReadMemory(NamedTuple):
     """A read of memory that computes nothing, for measuring bandwidth."""
 
@@ -299,6 +341,8 @@ Command = (
     | Embed
     | CopyColumns
     | SearchScales
+    | EditLogits
+    | ScoreTokens
 )
 
 _STRUCT_CODES = {Address: "P", int: "q", bool: "q", Format: "q", float: "d"}  # all are 8 bytes wide

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from spec_exec.kernels.triton.launch import kernel, next_power_of_two
+from spec_exec.kernels.triton.launch import follow_last_kernel, launched, next_power_of_two
 
 _WARP_SIZE = 32
 
@@ -47,7 +47,7 @@ def walk_tree(parents: Tensor, drafts: Tensor, tokens: Tensor, num_drafts: Tenso
     return paths, matches
 
 
-@kernel
+@launched
 def _count_matches(
     drafts: tl.tensor,  # [requests, num_nodes - 1]
     tokens: tl.tensor,  # [requests, num_nodes]
@@ -57,6 +57,7 @@ def _count_matches(
     BLOCK_NODES: tl.constexpr,
 ) -> None:
     """Finds a request's first draft that is wrong or missing. Its index is the number of matches."""
+    follow_last_kernel()
     request = tl.program_id(0)
     indices = tl.arange(0, BLOCK_NODES)
     exists = indices < tl.minimum(tl.load(draft_counts + request), num_nodes - 1)
@@ -67,7 +68,7 @@ def _count_matches(
     tl.store(matches + request, first_wrong)
 
 
-@kernel
+@launched
 def _walk_tree(
     parents: tl.tensor,  # [requests, num_nodes]
     drafts: tl.tensor,  # [requests, num_nodes - 1]
@@ -82,6 +83,7 @@ def _walk_tree(
 
     Triton cannot index a block, so `tl.max(tl.where(nodes == i, x, lowest))` stands for `x[i]`.
     """
+    follow_last_kernel()
     request = tl.program_id(0)
     nodes = tl.arange(0, BLOCK_NODES)
     base = request * num_nodes

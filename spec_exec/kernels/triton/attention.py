@@ -1,9 +1,12 @@
 """Paged attention over ragged rows, with the online softmax of FlashAttention (Dao et al., 2022).
 
 A *pair* is one query head of one row. A program takes one KV head, and a tile of one sequence's pairs that share that
-head, so a verification reads its keys once for all its rows. If that leaves SMs idle, the keys are split between
-programs, and a second kernel merges the splits. The bounds of the splits are found on the device, so one launch, and
-one graph, serves every length of context.
+head, so a verification reads its keys once for all its rows. If that leaves SMs idle, the keys are *split* between
+programs, which take the blocks of keys in turn, and a second kernel merges the splits. So one launch, and one graph,
+serves every length of context.
+
+A block of keys lies at a fixed position. To be row-invariant, attention also has a fixed tile and a fixed number of
+splits. Where one program for each split would be too many, one takes them all in turn, and merges them as it goes.
 """
 
 import math
@@ -14,22 +17,35 @@ from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import AttentionLayout, KvCache
-from spec_exec.kernels.triton.launch import block_of, find_tile, kernel, next_power_of_two, ragged_tiles
+from spec_exec.kernels.triton.float8 import as_loadable, from_e4m3
+from spec_exec.kernels.triton.launch import (
+    block_of,
+    find_tile,
+    follow_last_kernel,
+    kernel,
+    launched,
+    next_power_of_two,
+    ragged_tiles,
+)
 
 _MAX_SPLITS = 32
+_INVARIANT_SPLITS = 8
 _KEY_BLOCK_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
 _MAX_BLOCK_KEYS = 64
 _MIN_DOT = 16  # the least extent that `tl.dot` takes in any dimension
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 
 def attention(
     queries: Tensor,
     cache: KvCache,
     layout: AttentionLayout,
+    *,
     starts: Tensor,
     scale: float,
     window: int | None,
     num_processors: int,
+    is_row_invariant: bool,
 ) -> Tensor:
     """Returns the `[rows, heads * value_dim]` attention of `queries` over the cache.
 
@@ -44,27 +60,31 @@ def attention(
     value_dim = shape.value_dim
     rope_dim = shape.head_dim - value_dim  # with MLA, the features that a key has beyond its value; else 0
 
-    # Size the blocks. A tile of pairs is no larger than an average sequence needs.
+    # Size the blocks. The tile of pairs is the smallest one if that holds an average sequence's.
     block_dim = next_power_of_two(value_dim, at_least=_MIN_DOT)
     keys_that_fit = _KEY_BLOCK_BYTES // (block_dim * queries.itemsize)
     block_keys = min(_MAX_BLOCK_KEYS, max(_MIN_DOT, keys_that_fit))
     pairs_per_kv = num_rows * heads_per_kv
     pairs_per_sequence = ceil_div(pairs_per_kv, num_sequences)
-    block_pairs = min(block_keys, next_power_of_two(pairs_per_sequence, at_least=_MIN_DOT))
+    block_pairs = _MIN_DOT if pairs_per_sequence <= _MIN_DOT and not is_row_invariant else block_keys
     num_tiles = ragged_tiles(pairs_per_kv, num_sequences, block_pairs)
 
     # Split the keys until each SM has about two programs with work to do.
     num_busy_programs = max(num_sequences, pairs_per_kv // block_pairs) * num_kv_heads
-    num_splits = min(_MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
+    programs_per_tile = min(_MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
+    num_splits = programs_per_tile
+    if is_row_invariant:
+        num_splits = _INVARIANT_SPLITS
+        programs_per_tile = num_splits if programs_per_tile > 1 else 1
 
     out = queries.new_empty(num_rows, num_heads * value_dim)
-    split_outs = out  # a single split needs no merging, and writes the result itself
+    split_outs = out  # a program that takes all of a tile's splits writes the result itself
     log_sums = None
-    if num_splits > 1:
+    if programs_per_tile > 1:
         split_outs = out.new_empty(num_rows * num_heads, num_splits, value_dim, dtype=torch.float32)
         log_sums = split_outs.new_empty(num_rows * num_heads, num_splits)
 
-    values = None if shape.latent_dim else cache.values  # with MLA, a key holds its own value
+    values = None if shape.latent_dim else as_loadable(cache.values)  # with MLA, a key holds its own value
     tree_start = None
     ancestors = None
     num_nodes = 0
@@ -73,9 +93,9 @@ def attention(
         ancestors = layout.tree.ancestors.contiguous()
         num_nodes = ancestors.shape[1]
 
-    _attend[num_tiles, num_kv_heads, num_splits](
+    _attend[num_tiles, num_kv_heads, programs_per_tile](
         queries,
-        cache.keys,
+        as_loadable(cache.keys),
         values,
         split_outs,
         log_sums,
@@ -88,7 +108,9 @@ def attention(
         num_sequences=num_sequences,
         num_pages=layout.page_table.shape[1],
         num_nodes=num_nodes,
+        num_splits=num_splits,
         scale=scale * math.log2(math.e),
+        MERGES=programs_per_tile < num_splits,
         WINDOW=window or 0,
         PAGE_SIZE=cache.page_size,
         KV_HEADS=num_kv_heads,
@@ -101,6 +123,7 @@ def attention(
         BLOCK_ROPE=next_power_of_two(rope_dim, at_least=_MIN_DOT),
         num_warps=4 if block_dim <= 128 else 8,
         num_stages=2,
+        enable_fp_fusion=not is_row_invariant,  # it could fuse other operations with `MERGES` than without
     )
     if log_sums is not None:
         _merge_splits(split_outs, log_sums, out, block_dim)
@@ -118,18 +141,19 @@ def _merge_splits(split_outs: Tensor, log_sums: Tensor, out: Tensor, block_dim: 
         num_splits=num_splits,
         DIM=value_dim,
         BLOCK_PAIRS=block_pairs,
-        BLOCK_SPLITS=_MAX_SPLITS,
+        MAX_SPLITS=_INVARIANT_SPLITS if num_splits <= _INVARIANT_SPLITS else _MAX_SPLITS,
         BLOCK_DIM=block_dim,
+        enable_fp_fusion=False,
     )
 
 
-@kernel
+@launched
 def _attend(
     queries: tl.tensor,  # [rows, heads, DIM + ROPE_DIM]
     keys: tl.tensor,  # [cache slots, KV_HEADS, DIM + ROPE_DIM]
     values: tl.tensor,  # [cache slots, KV_HEADS, DIM]; `None` with MLA
     out: tl.tensor,  # out: [rows, heads, splits, DIM]
-    log_sums: tl.tensor | None,  # out: [rows, heads, splits], log2 of the softmax's denominator; `None` for one split
+    log_sums: tl.tensor | None,  # out: [rows, heads, splits], log2 of the softmax's denominator; `None` if unsplit
     starts: tl.tensor,  # [num_sequences + 1]
     page_table: tl.tensor,  # [num_sequences, num_pages]
     positions: tl.tensor,  # [rows]
@@ -139,7 +163,9 @@ def _attend(
     num_sequences: int,
     num_pages: int,
     num_nodes: int,
+    num_splits: int,
     scale: float,  # includes log2(e), as the softmax is taken in base 2
+    MERGES: tl.constexpr,  # whether this program takes all of several splits
     WINDOW: tl.constexpr,  # 0 for none
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -155,12 +181,12 @@ def _attend(
 
     With MLA, a key is the latent, which is also its value, and then `ROPE_DIM` rotary features. Otherwise that is 0.
     """
+    follow_last_kernel()
     sequence, first_pair, end_pair = find_tile(starts, num_sequences, HEADS_PER_KV, BLOCK_PAIRS)
     if first_pair >= end_pair:
         return
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    num_splits = tl.num_programs(2)
+    own_split = tl.program_id(2)
 
     # Load the tile's queries. `kv_pairs` numbers the pairs of this KV head alone, and `pairs` those of all heads.
     kv_pairs = first_pair + tl.arange(0, BLOCK_PAIRS)
@@ -182,59 +208,101 @@ def _attend(
     if tree_start is not None:
         roots = tl.load(tree_start + rows, exists, 0).to(tl.int32)
 
-    # Take this split's part of the keys that any row sees. Cache slots outside those may hold NaN, and are never read.
+    # Only the keys that some row sees are read, as other cache slots may hold NaN. Block b is in split b % num_splits.
     high = tl.max(highs)
     low = tl.min(tl.where(highs > 0, lows, high))
-    keys_per_split = tl.cdiv(high - low, num_splits * BLOCK_KEYS) * BLOCK_KEYS
-    low += split * keys_per_split
-    high = tl.minimum(high, low + keys_per_split)
+    stride = num_splits * BLOCK_KEYS
+    origin = low // stride * stride
 
-    # The online softmax keeps each pair's largest score so far, and two sums that are relative to it.
-    max_score = tl.full([BLOCK_PAIRS], -1e30, tl.float32)
-    weight_sum = tl.zeros([BLOCK_PAIRS], tl.float32)
-    value_sum = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
-    for start in range(low, high, BLOCK_KEYS):
-        # Score a block of keys.
-        index = start + tl.arange(0, BLOCK_KEYS)
-        pages = tl.load(page_table + sequence * num_pages + index // PAGE_SIZE, index < high, 0)
-        cache_slots = pages * PAGE_SIZE + index % PAGE_SIZE
-        kv_offsets = (cache_slots * KV_HEADS + kv_head)[:, None] * (DIM + ROPE_DIM)
-        is_read = (index < high)[:, None]
-        key = tl.load(keys + kv_offsets + features, is_read & (features < DIM), 0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        if ROPE_DIM > 0:
-            k_pe = tl.load(keys + kv_offsets + DIM + rope_features, is_read & (rope_features < ROPE_DIM), 0)
-            scores = tl.dot(q_pe, tl.trans(k_pe), scores, input_precision="ieee")
-            value = key
-        else:
-            value = tl.load(values + kv_offsets + features, is_read & (features < DIM), 0)
+    top_log_sum = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)  # these three are the state of `_add_split`
+    total_weight = tl.zeros([BLOCK_PAIRS], tl.float32)
+    total = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+    result = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+    log_sum = top_log_sum
+    # A split without keys would change nothing, so merging stops at the last that has some.
+    for turn in range(tl.minimum(num_splits, tl.cdiv(high - origin, BLOCK_KEYS)) if MERGES else 1):
+        # The online softmax keeps each pair's largest score so far, and two sums that are relative to it.
+        max_score = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)
+        weight_sum = tl.zeros([BLOCK_PAIRS], tl.float32)
+        value_sum = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+        for start in range(origin + (own_split + turn) * BLOCK_KEYS, high, stride):
+            # Score a block of keys.
+            index = start + tl.arange(0, BLOCK_KEYS)
+            is_seen = (index >= low) & (index < high)
+            pages = tl.load(page_table + sequence * num_pages + index // PAGE_SIZE, is_seen, 0)
+            cache_slots = pages * PAGE_SIZE + index % PAGE_SIZE
+            kv_offsets = (cache_slots * KV_HEADS + kv_head)[:, None] * (DIM + ROPE_DIM)
+            is_read = is_seen[:, None] & (features < DIM)
+            key = _load_cached(keys + kv_offsets + features, is_read, query.dtype)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if ROPE_DIM > 0:
+                is_rope_read = is_seen[:, None] & (rope_features < ROPE_DIM)
+                k_pe = _load_cached(keys + kv_offsets + DIM + rope_features, is_rope_read, query.dtype)
+                scores = tl.dot(q_pe, tl.trans(k_pe), scores, input_precision="ieee")
+                value = key
+            else:
+                value = _load_cached(values + kv_offsets + features, is_read, query.dtype)
 
-        # Mask them. Of a tree's nodes, a row sees only its ancestors.
-        is_visible = (index[None, :] >= lows[:, None]) & (index[None, :] < highs[:, None])
-        if tree_start is not None:
-            nodes = index[None, :] - roots[:, None]
-            is_node = is_visible & (nodes >= 0) & (nodes < num_nodes)
-            is_visible &= tl.load(ancestors + rows[:, None] * num_nodes + nodes, is_node, 1) != 0
-        scores = tl.where(is_visible, scores * scale, -float("inf"))
+            # Mask them. Of a tree's nodes, a row sees only its ancestors.
+            is_visible = (index[None, :] >= lows[:, None]) & (index[None, :] < highs[:, None])
+            if tree_start is not None:
+                nodes = index[None, :] - roots[:, None]
+                is_node = is_visible & (nodes >= 0) & (nodes < num_nodes)
+                is_visible &= tl.load(ancestors + rows[:, None] * num_nodes + nodes, is_node, 1) != 0
+            scores = tl.where(is_visible, scores * scale, -float("inf"))
 
-        # Add them to the sums, which are first rescaled to the new maximum.
-        new_max = tl.maximum(max_score, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(max_score - new_max)
-        value_sum = tl.dot(weights.to(value.dtype), value, value_sum * rescale[:, None], input_precision="ieee")
-        max_score = new_max
-        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+            # Add them to the sums, which are first rescaled to the new maximum.
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(max_score - new_max)
+            value_sum = tl.dot(weights.to(value.dtype), value, value_sum * rescale[:, None], input_precision="ieee")
+            max_score = new_max
+            weight_sum = weight_sum * rescale + tl.sum(weights, 1)
 
-    # Normalise and store. A pair that saw no key in this split yields zeros, and so does padding.
-    out_rows = pairs * num_splits + split
-    weight_sum = tl.where(weight_sum == 0, 1, weight_sum)
-    result = tl.where(highs[:, None] > 0, value_sum / weight_sum[:, None], 0)
+        log_sum = tl.where(weight_sum == 0, _NO_SCORE, max_score + tl.log2(weight_sum))
+        result = _divided(value_sum, weight_sum)
+        if MERGES:
+            top_log_sum, total_weight, total = _add_split(top_log_sum, total_weight, total, log_sum, result)
+    if MERGES:
+        result = _divided(total, total_weight)
+
+    out_rows = pairs * tl.num_programs(2) + own_split
+    result = tl.where(highs[:, None] > 0, result, 0)
     tl.store(out + out_rows[:, None] * DIM + features, result, exists[:, None] & (features < DIM))
     if log_sums is not None:
-        tl.store(log_sums + out_rows, max_score + tl.log2(weight_sum), exists)
+        tl.store(log_sums + out_rows, log_sum, exists)
 
 
 @kernel
+def _load_cached(pointers: tl.tensor, is_read: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Returns keys or values in `DTYPE`. A cache of bytes is in FP8."""
+    cached = tl.load(pointers, is_read, 0)
+    if cached.dtype == tl.uint8:
+        cached = from_e4m3(cached)
+    return cached.to(DTYPE)
+
+
+@kernel
+def _divided(sums: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Returns `[pairs, features]` sums over their weights. A pair that saw no key has neither, and yields zeros."""
+    return sums * (1 / tl.where(weights == 0, 1, weights))[:, None]
+
+
+@kernel
+def _add_split(
+    top_log_sum: tl.tensor, total_weight: tl.tensor, total: tl.tensor, log_sum: tl.tensor, result: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Adds a split's result to a weighted sum, by its part of the softmax's denominator, and returns the new state.
+
+    The weights are relative to the largest of those parts so far.
+    """
+    new_top = tl.maximum(top_log_sum, log_sum)
+    rescale = tl.exp2(top_log_sum - new_top)
+    weight = tl.exp2(log_sum - new_top)
+    return new_top, total_weight * rescale + weight, total * rescale[:, None] + result * weight[:, None]
+
+
+@launched
 def _merge(
     split_outs: tl.tensor,  # [num_pairs, num_splits, DIM]
     log_sums: tl.tensor,  # [num_pairs, num_splits]
@@ -243,17 +311,21 @@ def _merge(
     num_splits: int,
     DIM: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Averages each pair's splits, each weighted by its part of the softmax's denominator."""
-    pairs = block_of(0, BLOCK_PAIRS)[:, None]
-    splits = tl.arange(0, BLOCK_SPLITS)[None, :]
-    features = tl.arange(0, BLOCK_DIM)
-    offsets = pairs * num_splits + splits
-    exists = (pairs < num_pairs) & (splits < num_splits)
-    logs = tl.load(log_sums + offsets, exists, -1e30)
-    weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
-    values = tl.load(split_outs + offsets[:, :, None] * DIM + features, exists[:, :, None] & (features < DIM), 0)
-    merged = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(out + pairs * DIM + features, merged, (pairs < num_pairs) & (features < DIM))
+    """Merges each pair's splits in order. The loop is unrolled, so that its loads do not wait for one another."""
+    follow_last_kernel()
+    pairs = block_of(0, BLOCK_PAIRS)
+    features = tl.arange(0, BLOCK_DIM)[None, :]
+    top_log_sum = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)
+    total_weight = tl.zeros([BLOCK_PAIRS], tl.float32)
+    total = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+    for split in tl.static_range(MAX_SPLITS):
+        entries = pairs * num_splits + split
+        exists = (pairs < num_pairs) & (split < num_splits)
+        log_sum = tl.load(log_sums + entries, exists, _NO_SCORE)
+        result = tl.load(split_outs + entries[:, None] * DIM + features, exists[:, None] & (features < DIM), 0)
+        top_log_sum, total_weight, total = _add_split(top_log_sum, total_weight, total, log_sum, result)
+    is_stored = (pairs[:, None] < num_pairs) & (features < DIM)
+    tl.store(out + pairs[:, None] * DIM + features, _divided(total, total_weight), is_stored)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.triton.chunks import CHUNK, is_finite, load_by_chunk, load_chunk, store_by_chunk
-from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
+from spec_exec.kernels.triton.launch import block_of, follow_last_kernel, kernel, launched, next_power_of_two
 
 _BLOCK = 128  # values of noise for one program, in the kernels that do not go over the vocabulary
 
@@ -90,7 +90,7 @@ def _chunk_noise(seed: tl.tensor, offset: tl.tensor, CHUNK: tl.constexpr) -> tl.
     return _as_gumbel(tl.interleave(tl.interleave(word0, word2), tl.interleave(word1, word3)))
 
 
-@kernel
+@launched
 def _draw_in_chunks(
     scores: tl.tensor,  # [rows, VOCAB]
     seeds: tl.tensor,  # [rows]
@@ -101,6 +101,7 @@ def _draw_in_chunks(
     CHUNK: tl.constexpr,
 ) -> None:
     """Finds a chunk's best token under the noise."""
+    follow_last_kernel()
     row, _, values = load_chunk(scores, VOCAB, CHUNK)
     if is_finite(tl.max(values)):  # the filters leave most chunks empty, and those need no noise
         values += _chunk_noise(tl.load(seeds + row), tl.load(offsets + row), CHUNK)
@@ -109,7 +110,7 @@ def _draw_in_chunks(
     store_by_chunk(argmaxes, argmax)
 
 
-@kernel
+@launched
 def _pick_winners(
     maxima: tl.tensor,  # [rows, CHUNKS]
     argmaxes: tl.tensor,  # [rows, CHUNKS]
@@ -119,6 +120,7 @@ def _pick_winners(
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
     """Picks the best of a row's chunks' best tokens."""
+    follow_last_kernel()
     row = tl.program_id(0)
     chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
     maximum, chunk = tl.max(chunk_maxima, 0, return_indices=True)
@@ -126,7 +128,7 @@ def _pick_winners(
     tl.store(tokens + row, tl.where(is_finite(maximum), winner, -1))
 
 
-@kernel
+@launched
 def _sum_in_chunks(
     logits: tl.tensor,  # [rows, VOCAB]
     scales: tl.tensor,  # [rows]
@@ -138,6 +140,7 @@ def _sum_in_chunks(
     CHUNK: tl.constexpr,
 ) -> None:
     """Finds the maximum of a chunk's noisy logits, and the sum of their exponentials relative to it."""
+    follow_last_kernel()
     row, _, values = load_chunk(logits, VOCAB, CHUNK)
     scale = tl.load(scales + row)
     if scale > 0:
@@ -147,7 +150,7 @@ def _sum_in_chunks(
     store_by_chunk(sums, tl.sum(tl.exp(values - tl.where(is_finite(maximum), maximum, 0))))
 
 
-@kernel
+@launched
 def _join_sums(
     maxima: tl.tensor,  # [rows, CHUNKS]
     sums: tl.tensor,  # [rows, CHUNKS]
@@ -156,6 +159,7 @@ def _join_sums(
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
     """Rescales a row's sums to its overall maximum. The top token's probability is 1 over their total."""
+    follow_last_kernel()
     chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
     top_prob = 0.0
     if is_finite(tl.max(chunk_maxima)):
@@ -164,7 +168,7 @@ def _join_sums(
     tl.store(top_probs + tl.program_id(0), top_prob)
 
 
-@kernel
+@launched
 def _gumbel_at(
     seeds: tl.tensor,  # [rows]
     offsets: tl.tensor,  # [rows]
@@ -174,6 +178,7 @@ def _gumbel_at(
     TOKENS_PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow_last_kernel()
     indices = block_of(0, BLOCK)
     rows = indices // TOKENS_PER_ROW
     exists = indices < num_tokens
@@ -188,8 +193,9 @@ def _gumbel_at(
     tl.store(noise + indices, _as_gumbel(bits), exists)
 
 
-@kernel
+@launched
 def _uniform(seeds: tl.tensor, offsets: tl.tensor, out: tl.tensor, num_rows: int, BLOCK: tl.constexpr) -> None:
+    follow_last_kernel()
     rows = block_of(0, BLOCK)
     exists = rows < num_rows
     seed = tl.load(seeds + rows, exists, 0)

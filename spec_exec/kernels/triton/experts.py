@@ -13,12 +13,19 @@ from torch import Tensor
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import Router
 from spec_exec.kernels.packed import GroupedWeight
-from spec_exec.kernels.triton.launch import block_of, find_tile, kernel, next_power_of_two, ragged_tiles
-from spec_exec.kernels.triton.pointwise import gated
+from spec_exec.kernels.triton.launch import (
+    block_of,
+    find_tile,
+    follow_last_kernel,
+    kernel,
+    launched,
+    next_power_of_two,
+    ragged_tiles,
+)
+from spec_exec.kernels.triton.matmul import choose_tile, store_outputs, sum_blocks, weight_rows_of
+from spec_exec.kernels.triton.weights import Form, Matrices
 
 _ELEMENTS_PER_PROGRAM = 1024  # in `mix`
-_BLOCK_OUTPUTS = 64
-_BLOCK_INPUT_BYTES = 128  # of each of a matrix's rows, in one round of the GEMM's loop
 
 
 class Grouping(NamedTuple):
@@ -39,41 +46,47 @@ class Grouping(NamedTuple):
 def grouped_linear(x: Tensor, weight: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
     """Returns `[rows, parts * out_features]`: each pair's input times the matrix that it chose.
 
-    Without a grouping, part j takes matrix j. A row of `x` holds one input for all its parts, or one for each.
+    Without a grouping, part j takes matrix j. A row of `x` holds one input for all its parts, or one for each, in
+    the order of the matrices' columns.
     """
     num_rows = len(x)
     num_matrices = len(weight.data)
     num_parts = num_matrices if grouping is None else grouping.num_parts
     num_pairs = num_rows * num_parts
-    parts_share_input = x.shape[1] == weight.in_features
+    form = Form.of(weight, x.dtype)
+    parts_share_input = x.shape[1] == form.columns
 
-    block_pairs = 16 if num_pairs <= 16 * num_matrices else 64
+    tile = choose_tile(ceil_div(num_pairs, num_matrices), weight.quantisation is not None, x.dtype)
     if grouping is None:
         order = None
         starts = None
-        num_tiles = num_matrices * ceil_div(num_rows, block_pairs)
+        num_tiles = num_matrices * ceil_div(num_rows, tile.rows)
     else:
         order = grouping.order
         starts = grouping.starts
-        num_tiles = ragged_tiles(num_pairs, num_matrices, block_pairs)
+        num_tiles = ragged_tiles(num_pairs, num_matrices, tile.rows)
 
     out = x.new_empty(num_rows, num_parts * weight.out_features, dtype=dtype)
-    _grouped_gemm[num_tiles, ceil_div(weight.out_features, _BLOCK_OUTPUTS)](
+    _grouped_gemm[num_tiles, ceil_div(weight.data.shape[1], tile.weight_rows)](
         x,
-        weight.data,
+        Matrices.of(weight),
         out,
         order,
         starts,
         num_rows=num_rows,
+        outputs=weight.out_features,
+        FORM=form,
+        SPAN=form.span(tile.columns),
+        GATED=weight.gated,
         MATRICES=num_matrices,
         PARTS=num_parts,
         PAIRS_PER_INPUT=num_parts if parts_share_input else 1,
-        INPUTS=weight.in_features,
-        OUTPUTS=weight.out_features,
-        GATED=weight.gated,
-        BLOCK_PAIRS=block_pairs,
-        BLOCK_OUTPUTS=_BLOCK_OUTPUTS,
-        BLOCK_INPUTS=_BLOCK_INPUT_BYTES // weight.data.itemsize,
+        BLOCK_PAIRS=tile.rows,
+        BLOCK_WEIGHT_ROWS=tile.weight_rows,
+        BLOCK_COLUMNS=tile.columns,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        enable_fp_fusion=False,  # as in the dense matmul
     )
     return out
 
@@ -126,25 +139,27 @@ def mix(parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
     return out
 
 
-@kernel
+@launched
 def _grouped_gemm(
-    x: tl.tensor,  # [pairs // PAIRS_PER_INPUT, INPUTS]
-    matrices: tl.tensor,  # [MATRICES, OUTPUTS, INPUTS]; if `GATED`, each has the gate's rows, then the up projection's
-    out: tl.tensor,  # out: [pairs, OUTPUTS]
+    x: tl.tensor,  # [pairs // PAIRS_PER_INPUT, FORM.columns]
+    matrices: Matrices,  # each has `outputs` rows; if `GATED`, the gate's and then as many of the up projection's
+    out: tl.tensor,  # out: [pairs, outputs]
     order: tl.tensor | None,  # as in `Grouping`; `None` if part j takes matrix j
     starts: tl.tensor,  # as in `Grouping`; `None` along with `order`
     num_rows: int,
+    outputs: int,
+    FORM: tl.constexpr,
+    SPAN: tl.constexpr,
+    GATED: tl.constexpr,
     MATRICES: tl.constexpr,
     PARTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
+    BLOCK_WEIGHT_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """Computes one block of the grouped GEMM: some outputs, for a tile of the pairs that chose one matrix."""
+    follow_last_kernel()
     if order is not None:
         matrix, first, end = find_tile(starts, MATRICES, 1, BLOCK_PAIRS)
         if first >= end:
@@ -157,26 +172,12 @@ def _grouped_gemm(
         exists = rows < num_rows
         pairs = rows * PARTS + matrix
 
-    MATRIX_ROWS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
-    columns = block_of(1, BLOCK_OUTPUTS)[None, :]
-    features = tl.arange(0, BLOCK_INPUTS)
-    input_ptrs = x + (pairs // PAIRS_PER_INPUT * INPUTS)[:, None] + features[None, :]
-    weight_ptrs = matrices + (matrix.to(tl.int64) * MATRIX_ROWS + columns) * INPUTS + features[:, None]
-
-    y = tl.zeros([BLOCK_PAIRS, BLOCK_OUTPUTS], tl.float32)  # if `GATED`, this is the gate
-    up = tl.zeros([BLOCK_PAIRS, BLOCK_OUTPUTS], tl.float32)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
-        is_feature = start + features < INPUTS
-        inputs = tl.load(input_ptrs + start, exists[:, None] & is_feature[None, :], 0).to(matrices.dtype.element_ty)
-        is_weight = is_feature[:, None] & (columns < OUTPUTS)
-        weights = tl.load(weight_ptrs + start, is_weight, 0)
-        y = tl.dot(inputs, weights, y, input_precision="ieee")
-        if GATED:
-            up_weights = tl.load(weight_ptrs + OUTPUTS * INPUTS + start, is_weight, 0)
-            up = tl.dot(inputs, up_weights, up, input_precision="ieee")
-    if GATED:
-        y = gated(y, up)
-    tl.store(out + pairs[:, None] * OUTPUTS + columns, y, exists[:, None] & (columns < OUTPUTS))
+    first_row = matrix.to(tl.int64) * outputs * (2 if GATED else 1)
+    weight_rows = first_row + weight_rows_of(tl.program_id(1), outputs, GATED, BLOCK_WEIGHT_ROWS)
+    input_ptrs = x + pairs // PAIRS_PER_INPUT * FORM.columns
+    ALL_BLOCKS: tl.constexpr = (FORM.columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    sums = sum_blocks(input_ptrs, exists, matrices, weight_rows, 0, ALL_BLOCKS, FORM, SPAN, BLOCK_COLUMNS)
+    store_outputs(sums, pairs, exists, None, out, outputs, GATED)
 
 
 @kernel
@@ -190,7 +191,7 @@ def _best(scores: tl.tensor, ids: tl.tensor, is_eligible: tl.tensor, COUNT: tl.c
     return is_eligible & ~is_left
 
 
-@kernel
+@launched
 def _route(
     logits: tl.tensor,  # [rows, EXPERTS]
     bias: tl.tensor | None,  # [EXPERTS]
@@ -207,6 +208,7 @@ def _route(
     BLOCK_MEMBERS: tl.constexpr,
 ) -> None:
     """Chooses one row's experts, as `Router` describes. It holds them as a `[groups, members]` block."""
+    follow_last_kernel()
     row = tl.program_id(0).to(tl.int64)
     groups = tl.arange(0, BLOCK_GROUPS)
     members = tl.arange(0, BLOCK_MEMBERS)[None, :]
@@ -246,7 +248,7 @@ def _route(
     tl.store(weights + offsets, scores * scale, is_chosen)
 
 
-@kernel
+@launched
 def _mix(
     parts: tl.tensor,  # [num_rows, PARTS, SIZE]
     weights: tl.tensor,  # [num_rows, PARTS]
@@ -258,6 +260,7 @@ def _mix(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    follow_last_kernel()
     rows = block_of(0, BLOCK_ROWS)[:, None]
     columns = block_of(1, BLOCK_COLUMNS)[None, :]
     exists = (rows < num_rows) & (columns < SIZE)

@@ -19,7 +19,7 @@ from torch import Tensor
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import Filters
 from spec_exec.kernels.triton.chunks import CHUNK, is_finite, load_by_chunk, load_chunk, store_by_chunk
-from spec_exec.kernels.triton.launch import kernel, next_power_of_two
+from spec_exec.kernels.triton.launch import follow_last_kernel, kernel, launched, next_power_of_two
 
 _MAX_BLOCK_GAPS = 4096  # how much of a row's list `_find_cut` reads at a time
 
@@ -101,7 +101,7 @@ def _min_p_cut(min_p: tl.tensor) -> tl.tensor:
     return tl.where(min_p > 0, tl.abs(tl.log(tl.maximum(min_p, 1e-37))), 3e38)
 
 
-@kernel
+@launched
 def _find_maxima(
     logits: tl.tensor,  # [rows, VOCAB]
     maxima: tl.tensor,  # out: [rows, chunks]
@@ -111,6 +111,7 @@ def _find_maxima(
     CHUNK: tl.constexpr,
 ) -> None:
     """Finds a chunk's first maximum. A row's first chunk also zeroes the row's tallies, for the next kernel."""
+    follow_last_kernel()
     row, _, values = load_chunk(logits, VOCAB, CHUNK)
     maximum, argmax = tl.max(values, 0, return_indices=True)
     store_by_chunk(maxima, maximum)
@@ -118,7 +119,7 @@ def _find_maxima(
     tl.store(tallies + 2 * row + tl.arange(0, 2), 0, mask=tl.program_id(1) == 0)
 
 
-@kernel
+@launched
 def _list_candidates(
     logits: tl.tensor,  # [rows, VOCAB]
     maxima: tl.tensor,  # [rows, CHUNKS]
@@ -134,6 +135,7 @@ def _list_candidates(
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
     """Appends to its row's list the gaps of a chunk's tokens that top-k or top-p might keep."""
+    follow_last_kernel()
     row = tl.program_id(0).to(tl.int64)
     chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
     temperature = tl.load(temperatures + row)
@@ -199,7 +201,7 @@ def _least_limit(
     return high
 
 
-@kernel
+@launched
 def _find_cut(
     listed_gaps: tl.tensor,  # [rows, VOCAB]
     tallies: tl.tensor,  # [rows, 2]
@@ -211,6 +213,7 @@ def _find_cut(
     BLOCK: tl.constexpr,
 ) -> None:
     """Finds the largest gap that a row keeps. It starts from min-p's; top-k and then top-p each tighten it."""
+    follow_last_kernel()
     row = tl.program_id(0).to(tl.int64)
     length = tl.load(tallies + 2 * row).to(tl.int32)
     mass = tl.load(tallies + 2 * row + 1)
@@ -228,7 +231,7 @@ def _find_cut(
     tl.store(cuts + row, cut_bits.to(tl.float32, bitcast=True))
 
 
-@kernel
+@launched
 def _write_scores(
     logits: tl.tensor,  # [rows, VOCAB]
     maxima: tl.tensor,  # [rows, CHUNKS]
@@ -242,6 +245,7 @@ def _write_scores(
     BLOCK_CHUNKS: tl.constexpr,
 ) -> None:
     """Writes a chunk's scores: `-gap` for the tokens that are kept, and -inf for the others."""
+    follow_last_kernel()
     row, tokens, values = load_chunk(logits, VOCAB, CHUNK)
     chunk_maxima = load_by_chunk(maxima, -float("inf"), CHUNKS, BLOCK_CHUNKS)
     maximum, best_chunk = tl.max(chunk_maxima, 0, return_indices=True)

@@ -2,19 +2,69 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import current_target
+
+IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
+_TARGET = None if IS_INTERPRETED else current_target()
+CAPABILITY = 0 if _TARGET is None else int(_TARGET.arch)  # such as 90 for Hopper
+
+# From Hopper on, a kernel can start while the one before it is still running, which hides the time that a launch takes.
+# NVIDIA calls it programmatic dependent launch.
+OVERLAPS_LAUNCHES = tl.constexpr(CAPABILITY >= 90)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Declares a kernel, or a function that kernels call, as `triton.jit` does.
+    """Declares a function that kernels call, as `triton.jit` does.
 
     Parameters named `num_*` vary with the batch, so Triton is told not to recompile for their values.
     """
     counts = [name for name in inspect.signature(function).parameters if name.startswith("num_")]
     return triton.jit(function, do_not_specialize=counts)
+
+
+class launched:
+    """The decorator of a kernel that the host launches. The kernel may start before the last one has finished.
+
+    So every one of its programs must call `wait_for_last_kernel` or `follow_last_kernel` before it touches any tensor
+    but a weight. One that returned without would let the next kernel overtake the last.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._kernel = kernel(function)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        return partial(self._kernel[grid], launch_pdl=OVERLAPS_LAUNCHES.value)
+
+
+@kernel
+def wait_for_last_kernel() -> None:
+    """Waits until all earlier kernels have finished, and what they wrote can be read."""
+    if OVERLAPS_LAUNCHES:
+        tl.extra.cuda.gdc_wait()
+
+
+@kernel
+def let_next_kernel_start() -> None:
+    """Lets the next kernel's programs start, up to their own wait, once all programs of this one have come here."""
+    if OVERLAPS_LAUNCHES:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@kernel
+def follow_last_kernel() -> None:
+    """Begins a kernel that is so short that the next one may as well start at once."""
+    let_next_kernel_start()
+    wait_for_last_kernel()
+
+
+def contiguous(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]
 
 
 def next_power_of_two(size: int, at_least: int = 1) -> int:

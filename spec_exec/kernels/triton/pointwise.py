@@ -1,4 +1,4 @@
-"""What surrounds a dense matmul: the norm before it, and the bias, activation and residual after it."""
+"""What surrounds a dense matmul: the norm before it, and after cuBLAS's the bias, activation and residual."""
 
 import torch
 import triton.language as tl
@@ -7,7 +7,7 @@ from torch import Tensor
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import Norm
 from spec_exec.kernels.packed import LinearWeight
-from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
+from spec_exec.kernels.triton.launch import block_of, follow_last_kernel, kernel, launched, next_power_of_two
 
 _ELEMENTS_PER_PROGRAM = 1024
 
@@ -65,7 +65,7 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
-@kernel
+@launched
 def _rms_norm(
     x: tl.tensor,  # [num_rows, SIZE]
     gain: tl.tensor,  # [SIZE]
@@ -76,6 +76,7 @@ def _rms_norm(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    follow_last_kernel()
     rows = block_of(0, BLOCK_ROWS)[:, None]
     columns = tl.arange(0, BLOCK_COLUMNS)[None, :]
     offsets = rows * SIZE + columns
@@ -85,7 +86,7 @@ def _rms_norm(
     tl.store(out + offsets, normalised(values, gains, eps, SIZE), exists)
 
 
-@kernel
+@launched
 def _matmul_epilogue(
     y: tl.tensor,  # [num_rows, SIZE]; if `GATED`, a row is twice as wide: the gate, then the up projection
     bias: tl.tensor | None,  # like a row of `y`
@@ -98,6 +99,7 @@ def _matmul_epilogue(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     """Applies a matmul's epilogue to one block: the bias, then SwiGLU, then the residual."""
+    follow_last_kernel()
     Y_SIZE: tl.constexpr = 2 * SIZE if GATED else SIZE
     rows = block_of(0, BLOCK_ROWS)[:, None]
     columns = block_of(1, BLOCK_COLUMNS)[None, :]

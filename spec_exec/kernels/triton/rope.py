@@ -10,14 +10,20 @@ from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels.interface import KvCache, Latent, Norm
-from spec_exec.kernels.triton.launch import block_of, kernel, next_power_of_two
+from spec_exec.kernels.triton.float8 import as_loadable, to_e4m3
+from spec_exec.kernels.triton.launch import block_of, follow_last_kernel, kernel, launched, next_power_of_two
 from spec_exec.kernels.triton.pointwise import normalised
 
 _ELEMENTS_PER_PROGRAM = 2048
 
 
 def rope_and_cache(
-    qkv: Tensor, rotary: Tensor, cache: KvCache, write_slots: Tensor, norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    rotary: Tensor,
+    cache: KvCache,
+    write_slots: Tensor,
+    norms: tuple[Norm, Norm] | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Normalises and rotates the query and key heads, caches the keys and values, and returns the queries."""
     num_rows = len(qkv)
@@ -25,7 +31,6 @@ def rope_and_cache(
     num_kv_heads = cache.shape.num_heads
     num_qkv_heads = qkv.shape[1] // head_dim
     num_heads = num_qkv_heads - 2 * num_kv_heads
-    dtype = cache.keys.dtype
     queries = qkv.new_empty(num_rows, num_heads * head_dim, dtype=dtype)
 
     query_gain = None
@@ -46,14 +51,15 @@ def rope_and_cache(
         rotary,
         write_slots,
         queries,
-        cache.keys,
-        cache.values,
+        as_loadable(cache.keys),
+        as_loadable(cache.values),
         query_gain,
         key_gain,
         query_eps=query_eps,
         key_eps=key_eps,
         num_rows=num_rows,
-        dtype_max=torch.finfo(dtype).max,
+        query_max=torch.finfo(dtype).max,
+        cache_max=torch.finfo(cache.keys.dtype).max,
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
         DIM=head_dim,
@@ -65,7 +71,7 @@ def rope_and_cache(
 
 
 def cache_latent(
-    queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, write_slots: Tensor
+    queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, write_slots: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """Caches MLA's normalised latent with its rotated part, and returns the queries, rotated and joined likewise."""
     q_latent, q_pe = queries
@@ -74,7 +80,6 @@ def cache_latent(
     kv_lora_rank = cache.shape.value_dim
     num_heads = q_latent.shape[1] // kv_lora_rank
     half = rotary.shape[1] // 2
-    dtype = cache.keys.dtype
     joined = rotary.new_empty(num_rows, num_heads * cache.shape.head_dim, dtype=dtype)
 
     num_pairs = num_rows * (num_heads + 1)  # a row's key counts as one more head
@@ -89,10 +94,11 @@ def cache_latent(
         rotary,
         write_slots,
         joined,
-        cache.keys,
+        as_loadable(cache.keys),
         num_rows=num_rows,
         eps=norm.eps,
-        dtype_max=torch.finfo(dtype).max,
+        query_max=torch.finfo(dtype).max,
+        cache_max=torch.finfo(cache.keys.dtype).max,
         HEADS=num_heads,
         RANK=kv_lora_rank,
         HALF=half,
@@ -126,9 +132,12 @@ def _rotated(
 
 
 @kernel
-def _saturated(x: tl.tensor, dtype_max: float) -> tl.tensor:
-    """Returns `x` clamped to the finite range of the cache's dtype. NaN stays NaN, so that it is reported."""
-    return tl.where(x > dtype_max, dtype_max, tl.where(x < -dtype_max, -dtype_max, x))
+def _store_saturated(pointers: tl.tensor, x: tl.tensor, is_stored: tl.tensor, largest: float) -> None:
+    """Stores `x`, clamped to the finite range of its new type. NaN stays NaN, so that it is reported. Bytes are FP8."""
+    x = tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
+    if pointers.dtype.element_ty == tl.uint8:
+        x = to_e4m3(x)
+    tl.store(pointers, x, is_stored)
 
 
 @kernel
@@ -137,7 +146,7 @@ def _has_nan(x: tl.tensor) -> tl.tensor:
     return tl.max((x != x).to(tl.int32), 1)[:, None] > 0
 
 
-@kernel
+@launched
 def _rope_and_cache(
     qkv: tl.tensor,  # [num_rows, HEADS + 2 * KV_HEADS, DIM]: the query heads, the key heads, then the value heads
     rotary: tl.tensor,  # [num_rows, 2 * HALF]
@@ -150,7 +159,8 @@ def _rope_and_cache(
     query_eps: float,
     key_eps: float,
     num_rows: int,
-    dtype_max: float,
+    query_max: float,
+    cache_max: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -159,6 +169,7 @@ def _rope_and_cache(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Takes query, key and value heads alike, and tells them apart with masks."""
+    follow_last_kernel()
     pairs = block_of(0, BLOCK_PAIRS)[:, None]
     features = tl.arange(0, BLOCK_DIM)[None, :]
     rows = pairs // (HEADS + 2 * KV_HEADS)
@@ -179,7 +190,6 @@ def _rope_and_cache(
     rotary_ptrs = rotary + rows * 2 * HALF
     is_rotated = exists & ~is_value & (features < 2 * HALF)
     x = _rotated(x, partner, rotary_ptrs, features, is_rotated, HALF)
-    x = _saturated(x, dtype_max)
 
     # A value hands any NaN to its key; `KvCache` says why. The two may be in different programs, so the key looks.
     own_value = tl.load(qkv + (pairs + KV_HEADS) * DIM + features, exists & ~is_query & ~is_value, 0)
@@ -190,12 +200,12 @@ def _rope_and_cache(
     cache_slots = tl.load(write_slots + rows, rows < num_rows, -1)
     key_offsets = (cache_slots * KV_HEADS + heads - HEADS) * DIM + features
     is_cached = exists & (cache_slots >= 0) & ~is_query
-    tl.store(queries + (rows * HEADS + heads) * DIM + features, x, exists & is_query)
-    tl.store(keys + key_offsets, x, is_cached & ~is_value)
-    tl.store(values + key_offsets - KV_HEADS * DIM, x, is_cached & is_value)
+    _store_saturated(queries + (rows * HEADS + heads) * DIM + features, x, exists & is_query, query_max)
+    _store_saturated(keys + key_offsets, x, is_cached & ~is_value, cache_max)
+    _store_saturated(values + key_offsets - KV_HEADS * DIM, x, is_cached & is_value, cache_max)
 
 
-@kernel
+@launched
 def _cache_latent(
     q_latent: tl.tensor,  # [num_rows, HEADS, RANK]
     q_pe: tl.tensor,  # [num_rows, HEADS, 2 * HALF]
@@ -208,7 +218,8 @@ def _cache_latent(
     keys: tl.tensor,  # out: [cache slots, RANK + 2 * HALF]
     num_rows: int,
     eps: float,
-    dtype_max: float,
+    query_max: float,
+    cache_max: float,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,  # `kv_lora_rank`
     HALF: tl.constexpr,  # half of `qk_rope_head_dim`
@@ -217,13 +228,15 @@ def _cache_latent(
     BLOCK_ROPE: tl.constexpr,
 ) -> None:
     """Joins each head's latent part and its rotated part. A row's one key counts as its last head."""
+    follow_last_kernel()
     pairs = block_of(0, BLOCK_PAIRS)[:, None]
     rows = pairs // (HEADS + 1)
     is_key = pairs % (HEADS + 1) == HEADS
     query_pairs = pairs - rows  # numbered without the keys, of which each earlier row has one
     cache_slots = tl.load(write_slots + rows, rows < num_rows, -1)
     is_stored = (rows < num_rows) & (~is_key | (cache_slots >= 0))
-    out_ptrs = tl.where(is_key, keys + cache_slots * (RANK + 2 * HALF), queries + query_pairs * (RANK + 2 * HALF))
+    key_ptrs = keys + cache_slots * (RANK + 2 * HALF)
+    query_ptrs = queries + query_pairs * (RANK + 2 * HALF)
 
     # The latent part: a query's is copied, and a key's is normalised.
     features = tl.arange(0, BLOCK_RANK)[None, :]
@@ -234,7 +247,8 @@ def _cache_latent(
     x = tl.where(is_key, normalised(x, gains, eps, RANK), x)
     has_nan_value = is_key & _has_nan(x)  # the latent is the value too, so it hands any NaN to the rotary part
     x = tl.where(is_key & (x != x), 0, x)
-    tl.store(out_ptrs + features, _saturated(x, dtype_max), exists)
+    _store_saturated(key_ptrs + features, x, exists & is_key, cache_max)
+    _store_saturated(query_ptrs + features, x, exists & ~is_key, query_max)
 
     # The rotary part.
     features = tl.arange(0, BLOCK_ROPE)[None, :]
@@ -244,4 +258,5 @@ def _cache_latent(
     partner = tl.load(in_ptrs + _partners(features, HALF), exists, 0)
     x = _rotated(x, partner, rotary + rows * 2 * HALF, features, exists, HALF)
     x = tl.where(has_nan_value & (features == 2 * HALF - 1), float("nan"), x)
-    tl.store(out_ptrs + RANK + features, _saturated(x, dtype_max), exists)
+    _store_saturated(key_ptrs + RANK + features, x, exists & is_key, cache_max)
+    _store_saturated(query_ptrs + RANK + features, x, exists & ~is_key, query_max)

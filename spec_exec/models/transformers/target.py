@@ -23,6 +23,7 @@ class TransformersTarget(Target):
     """A target without native code. It runs the sequences of a batch one after another."""
 
     kv_layers = ()
+    keeps_rows_outside_pages = True
     supports_prefix_reuse = False
 
     def __init__(self, model: Any, name: str, spec: TargetSpec, kernels: Kernels) -> None:

@@ -62,7 +62,7 @@ def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
     target, speculation = MODES[mode]
     parts = load(target, speculative_config=speculation, cuda_graph_config={"batch_sizes": [2]})
     launched = launch_three_steps(gpu, parts)
-    assert [step.uncaptured for step in launched[:2]] == ["prefill", None]
+    assert [step.uncaptured for step in launched[:2]] == [None, None]
     assert {"_attend", "_read_clock", "_pick_winners"} <= {*gpu.launches}
     assert gpu.strays == []
 

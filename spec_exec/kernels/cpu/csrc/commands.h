@@ -242,6 +242,46 @@ struct TopShare {
   int64_t vocab;
 };
 
+// Penalties, biases, bans and masks, applied in place. `kernels/options.py` describes the tables.
+struct EditLogits {
+  float* logits;     // [rows, vocab]
+  float* originals;  // [rows, vocab]: written only for the slots that want scores
+  const int64_t* slots;
+  const int64_t* positions;
+  const int64_t* drafts;  // [rows, num_drafts]
+  const bool* is_edited;
+  const bool* is_masked;
+  const int64_t* num_scores;
+  const float* repetition;
+  const float* presence;
+  const float* frequency;
+  const int64_t* min_len;
+  const int32_t* counts;  // [num_slots, vocab]
+  const uint8_t* marks;   // [num_slots, vocab]
+  const float* biases;    // [num_slots, vocab]
+  const uint32_t* masks;  // [mask_rows, words]
+  int64_t rows;
+  int64_t vocab;
+  int64_t num_drafts;
+  int64_t num_slots;
+  int64_t mask_rows;
+};
+
+// The log-probabilities and ranks of some tokens, with the likeliest in their places.
+struct ScoreTokens {
+  const float* logits;    // [logit_rows, vocab]
+  const int64_t* rows;    // [num_tokens]
+  const int64_t* tokens;  // [num_tokens]
+  const int64_t* counts;  // [num_tokens]: the columns that each needs
+  int64_t* scored;        // [num_tokens, width]
+  float* logprobs;        // [num_tokens, width]
+  int64_t* ranks;         // [num_tokens]
+  int64_t num_tokens;
+  int64_t width;
+  int64_t logit_rows;
+  int64_t vocab;
+};
+
 // Reads memory and does nothing else: the yardstick for how fast weights could stream.
 struct ReadMemory {
   const char* data;

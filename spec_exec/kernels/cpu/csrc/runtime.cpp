@@ -9,6 +9,7 @@
 
 #include "experts.h"
 #include "isa.h"
+#include "options.h"
 #include "sampling.h"
 #include "thread_pool.h"
 
@@ -80,7 +81,8 @@ class Runtime {
       const auto [opcode, size] = header;
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory, GroupedLinear,
-               Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales>(opcode, program, size);
+               Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales, EditLogits,
+               ScoreTokens>(opcode, program, size);
       program += size;
     }
   }
@@ -299,6 +301,30 @@ class Runtime {
       require(page >= 0 && page < call.cache.pages, "a page is outside the KV cache");
     }
     return keys;
+  }
+
+  void execute(const EditLogits& call) {
+    for (int64_t row = 0; row < call.rows; ++row) {
+      const int64_t slot = call.slots[row];
+      require(slot >= 0 && slot < call.num_slots, "a slot is outside the tables of options");
+      require(row < call.mask_rows || !(call.is_edited[slot] && call.is_masked[slot]), "a masked row has no mask");
+    }
+    for (int64_t i = 0; i < call.rows * call.num_drafts; ++i) {
+      require(call.drafts[i] < call.vocab, "a draft is outside the vocabulary");
+    }
+    for_each(call.rows, true, call.vocab,
+             [&](int64_t row, float* scratch) { options::edit_row(call, row, reinterpret_cast<int32_t*>(scratch)); });
+  }
+
+  void execute(const ScoreTokens& call) {
+    const int64_t max_count = std::min(call.width, call.vocab + 1);
+    for (int64_t i = 0; i < call.num_tokens; ++i) {
+      if (call.counts[i] == 0) continue;
+      require(call.counts[i] > 0 && call.counts[i] <= max_count, "too many scores are asked for");
+      require(call.rows[i] >= 0 && call.rows[i] < call.logit_rows, "a row is outside the logits");
+      require(call.tokens[i] >= 0 && call.tokens[i] < call.vocab, "a token is outside the vocabulary");
+    }
+    pool_.run(call.num_tokens, [&](int64_t index, int) { options::score_token(isa_, call, index); });
   }
 
   void execute(const FilterLogits& call) {

@@ -1,0 +1,157 @@
+"""Compares a back end's kernels with the reference's while they run, on whatever inputs a model gives them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spec_exec.errors import SpecExecError
+from spec_exec.kernels.indexer import Indexer
+from spec_exec.kernels.interface import AttentionLayout, KvCache
+from spec_exec.kernels.options import TokenScores
+from spec_exec.kernels.packed import GroupedWeight, LinearWeight
+from spec_exec.kernels.ragged import Ragged
+from spec_exec.kernels.reference import ReferenceKernels
+
+# The most by which a result may differ, as a share of its norm. Rounding makes a tenth of it, and a fault far more.
+_TOLERANCE = 0.05
+_KERNELS = (
+    *("embed", "linear", "grouped_linear", "route", "mix", "rms_norm"),
+    *("rotary", "rope_and_cache", "cache_latent", "attention"),
+    *("edit_logits", "score_tokens", "filter_logits", "gumbel_argmax", "top_share", "gumbel_at", "uniform"),
+    *("count_matches", "walk_tree"),
+)
+_INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places")
+
+
+class WrongResultError(SpecExecError, RuntimeError):
+    """The error for a kernel or a graph that does not compute what it should on this device."""
+
+
+@contextmanager
+def checked_against_reference(kernels: ReferenceKernels) -> Iterator[set[str]]:
+    """Checks each kernel the first time that it meets each shape and format, and yields the names of those checked.
+
+    The back end must hold weights and caches as the reference does. A difference raises `WrongResultError`.
+    """
+    reference = ReferenceKernels(kernels.dtype, 1, kernels.device, has_fp8_cache=kernels.has_fp8_cache)
+    checker = _Checker()
+    owners = [(kernels, reference, _KERNELS), (kernels.indexer, Indexer(), _INDEXER_METHODS)]
+    for own, expected, names in owners:
+        for name in names:
+            setattr(own, name, partial(checker.call, name, getattr(own, name), getattr(expected, name)))
+    try:
+        yield checker.names
+    finally:
+        for own, _, names in owners:
+            for name in names:
+                delattr(own, name)
+
+
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    """Returns whether integers are equal, or floats are the same but for rounding.
+
+    If the expected floats have overflowed or hold NaN, nothing can be told. But -inf must match: it excludes a token.
+    """
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    actual = actual.double()
+    expected = expected.double()
+    is_finite = expected.isfinite()
+    if not (expected < torch.inf).all():
+        return True
+    error = (actual - expected)[is_finite].norm()
+    return torch.equal(actual.isfinite(), is_finite) and bool(error <= _TOLERANCE * expected[is_finite].norm() + 1e-6)
+
+
+class _Checker:
+    """The record of which calls have been checked."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self._seen: set[tuple[object, ...]] = set()
+
+    def call(self, name: str, own: Callable[..., Any], reference: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Returns `own(*args, **kwargs)`, after comparing it with the reference's result if the call is a new kind."""
+        args = inspect.signature(own).bind(*args, **kwargs).args
+        signature = (name, *map(_kind_of, args))
+        if signature in self._seen:
+            return own(*args)
+        self._seen.add(signature)
+        self.names.add(name)
+
+        copies = _with_own_outputs(name, args)
+        expected = _effects(name, copies, reference(*copies))
+        result = own(*args)
+        if not all(map(is_close, _effects(name, args, result), expected)):
+            shapes = ", ".join(str(kind) for kind in signature[1:] if kind is not None)
+            raise WrongResultError(
+                f"The kernel {name} gives a wrong result on this device, for {shapes}. Try another version of triton, "
+                "and report it. `enable_self_check: false` starts all the same."
+            )
+        return result
+
+
+def _kind_of(argument: object) -> object:
+    """Returns what may make a kernel take another path for this argument."""
+    if isinstance(argument, Tensor):
+        return tuple(argument.shape)
+    if isinstance(argument, LinearWeight | GroupedWeight):
+        return f"{argument.format.name} weights of {argument.out_features} x {argument.in_features}"
+    if isinstance(argument, KvCache):
+        return argument.shape
+    if isinstance(argument, AttentionLayout):
+        return "a tree" if argument.tree else None
+    return argument if isinstance(argument, int) else None
+
+
+def _with_own_outputs(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the arguments for the reference, with copies of those that the kernel writes to."""
+    if name == "edit_logits":
+        return (args[0].clone(), *args[1:])
+    if name == "row_bounds":
+        return (args[0], args[1].clone(), *args[2:])
+    if name not in ("rope_and_cache", "cache_latent"):
+        return args
+    # A cache is too large to copy, so the reference gets a small one, with a slot for each row.
+    cache = _only(KvCache, args)
+    layout = _only(AttentionLayout, args)
+    num_rows = len(layout.write_slots)
+    small = replace(
+        cache,
+        keys=cache.keys.new_empty(num_rows + 1, *cache.keys.shape[1:]),
+        values=cache.values.new_empty(num_rows + 1, *cache.values.shape[1:]),
+    )
+    rows = torch.arange(num_rows, device=cache.keys.device)
+    by_row = replace(layout, write_slots=rows.where(layout.write_slots >= 0, -1))
+    return tuple(small if argument is cache else by_row if argument is layout else argument for argument in args)
+
+
+def _effects(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
+    """Returns what a call has computed, without the parts that the interface leaves arbitrary."""
+    if name == "edit_logits":
+        return [args[0]]
+    if name in ("rope_and_cache", "cache_latent"):
+        cache = _only(KvCache, args)
+        write_slots = _only(AttentionLayout, args).write_slots
+        written = write_slots[write_slots >= 0]
+        return [result, cache.keys[written], cache.values[written]]
+    if isinstance(result, TokenScores):
+        counts = args[3]
+        is_wanted = torch.arange(result.tokens.shape[1], device=counts.device) < counts[:, None]
+        return [result.tokens[is_wanted], result.logprobs[is_wanted], result.ranks[counts > 0]]
+    if isinstance(result, Ragged):
+        return [result.starts, result.sequence, result.offset, result.live]
+    if name == "walk_tree":
+        paths, depths = result
+        return [paths[torch.arange(paths.shape[1], device=paths.device) <= depths[:, None]], depths]
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def _only(kind: type, args: tuple[Any, ...]) -> Any:
+    return next(argument for argument in args if isinstance(argument, kind))
