@@ -177,12 +177,13 @@ def test_over_tcp_as_between_nodes_and_then_at_rest():
 
 
 @pytest.mark.slow
-def test_the_collectives_for_gpus_with_gloo_in_the_place_of_nccl(monkeypatch):
-    code = """
+@pytest.mark.parametrize("kind", ["TorchGroup", "OrderedTorchGroup"])
+def test_the_collectives_for_gpus_with_gloo_in_the_place_of_nccl(monkeypatch, kind):
+    code = f"""
 import torch
-from spec_exec.distributed.collectives import TorchGroup
+from spec_exec.distributed.collectives import {kind}
 from spec_exec.distributed.world import World
-group = TorchGroup.start(World(), "gloo")
+group = {kind}.start(World(), "gloo")
 own = torch.arange(6.0).view(2, 3) * (group.rank + 1)
 parts, total = group.all_gather(own), own.clone()
 group.all_reduce(total)

@@ -123,9 +123,9 @@ class VanillaMtpDrafter(Drafter[list[Tensor]]):
         return [output[batch.last_rows] for output in outputs]
 
     def propose(self, batch: DraftBatch, ingested: list[Tensor]) -> Drafts:
-        slots = batch.sequences.slots
+        settings = self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1).along_chain(batch.draft_len)
         first_logits = self.stages[0].logits(ingested[0])
-        draws = [self.sampler.draw_drafts(first_logits, slots, batch.anchors + 1)]
+        draws = [self.sampler.drawer.draw(first_logits, settings[0])]
 
         # Stage k has a row for each of the k drafts so far. They read the previous stage's outputs, from its newest
         # ingested row on, as `[requests, k, hidden]`.
@@ -136,7 +136,7 @@ class VanillaMtpDrafter(Drafter[list[Tensor]]):
             outputs = self._run_stage(stage, batch, rows, states.flatten(0, 1)).view_as(states)
 
             logits = self.stages[stage].logits(outputs[:, -1].contiguous())
-            draws.append(self.sampler.draw_drafts(logits, slots, batch.anchors + (stage + 1)))
+            draws.append(self.sampler.drawer.draw(logits, settings[stage]))
             states = torch.cat([ingested[stage][:, None], outputs], dim=1)
         return Drafts.chain(batch, draws)
 

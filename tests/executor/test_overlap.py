@@ -26,8 +26,9 @@ def record_order(llm):
     [
         (OVERLAP, {}, "LLSLSLSS"),
         ({}, {}, "LS" * 4),
-        (OVERLAP, {"repetition_penalty": 1.2}, "LS" * 4),
-        (OVERLAP, {"logprobs": 0}, "LS" * 4),
+        (OVERLAP, {"repetition_penalty": 1.2}, "LLSLSLSS"),
+        (OVERLAP, {"logprobs": 0}, "LLSLSLSS"),
+        (OVERLAP, {"no_repeat_ngram_size": 2}, "LS" * 4),
         (OVERLAP, {"prediction": [1]}, "LS" * 4),
         (OVERLAP | {"speculative_config": {"decoding_type": "SA"}}, {}, "LS" * 4),
     ],

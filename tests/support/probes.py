@@ -120,9 +120,10 @@ def record_proposals(llm):
 
 def record_draft_logits(llm):
     """Returns a list that fills with the `[requests, vocab]` logits of every draft that is drawn."""
-    sampler, seen = step_of(llm).sampler, []
-    draw = sampler.draw_drafts
-    sampler.draw_drafts = lambda logits, *args: seen.append(logits.clone()) or draw(logits, *args)
+    step, seen = step_of(llm), []
+    drawer = getattr(step.drafter, "drawer", step.sampler.drawer)
+    draw = drawer.draw
+    vars(drawer)["draw"] = lambda logits, settings: seen.append(logits.clone()) or draw(logits, settings)
     return seen
 
 

@@ -114,11 +114,15 @@ class Simulation:
         verified = [RequestResult(num_rows=entry.num_rows, tokens=self._verify(entry)) for entry in batch.entries]
         results, depth, drafting = self._draft(batch, verified)
         slowness = self._rng.lognormvariate(0, self.machine.noise)
-        drafting *= slowness
-        seconds = slowness * self.machine.verify(sum(entry.num_rows for entry in batch.entries)) + drafting
-        result = StepResult(entries=tuple(results), draft_depth=depth, times=DeviceTimes(seconds, drafting))
-        self.reports.append(self.scheduler.update(batch, result, cost=lambda: seconds))
-        return seconds
+        times = self._times(batch, drafting)
+        times = times._replace(busy=slowness * times.busy, drafting=slowness * times.drafting)
+        result = StepResult(entries=tuple(results), draft_depth=depth, times=times)
+        self.reports.append(self.scheduler.update(batch, result, cost=lambda: times.busy))
+        return times.busy
+
+    def _times(self, batch, drafting):
+        """Returns a step's times without noise."""
+        return DeviceTimes(self.machine.verify(sum(entry.num_rows for entry in batch.entries)) + drafting, drafting)
 
     def _verify(self, entry):
         depths = {0: 0}  # of the nodes that are accepted

@@ -50,7 +50,7 @@ class CudaGraphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._attempts: list[torch.cuda.CUDAGraph] = []  # a failed one is kept too: it may own what the others use
         with CAPTURE_LOCK:
-            self._stream = _stream_other_than([other._stream for other in _OPEN])
+            self._stream: torch.cuda.Stream = _stream_other_than([other._stream for other in _OPEN])
             _OPEN.add(self)
         self.cache = GraphCache(self._capture, widest_keys)
 
