@@ -336,7 +336,8 @@ class Kernels(ABC):
     def edit_logits(self, logits: Tensor, tables: OptionTables, rows: RowHistories) -> Tensor:
         """Applies to each row, in place, its slot's penalties, then its biases, and then its bans and its mask.
 
-        Returns the logits as they were, in the rows of slots that want scores. Its other rows are arbitrary.
+        Returns the logits as they were, in the rows of slots that want scores. Its other rows are arbitrary, and the
+        next call may overwrite it.
         """
         return options.edit_logits(logits, tables, rows)
 

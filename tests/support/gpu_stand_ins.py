@@ -67,7 +67,9 @@ class MetaGpu(TorchDispatchMode):
     def __init__(self, patch, free_bytes=1 << 30, step_bytes=1 << 20):
         super().__init__()
         self.free_bytes, self.is_strict = free_bytes, False
-        self.strays, self.launches = [], []
+        self.strays = []
+        self.launches = []  # the names of Triton's kernels and of torch's
+        self.variants = set()  # what Triton would have compiled
         trace_instead_of_capturing(patch)
         patch.setattr(devices, "torch_device", lambda name: torch.device("meta"))
         for name, stand_in in {
@@ -92,6 +94,9 @@ class MetaGpu(TorchDispatchMode):
 
     def _launch(self, kernel, args):
         self.launches.append(kernel.__name__)
+        compiled_for = [value for name, value in args[1].items() if name.isupper() or name == "num_warps"]
+        types = [getattr(value, "dtype", None) for value in tree_leaves(args)]
+        self.variants.add((kernel.__name__, *compiled_for, *types))
         self.strays += [
             kernel.__name__ for tensor in tensors_in(args) if not (tensor.is_meta and tensor.is_contiguous())
         ]
@@ -104,6 +109,8 @@ class MetaGpu(TorchDispatchMode):
             result = torch.zeros_like(args[0], device="cpu")
         else:
             result = function(*args, **kwargs)
+        if not (function.is_view or "empty" in name) and any(tensor.is_meta for tensor in tensors_in(result)):
+            self.launches.append(name)
         if self.is_strict and len({tensor.device for tensor in tensors_in((args, kwargs, result))}) > 1:
             given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | kwargs
             self.strays += [] if is_copy and given.get("non_blocking") else [str(function)]

@@ -62,6 +62,7 @@ class CpuKernels(Kernels):
         self._address = runtime.address
         self._checked = runtime.checked_address
         self._submit = runtime.submit
+        self._original_logits = torch.empty(0)  # kept, since faulting in new pages would cost more than the edits
 
     # Fused passes.
 
@@ -420,7 +421,9 @@ class CpuKernels(Kernels):
         num_slots = len(tables.is_edited)
         num_drafts = rows.drafts.shape[1]
         mask_rows = len(tables.masks)
-        originals = self._allocate((num_rows, vocab_size))
+        if len(self._original_logits) < logits.numel():
+            self._original_logits = torch.empty(logits.numel(), dtype=float32)
+        originals = self._original_logits[: logits.numel()].view_as(logits)
         command = commands.EditLogits(
             logits=self._checked(logits, float32, num_rows, vocab_size),
             originals=self._address(originals),

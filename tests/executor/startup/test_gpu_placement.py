@@ -7,7 +7,9 @@ import torch
 
 from spec_exec import ConfigError, ExecutorRequest, InsufficientMemoryError, SamplingParams
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
+from spec_exec.executor.runner.inputs import GraphKey, StepInputs, StepSizes, padding_inputs
 from spec_exec.executor.runner.step import Step
+from spec_exec.executor.runner.transfer import send
 from spec_exec.executor.startup.args import parse_args
 from spec_exec.executor.startup.build_executor import build_components
 from spec_exec.kernels.reference import ReferenceKernels
@@ -65,6 +67,32 @@ def test_no_tensor_is_on_the_wrong_device_and_a_launch_never_waits(gpu, mode):
     assert [step.uncaptured for step in launched[:2]] == [None, None]
     assert {"_attend", "_read_clock", "_pick_winners"} <= {*gpu.launches}
     assert gpu.strays == []
+
+
+def run_on_padding(step, sizes, num_requests):
+    with torch.inference_mode():
+        step(sizes, StepInputs(*send(padding_inputs(num_requests, step.state.padding_slot), step.kernels.device)))
+
+
+@pytest.mark.parametrize("mode", ["dspark", pytest.param("draft-target", marks=pytest.mark.slow)])
+def test_no_kernel_is_first_compiled_while_serving(gpu, mode):
+    target, speculation = MODES[mode]
+    parts = load(target, speculative_config=speculation, max_batch_size=12, max_num_tokens=200)
+    step = parts.batch_io.runner.step
+    at_start = set(gpu.variants)
+    for num_requests, num_rows, draft_len in (1, 1, 0), (1, 5, 1), (3, 24, 2), (5, 37, 1), (2, 150, 2), (11, 90, 0):
+        run_on_padding(step, StepSizes(num_rows, num_requests, 3, num_rows, draft_len), num_requests)
+    assert gpu.variants - at_start == set()
+
+
+@pytest.mark.parametrize(("mode", "num_rows", "draft_len", "most"), [("plain", 1, 0, 120), ("dspark", 8, 7, 290)])
+def test_a_step_has_few_launches(gpu, mode, num_rows, draft_len, most):
+    target, speculation = MODES[mode]
+    step = load(target, speculative_config=speculation).batch_io.runner.step
+    key = GraphKey(1, num_rows, num_rows if draft_len else 0, draft_len, num_logits=num_rows)
+    gpu.launches.clear()
+    run_on_padding(step, key.step_sizes(num_pages=4), num_requests=1)
+    assert 64 < len(gpu.launches) <= most  # the target's eight layers have eight each
 
 
 def test_a_tensor_that_is_left_behind_is_noticed(gpu):
