@@ -65,7 +65,7 @@ def step_edits(
         presence=params.presence_penalty or 0.0,
         frequency=params.frequency_penalty or 0.0,
         num_uncounted=min(params.prompt_ignore_length, prompt_len),
-        min_len=prompt_len + (params.min_tokens or 0),
+        min_len=min(prompt_len + (params.min_tokens or 0), torch.iinfo(torch.int64).max),
         stop_ids=torch.tensor(list(stop_ids), dtype=torch.int64),
         biased_tokens=tables.biased_tokens,
         biases=tables.biases,

@@ -104,7 +104,7 @@ class LlmArgs(Options):
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
     disable_overlap_scheduler: bool | None = None  # None disables it on a CPU, but not on a GPU
-    batch_invariant: bool = False  # on a GPU, a request's bits do not depend on its batch; on a CPU they never do
+    batch_invariant: bool = False  # a request's bits do not depend on its batch, as on the C++ kernels in any case
     enable_self_check: bool = True  # start-up compares a GPU's kernels and graphs with their references
 
     # Batching and speculation.

@@ -11,22 +11,43 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import SpecExecError
-from spec_exec.kernels.indexer import Indexer
+from spec_exec.kernels.indexer import Indexer, Lengths
 from spec_exec.kernels.interface import AttentionLayout, KvCache
 from spec_exec.kernels.options import TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
 
+Arguments = dict[str, Any]  # of one call, by name
+
 # The most by which a result may differ, as a share of its norm. Rounding makes a tenth of it, and a fault far more.
 _TOLERANCE = 0.05
 _KERNELS = (
-    *("embed", "linear", "grouped_linear", "route", "mix", "rms_norm"),
-    *("rotary", "rope_and_cache", "cache_latent", "attention"),
-    *("edit_logits", "score_tokens", "filter_logits", "gumbel_argmax", "top_share", "gumbel_at", "uniform"),
-    *("count_matches", "walk_tree"),
+    "embed",
+    "linear",
+    "grouped_linear",
+    "route",
+    "mix",
+    "rms_norm",
+    "rotary",
+    "rope_and_cache",
+    "cache_latent",
+    "attention",
+    "edit_logits",
+    "score_tokens",
+    "filter_logits",
+    "gumbel_argmax",
+    "top_share",
+    "gumbel_at",
+    "uniform",
+    "count_matches",
+    "walk_tree",
 )
-_INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places")
+_INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places", "append_tokens", "advance")
+_MATMULS = ("linear", "grouped_linear")
+_CACHE_WRITERS = ("rope_and_cache", "cache_latent")
+_STATE_WRITERS = ("short_convolution", "delta_rule")
+_TENSOR_WRITERS = {"edit_logits": "logits", "row_bounds": "num_drafts", "append_tokens": "token_table"}
 
 
 class WrongResultError(SpecExecError, RuntimeError):
@@ -74,53 +95,60 @@ class _Checker:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self._seen: set[tuple[object, ...]] = set()
+        self._seen: set[tuple[str, str]] = set()
 
     def call(self, name: str, own: Callable[..., Any], reference: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Returns `own(*args, **kwargs)`, after comparing it with the reference's result if the call is a new kind."""
-        args = inspect.signature(own).bind(*args, **kwargs).args
-        signature = (name, *map(_kind_of, args))
-        if signature in self._seen:
-            return own(*args)
-        self._seen.add(signature)
+        arguments = inspect.signature(own).bind(*args, **kwargs).arguments
+        kinds = ", ".join(f"{key}: {kind}" for key, value in arguments.items() if (kind := _kind_of(value)))
+        if (name, kinds) in self._seen:
+            return own(**arguments)
+        self._seen.add((name, kinds))
         self.names.add(name)
 
-        copies = _with_own_outputs(name, args)
-        expected = _effects(name, copies, reference(*copies))
-        result = own(*args)
-        if not all(map(is_close, _effects(name, args, result), expected)):
-            shapes = ", ".join(str(kind) for kind in signature[1:] if kind is not None)
+        copies = arguments | _copies_of_outputs(name, arguments)
+        expected = _effects(name, copies, reference(**copies))
+        result = own(**arguments)
+        has_overflowed = name in _MATMULS and not expected[0].isfinite().all()  # the reference's products are 16-bit
+        if not (has_overflowed or all(map(is_close, _effects(name, arguments, result), expected))):
             raise WrongResultError(
-                f"The kernel {name} gives a wrong result on this device, for {shapes}. Try another version of triton, "
+                f"The kernel {name} gives a wrong result on this device, for {kinds}. Try another version of triton, "
                 "and report it. `enable_self_check: false` starts all the same."
             )
         return result
 
 
-def _kind_of(argument: object) -> object:
-    """Returns what may make a kernel take another path for this argument."""
+def _kind_of(argument: object) -> str | None:
+    """Returns, in words, what may make a kernel take another path for this argument."""
     if isinstance(argument, Tensor):
-        return tuple(argument.shape)
+        return str(list(argument.shape))
     if isinstance(argument, LinearWeight | GroupedWeight):
-        return f"{argument.format.name} weights of {argument.out_features} x {argument.in_features}"
+        weight_format = argument.format.name if argument.format.is_quantised else "floats"
+        return f"{argument.out_features} x {argument.in_features} in {weight_format}"
     if isinstance(argument, KvCache):
-        return argument.shape
+        return str(argument.shape)
     if isinstance(argument, AttentionLayout):
         return "a tree" if argument.tree else None
-    return argument if isinstance(argument, int) else None
+    return str(argument) if isinstance(argument, int) else None
 
 
-def _with_own_outputs(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Returns the arguments for the reference, with copies of those that the kernel writes to."""
-    if name == "edit_logits":
-        return (args[0].clone(), *args[1:])
-    if name == "row_bounds":
-        return (args[0], args[1].clone(), *args[2:])
-    if name not in ("rope_and_cache", "cache_latent"):
-        return args
+def _copies_of_outputs(name: str, arguments: Arguments) -> Arguments:
+    """Returns, for the reference, copies of the arguments that the kernel writes to."""
+    if name in _TENSOR_WRITERS:
+        return {_TENSOR_WRITERS[name]: arguments[_TENSOR_WRITERS[name]].clone()}
+    if name == "advance":
+        return {"lengths": Lengths(*map(Tensor.clone, arguments["lengths"]))}
+    if name in _STATE_WRITERS:
+        layout = arguments["layout"]
+        slots = layout.recurrence.slots
+        by_sequence = replace(layout.recurrence, slots=torch.arange(len(slots), device=slots.device))
+        return {"cache": arguments["cache"].copy_of(slots), "layout": replace(layout, recurrence=by_sequence)}
+    if name not in _CACHE_WRITERS:
+        return {}
+
     # A cache is too large to copy, so the reference gets a small one, with a slot for each row.
-    cache = _only(KvCache, args)
-    layout = _only(AttentionLayout, args)
+    cache = arguments["cache"]
+    layout = arguments["layout"]
     num_rows = len(layout.write_slots)
     small = replace(
         cache,
@@ -128,21 +156,25 @@ def _with_own_outputs(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         values=cache.values.new_empty(num_rows + 1, *cache.values.shape[1:]),
     )
     rows = torch.arange(num_rows, device=cache.keys.device)
-    by_row = replace(layout, write_slots=rows.where(layout.write_slots >= 0, -1))
-    return tuple(small if argument is cache else by_row if argument is layout else argument for argument in args)
+    return {"cache": small, "layout": replace(layout, write_slots=rows.where(layout.write_slots >= 0, -1))}
 
 
-def _effects(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
+def _effects(name: str, arguments: Arguments, result: Any) -> list[Tensor]:
     """Returns what a call has computed, without the parts that the interface leaves arbitrary."""
+    if name == "linear" and arguments.get("residual") is not None:  # a large residual would hide a wrong product
+        return [result - arguments["residual"]]
     if name == "edit_logits":
-        return [args[0]]
-    if name in ("rope_and_cache", "cache_latent"):
-        cache = _only(KvCache, args)
-        write_slots = _only(AttentionLayout, args).write_slots
+        return [arguments["logits"]]
+    if name == "append_tokens":  # the last slot and the last column belong to padding
+        return [arguments["token_table"][:-1, :-1]]
+    if name == "advance":
+        return [table[:-1] for table in arguments["lengths"]]
+    if name in _CACHE_WRITERS:
+        write_slots = arguments["layout"].write_slots
         written = write_slots[write_slots >= 0]
-        return [result, cache.keys[written], cache.values[written]]
+        return [result, arguments["cache"].keys[written], arguments["cache"].values[written]]
     if isinstance(result, TokenScores):
-        counts = args[3]
+        counts = arguments["counts"]
         is_wanted = torch.arange(result.tokens.shape[1], device=counts.device) < counts[:, None]
         return [result.tokens[is_wanted], result.logprobs[is_wanted], result.ranks[counts > 0]]
     if isinstance(result, Ragged):
@@ -151,7 +183,3 @@ def _effects(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
         paths, depths = result
         return [paths[torch.arange(paths.shape[1], device=paths.device) <= depths[:, None]], depths]
     return [result] if isinstance(result, Tensor) else list(result)
-
-
-def _only(kind: type, args: tuple[Any, ...]) -> Any:
-    return next(argument for argument in args if isinstance(argument, kind))

@@ -312,3 +312,9 @@ def test_the_checkpoints_sampling_defaults_are_opt_in(make_llm, random_model, tm
     ignoring, following = make_llm(model), make_llm(model, generation_config="auto")
     assert run(following, seed=1).text == run(ignoring, seed=1, temperature=0.7, repetition_penalty=1.3).text
     assert run(following, temperature=0, repetition_penalty=1).text == run(ignoring, seed=1).text
+
+
+def test_a_huge_min_tokens_harms_no_other_request(make_llm):
+    params = [SamplingParams(min_tokens=2**63, max_tokens=None), SamplingParams(max_tokens=3, ignore_eos=True)]
+    outputs = make_llm(max_seq_len=8).generate([[1, 2], [3]], params)
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [6, 3]

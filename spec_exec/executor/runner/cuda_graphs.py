@@ -115,12 +115,28 @@ class CudaGraphs:
                 result = function()
                 graph.capture_end()
             except BaseException as error:
-                with suppress(RuntimeError):  # this only repeats that the capture is broken
-                    graph.capture_end()
-                if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
-                    raise CaptureError(f"A capture failed: {str(error).splitlines()[0]}") from error
+                self._abandon(graph)
+                if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
+                    reason = str(error).partition("\n")[0]
+                    raise CaptureError(f"A capture failed: {type(error).__name__}: {reason}") from error
                 raise
         return graph, result
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Ends a capture that has failed.
+
+        If CUDA has found it invalid, torch 2.11 stops halfway through ending it. Its allocator then has to be told, and
+        its random generator needs a capture that does end.
+        """
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):  # a later torch has done this itself
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            trivial = torch.cuda.CUDAGraph()
+            trivial.capture_begin(capture_error_mode="thread_local")
+            self._step.kernels.clock()
+            trivial.capture_end()
 
 
 def _stream_other_than(taken: list[torch.cuda.Stream]) -> torch.cuda.Stream:

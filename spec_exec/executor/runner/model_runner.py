@@ -50,7 +50,7 @@ class ModelRunner(ABC):
         """Frees the runner's graphs, and ends whatever it has outside this process."""
 
     def abandon(self, *, has_timed_out: bool) -> None:  # noqa: B027
-        """Ends the latter by force and from another thread, while a step may still wait for it.
+        """Ends what the runner has outside this process, by force and from another thread, even during a step.
 
         With `has_timed_out` the step is known to hang. Otherwise it may only be slow.
         """

@@ -94,7 +94,7 @@ class SlotOptions:
         return self._kernels.edit_logits(logits, self.tables, histories)
 
     def score(self, originals: Tensor, verification: Verification, sampled: SampleState) -> TokenScores:
-        """Scores the tokens that were gained, where that is wanted. Each part starts with the dimensions of those."""
+        """Scores the tokens that were gained, where that is wanted. Each tensor is `[requests, tokens, ...]`."""
         num_requests, width = sampled.tokens.shape
         nodes = torch.arange(width, device=originals.device) if sampled.path is None else sampled.path
         rows = (verification.rows.starts[:, None] + nodes).clamp(max=len(originals) - 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from spec_exec.config.llm_args import LlmArgs
+from spec_exec.errors import ConfigError
 from spec_exec.executor.graph_dispatch import GraphDispatcher
 from spec_exec.executor.runner.cuda_graphs import CudaGraphs
 from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
@@ -48,7 +49,8 @@ def build_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
     )
     runner = LocalRunner(step, graphs, info)
     if args.enable_self_check and step.kernels.device.type == "cuda" and resolved.target.is_native:
-        _check(runner)
+        with explaining_out_of_memory("the check at start-up", _SMALLER_POOL):
+            _check(runner)
     return runner
 
 
@@ -98,6 +100,8 @@ def _capture_graphs(step: Step, args: LlmArgs) -> CudaGraphs | None:
         with explaining_out_of_memory("CUDA graphs", remedy), torch.inference_mode():
             return CudaGraphs(step, keys)
     except CaptureError as error:
+        if step.group.size > 1:  # the other ranks may be waiting in the next capture's collectives
+            raise ConfigError(f"cuda_graph_config: a step cannot be captured. {error} Set it to null.") from error
         logger.warning("Steps run without CUDA graphs, and so more slowly. %s", error)
         return None
 

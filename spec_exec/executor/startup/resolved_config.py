@@ -306,5 +306,7 @@ def _warn_of_limits(args: LlmArgs, config: DecodingBaseConfig, needs: ModeNeeds)
             args.token_budget - 1,
             needs.max_drafts,
         )
+    if args.batch_invariant and (config.use_rejection_sampling or needs.relaxed is not None):
+        logger.warning("Under rejection sampling or relaxed acceptance, drafts change tokens despite batch_invariant.")
     if config.use_rejection_sampling and needs.tree:
         logger.warning("use_rejection_sampling does not apply to a tree, whose drafts are matched exactly.")

@@ -1,4 +1,4 @@
-"""The check that a GPU computes what it should, before it serves anyone. It runs one made-up request for two steps.
+"""The check that a GPU computes what it should, before it serves anyone. It runs a few made-up requests.
 
 A driver, a version of Triton or a model's shape that nobody has tried could give wrong tokens without any error.
 """
@@ -25,7 +25,7 @@ from spec_exec.samplers.logits_processing import EditTables
 from spec_exec.samplers.step_options import StepOptions, step_edits
 
 _SLOT = 0
-_PROMPT_LEN = 5
+_PROMPT_LENS = (5, 40, 150)  # they reach each of the matmul's tiles, and several blocks of keys
 _SETTINGS = SlotSettings(temperature=0.8, top_k=8, top_p=1.0, min_p=0.0, seed=1, is_thinking=False)
 _PARAMS = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.5, logit_bias={0: 1.0})
 
@@ -34,17 +34,19 @@ def check_kernels(runner: LocalRunner) -> set[str]:
     """Compares each kernel that a step uses with the reference, and returns their names."""
     kernels = runner.step.kernels
     assert isinstance(kernels, ReferenceKernels)
-    probe = _Probe(runner)
     with checked_against_reference(kernels) as names:
-        probe.prefill()
-        probe.decode(probe.sizes(num_rows=1))
+        for prompt_len in _PROMPT_LENS:
+            probe = _Probe(runner, prompt_len)
+            probe.prefill()
+            probe.decode(probe.sizes(num_rows=1))
+            probe.verify()
     return names
 
 
 def check_graph(runner: LocalRunner) -> None:
     """Compares a captured step with the same step uncaptured."""
     assert runner.graphs is not None
-    probe = _Probe(runner)
+    probe = _Probe(runner, _PROMPT_LENS[0])
     sizes = probe.sizes(num_rows=1)
     own_key = GraphKey(1, sizes.num_rows, sizes.num_ingest_rows, sizes.draft_len, sizes.num_rows, has_options=True)
     key = runner.graphs.cache.cheapest_covering(own_key)
@@ -63,14 +65,14 @@ def check_graph(runner: LocalRunner) -> None:
 class _Probe:
     """A made-up request, in a slot and pages that nobody has yet. Whoever gets those next overwrites them."""
 
-    def __init__(self, runner: LocalRunner) -> None:
+    def __init__(self, runner: LocalRunner, prompt_len: int) -> None:
         self._runner = runner
         self._step = runner.step
         needs = self._step.needs
         self._has_drafter = self._step.drafter is not None
         self._draft_len = needs.max_draft_len if self._has_drafter else 0
-        self._max_len = min(runner.info.capacity.max_seq_len, _PROMPT_LEN + 2 * needs.max_draft_len + 4)
-        self._prompt_len = max(1, min(_PROMPT_LEN, self._max_len - 2))
+        self._max_len = min(runner.info.capacity.max_seq_len, prompt_len + 2 * needs.max_draft_len + 4)
+        self._prompt_len = max(1, min(prompt_len, self._max_len - 2))
         state = self._step.state
         self._num_pages = ceil_div(self._max_len + state.overhang, state.page_size)
 
@@ -117,6 +119,13 @@ class _Probe:
             drafts = outputs.drafted.drafts
             results.append(drafts.tokens[0, : drafts.lengths[0]].clone())
         return results
+
+    def verify(self) -> None:
+        """Runs a step that verifies the drafts which `decode` has left, if the request has room for them."""
+        num_drafts = min(self._draft_len, self._max_len - self._prompt_len - 3)
+        if num_drafts > 0:
+            sizes = self.sizes(num_rows=1 + num_drafts)
+            self._runner.launch(StepCommand(SlotUpdates(), sizes, self._inputs(sizes)), None, None)()
 
     def _inputs(self, sizes: StepSizes) -> StepInputs[list[int]]:
         drafting = [_SLOT] if self._has_drafter else []

@@ -18,14 +18,19 @@ CAPABILITY = 0 if _TARGET is None else int(_TARGET.arch)  # such as 90 for Hoppe
 # NVIDIA calls it programmatic dependent launch.
 OVERLAPS_LAUNCHES = tl.constexpr(CAPABILITY >= 90)
 
+# A drafter lays out all its passes in one tensor each of these, so one pass's part may start at any address.
+_SLICED_BY_PASS = ("positions", "write_slots", "key_end", "offsets")
+
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Declares a function that kernels call, as `triton.jit` does.
 
     Parameters named `num_*` vary with the batch, so Triton is told not to recompile for their values.
     """
-    counts = [name for name in inspect.signature(function).parameters if name.startswith("num_")]
-    return triton.jit(function, do_not_specialize=counts)
+    names = inspect.signature(function).parameters
+    counts = [name for name in names if name.startswith("num_")]
+    slices = [name for name in names if name in _SLICED_BY_PASS]
+    return triton.jit(function, do_not_specialize=counts, do_not_specialize_on_alignment=slices)
 
 
 class launched:

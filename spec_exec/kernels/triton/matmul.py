@@ -1,9 +1,9 @@
 """The dense matmul, with its bias, SwiGLU and residual, for floats and for every quantised format.
 
-A row's result does not depend on the rows beside it. The matrix's columns are cut into *parts* by its shape alone. Each
-part is summed from its first column to its last, and then the parts are added in order. With few rows each part has a
-program of its own, so that all SMs stream weights, and whichever finishes last does the adding. With many rows one
-program takes the parts in turn. Both give the same bits.
+A row's result does not depend on the rows beside it. The matrix's columns are cut into *parts* by its shape alone,
+which is known as split-K. Each part is summed from its first column to its last, and then the parts are added in order.
+With few rows each part has a program of its own, so that all SMs stream weights, and whichever finishes last does the
+adding. With many rows one program takes the parts in turn. Both give the same bits.
 
 The weights are the left operand of the product: that side of a tensor core is 64 tall and is read from registers, where
 codes are unpacked, while the right side may be as narrow as a decoding step.
