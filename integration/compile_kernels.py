@@ -16,9 +16,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from spec_exec.executor.runner.slot_options import SlotOptions
-from spec_exec.kernels import AttentionLayout, Filters, KvShape, Norm, Router, TreeMask
+from spec_exec.kernels import AttentionLayout, Filters, KvShape, Norm, Router, StateShape, TreeMask
+from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.kernels.indexer import Lengths
 from spec_exec.kernels.options import RowHistories
+from spec_exec.kernels.recurrence import DeltaWeights, Recurrence
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from random_matrices import FORMS, random_matrix
@@ -141,6 +143,28 @@ def deepseek_v3(kernels):
             kernels.attention(joined, cache, batch, 0.1, None), grouped_weight(kernels, 128, 128, 512)
         )
     experts(kernels, 7168, 256, 2048, Router(8, 8, 4, True, torch.zeros(256), True, 2.5))
+
+
+def hybrids(kernels):
+    """Qwen3.5's DeltaNet, gpt-oss's sinks and experts, and Gemma 4's norms."""
+    shape = StateShape(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, kernel_size=4)
+    states = kernels.allocate_states(shape, 8, 8, 8)
+    batch = replace(layout(*DECODE), recurrence=Recurrence(*[ints(1)] * 5))
+    projected = torch.zeros(8, shape.num_channels + 4096)
+    convolved = kernels.short_convolution(projected, torch.zeros(4, shape.num_channels), states, batch)
+    weights = DeltaWeights(torch.zeros(32), torch.zeros(32), torch.zeros(128), 1e-6)
+    kernels.delta_rule(convolved, projected, torch.zeros(8, 64), weights, states, batch)
+
+    x = torch.zeros(8, 4096)
+    kernels.attention(x, kernels.allocate_kv(KvShape(8, 64), PAGES, 32), batch, 0.1, 128, torch.zeros(64))
+    kernels.take_rows(torch.zeros(32, 2880), ints(8, 4))
+    for formula in Formula:
+        kernels.combine(Combination(formula), x, None if formula <= Formula.SOFT_CAP else x)
+
+    cache = kernels.allocate_kv(KvShape(2, 512), PAGES, 32)
+    queries = kernels.rope_and_cache(x, torch.zeros(8, 512), cache, batch, (norm(512), norm(512)), True)
+    kernels.attention(queries, cache, batch, 1.0, None)
+    kernels.rotate(kernels.rms_norm(x, norm(256), x), torch.zeros(8, 256), 256)
 
 
 def others(kernels):

@@ -26,7 +26,7 @@ from spec_exec.checkpoints.tokenizer import check_same_tokens
 from spec_exec.config.draft_words import DraftWord, draft_word
 from spec_exec.config.drafters import DraftTargetDecodingConfig, NeuralDecodingConfig
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import AttentionLayout, KvCache
+from spec_exec.kernels import AttentionLayout, Cache
 from spec_exec.kernels.interface import Layers
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import CausalLM
@@ -67,6 +67,7 @@ class LanguageModelMode(NeuralMode):
             max_draft_len=draft_len,
             max_total_draft_tokens=max_total_draft_tokens,
             kv_layers=self.plan.kv_layers,
+            state_layers=self.plan.state_layers,
             draft_width=draft_len,  # the anchor, and a row for every draft but the last
             weight_bytes=self.plan.language_model_bytes(),
         )
@@ -108,14 +109,14 @@ class DraftTargetMode(LanguageModelMode):
         draft_len = chain_length(config, default_len)
         self.needs = replace(self.chain_needs(draft_len, max_total_draft_tokens=draft_len), leaves=True)
         if draft_word(config.speculative_model) is DraftWord.SELF:
-            self.needs = replace(self.needs, kv_layers=(), shares_target_kv=True)
+            self.needs = replace(self.needs, kv_layers=(), state_layers=(), shares_target_kv=True)
 
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "LanguageModelDrafter":
         return LanguageModelDrafter(self.load_model(target), sampler)
 
 
 class LanguageModelDrafter(Drafter[Tensor]):
-    """Draft_Target's drafter. All that it carries from one pass to the next is in its KV cache.
+    """Draft_Target's drafter. All that it carries from one pass to the next is in its caches.
 
     A small model's pass is so short that Python's time shows. So all that lies between one draft and the next, from
     the embedding to the draw, is one fused pass.
@@ -153,6 +154,7 @@ class LanguageModelDrafter(Drafter[Tensor]):
     def _passes(self, batch: DraftBatch, hidden: Tensor, settings: DrawSettings) -> Iterator[tuple[Tensor, DraftDraw]]:
         """Yields the logits at each depth and the draw from them, until the chain is deep enough."""
         layouts = ChainLayouts(batch, first_positions=batch.anchors + 1)
+        caches = (*batch.caches, *batch.states)
         by_depth = settings.along_chain(batch.draft_len)
         logits, *outputs = self._draw(hidden, settings)
         for depth in range(1, batch.draft_len + 1):
@@ -160,7 +162,7 @@ class LanguageModelDrafter(Drafter[Tensor]):
             yield logits, draw
             if depth == batch.draft_len or batch.stops_after(draw):
                 return
-            logits, *outputs = self._read_and_draw(draw.tokens, layouts.at(depth), batch.caches, by_depth[depth])
+            logits, *outputs = self._read_and_draw(draw.tokens, layouts.at(depth), caches, by_depth[depth])
 
 
 def _chain(batch: DraftBatch, draws: Sequence[DraftDraw]) -> Drafts:
@@ -180,7 +182,7 @@ def _read_and_draw(
     drawer: DraftDrawer,
     drafts: Tensor,
     layout: AttentionLayout,
-    caches: Sequence[KvCache],
+    caches: Sequence[Cache],
     settings: DrawSettings,
 ) -> tuple[Tensor, ...]:
     """Feeds each request's newest draft back, and draws the next. This is a fused pass."""
@@ -191,4 +193,4 @@ def _read_and_draw(
 def read_rows(model: CausalLM, batch: DraftBatch, rows: Batch) -> Tensor:
     """Runs the model over `rows`, which it caches, and returns their `[rows, hidden]` states."""
     tokens = rows.tokens.clamp(max=model.vocab_size - 1)  # the target's vocabulary may be padded further
-    return model.forward(Batch(tokens, rows.layout), batch.caches).hidden
+    return model.forward(Batch(tokens, rows.layout), (*batch.caches, *batch.states)).hidden

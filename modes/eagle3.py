@@ -180,6 +180,7 @@ class Eagle3Model:
         """Runs the layers on each row's token and state, and returns its next state. All are `[rows, hidden]`."""
         rotaries = self.rope(layout)
 
+        assert self.first_layer.attention_norm is not None
         normed_tokens = self.kernels.rms_norm(embedded, self.first_layer.attention_norm)
         normed_states = self.kernels.rms_norm(states, self.state_norm)
         pairs = self.kernels.concat([normed_tokens, normed_states])

@@ -29,7 +29,7 @@ from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.tokenizer import Tokenizer
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import Kernels, KvCache, KvShape, WeightFormat
+from spec_exec.kernels import Kernels, KvCache, KvShape, StateCache, StateShape, WeightFormat
 from spec_exec.models.batch import Batch, Sequences
 from spec_exec.models.target import Target
 from spec_exec.samplers import DraftDraw, RelaxedAcceptance, SpecSampler
@@ -75,6 +75,7 @@ class ModeNeeds:
 
     # The drafter's memory.
     kv_layers: tuple[KvShape, ...] = ()  # its KV caches, which are paged like the target's, under the same page table
+    state_layers: tuple[StateShape, ...] = ()  # its recurrent layers, which only a mode without taps may have
     draft_width: int = 0  # the cache positions that drafting writes, counted from the anchor
     lookahead: int = 0  # how many later tokens a position's drafter KV depends on
     page_state: int = 0  # how many floats it keeps with each page
@@ -160,6 +161,7 @@ class DraftBatch:
     page_state: Tensor  # [pages + 1, `ModeNeeds.page_state`]; the last entry belongs to padding
 
     go_on: GoOn | None = None  # the planner's rule, which `stops_after` asks; always None in a graph
+    states: Sequence[StateCache] = ()  # as `caches`, for `ModeNeeds.state_layers`
 
     def stops_after(self, draw: DraftDraw) -> bool:
         """Returns whether drafting should end with `draw`, because a deeper draft is not worth its time.

@@ -35,6 +35,7 @@ class ChainLayouts:
             positions=layouts.positions[depth - 1],
             write_slots=layouts.write_slots[depth - 1],
             key_end=layouts.key_end[depth - 1],
+            recurrence=layouts.recurrence,
         )
 
 

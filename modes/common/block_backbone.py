@@ -18,7 +18,7 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockMask, BlockSpec
 from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.attention import QkvProjection
+from spec_exec.models.layers.attention import Attention, QkvProjection
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
@@ -172,4 +172,5 @@ def _load_cache_writer(load: WeightLoader, name: str, layer: DecoderLayer, hidde
     """Returns the part of a layer that the context passes through. The context has no queries, and meets no MLP."""
     if isinstance(layer.attention, LatentAttention):
         return layer.attention.fill_cache
+    assert isinstance(layer.attention, Attention)
     return QkvProjection(load, f"{name}.self_attn", layer.attention.spec, hidden_size, queries=False)

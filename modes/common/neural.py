@@ -16,7 +16,7 @@ from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.speculative import MAX_POOL_MATCH
 from spec_exec.distributed.group import ALONE, Group
 from spec_exec.errors import CheckpointError, ConfigError
-from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvShape, WeightFormat, weight_format_named
+from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvShape, StateShape, WeightFormat, weight_format_named
 from spec_exec.kernels.quantised import QuantisedMatrix
 from spec_exec.models.causal_lm import CausalLM
 from spec_exec.models.layers.linear import Linear
@@ -45,6 +45,10 @@ class DrafterPlan:
     @property
     def kv_layers(self) -> tuple[KvShape, ...]:
         return self.spec.kv_layers(self.group.size)
+
+    @property
+    def state_layers(self) -> tuple[StateShape, ...]:
+        return self.spec.state_layers(self.group.size)
 
     def weight_bytes(self, matrices: Iterable[MatrixSpec]) -> int:
         """Returns the most that each rank holds of these matrices.

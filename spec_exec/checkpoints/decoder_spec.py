@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from spec_exec.checkpoints.layer_spec import LayerSpec, MatrixSpec
+from spec_exec.checkpoints.layer_spec import DeltaNetSpec, LayerSpec, MatrixSpec
 from spec_exec.checkpoints.released_fields import ReleasedFields
 from spec_exec.checkpoints.target_spec import TargetSpec
-from spec_exec.kernels import KvShape
+from spec_exec.kernels import KvShape, StateShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +18,13 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     norm_eps: float
     norm_offset: float = 0.0  # a norm's gain is its stored weight plus this
     tied_embeddings: bool
-    # Only drafters apply these two; `CausalLM` does not.
     embedding_scale: float | None = None
+    logit_scale: float | None = None
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
     # The multi-token prediction modules that are stored after the last layer, and the layer that each of them has.
     num_mtp_layers: int = 0
     mtp_layer: LayerSpec | None = None
+    other_parts: tuple[str, ...] = ()  # prefixes of tensors that are not the language model's, such as a vision tower
     # These two follow from the layers.
     windows: tuple[int | None, ...] = field(init=False)
     streams: int = field(init=False)
@@ -59,6 +60,10 @@ class DecoderSpec(ReleasedFields, TargetSpec):
         matrices = []
         for index, layer in enumerate(self.layers):
             matrices += layer.matrices(f"{prefix}.{index}", self.hidden_size)
+            if size := layer.per_layer_input_size:  # each layer has a slice of these two
+                table = MatrixSpec("embed_tokens_per_layer", self.vocab_size * size, may_be_rounded=False)
+                matrices.append(replace(table, active_count=0))
+                matrices.append(MatrixSpec("per_layer_model_projection", self.hidden_size * size))
         return matrices
 
     def shards_over(self, ranks: int) -> bool:
@@ -66,8 +71,28 @@ class DecoderSpec(ReleasedFields, TargetSpec):
         return all(layer.attention.shards_over(ranks) for layer in self.layers)
 
     def kv_layers(self, ranks: int) -> tuple[KvShape, ...]:
-        """Returns what each layer caches for a token, on each of this many ranks."""
-        return tuple(layer.attention.kv_shape(ranks) for layer in self.layers)
+        """Returns what each layer with a KV cache holds there for a token, on each of this many ranks."""
+        return tuple(self.layers[index].attention.kv_shape(ranks) for index in self._kv_owners)
+
+    @property
+    def kv_windows(self) -> tuple[int | None, ...]:
+        """The sliding window of each of `kv_layers`."""
+        return tuple(self.windows[index] for index in self._kv_owners)
+
+    def state_layers(self, ranks: int) -> tuple[StateShape, ...]:
+        """Returns what each recurrent layer keeps for a request, on each of this many ranks."""
+        attentions = [layer.attention for layer in self.layers]
+        return tuple(each.state_shape(ranks) for each in attentions if isinstance(each, DeltaNetSpec))
+
+    def cache_indices(self) -> list[int]:
+        """Returns the cache that each layer uses, if those of `kv_layers` are followed by those of `state_layers`."""
+        owners = self._kv_owners + [index for index, layer in enumerate(self.layers) if layer.is_recurrent]
+        sources = [index if layer.kv_source is None else layer.kv_source for index, layer in enumerate(self.layers)]
+        return [owners.index(source) for source in sources]
+
+    @property
+    def _kv_owners(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.kv_source is None and not layer.is_recurrent]
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> Self:
         return replace(self, layers=tuple(layers))

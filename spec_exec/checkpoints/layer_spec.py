@@ -5,9 +5,10 @@ give them. The files in `families/` build these specs, and those in `models/laye
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
-from spec_exec.kernels import KvShape, Router
+from spec_exec.kernels import KvShape, Router, StateShape
+from spec_exec.kernels.combinations import SWIGLU, Combination
 
 _MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -35,6 +36,10 @@ class RopeSpec:
     inv_freq: tuple[float, ...]  # one float32 value for each pair of rotated features
     scale: float = 1.0  # of the cosines and sines
     interleaved: bool = False  # a pair is two adjacent features, rather than two that are half a head apart
+
+
+NO_ROPE = RopeSpec(inv_freq=(0.0,))
+"""The embedding of a layer without positions: its one pair of features turns by no angle."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,24 +74,78 @@ class AttentionSpec:
         return KvShape(max(1, self.num_key_value_heads // ranks), self.head_dim)
 
 
+@dataclass(frozen=True)
+class QueryGrowth:
+    """A factor for the queries that grows with their position: `1 + beta * log(1 + position // period)`."""
+
+    beta: float
+    period: int
+    max_positions: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class GqaSpec(AttentionSpec):
     """Grouped-query attention."""
 
     qkv_bias: bool = False
     output_bias: bool = False
+    is_fused: bool = False  # the three projections are stored as one `qkv_proj`
     qk_norm: bool = False  # each query head and key head has an RMS norm before RoPE
+    whole_qk_norm: bool = False  # all query heads together have one such norm, and all key heads another
     value_norm: bool = False  # each value head has an RMS norm without a gain
     value_is_key: bool = False  # there is no `v_proj`: the values come from `k_proj` too, and need `value_norm`
     output_gate: bool = False  # in `q_proj`, a gate follows each head's query. Its sigmoid scales that head's output
+    value_scale: float = 1.0
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax
+    sinks_name: str = "sinks"
+    query_growth: QueryGrowth | None = None
+    kv_source: int | None = None  # an earlier layer whose keys and values it reads, as it makes none of its own
 
     def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         query, key, value, output = super().matrices(hidden_size)
         if self.output_gate:
             query = replace(query, num_weights=2 * query.num_weights)
-        if self.value_is_key:
-            return [query, key, output]
-        return [query, key, value, output]
+        if self.kv_source is not None:
+            return [query, output]
+        if self.is_fused:
+            return [replace(part, name="qkv_proj") for part in (query, key, value)] + [output]
+        return [query, key, key if self.value_is_key else value, output]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec(AttentionSpec):
+    """A gated DeltaNet, which is a linear attention: it keeps a state of fixed size, and no keys or values.
+
+    Its heads are the value heads. Its `num_key_value_heads` and `head_dim` are those of the queries and keys.
+    """
+
+    value_head_dim: int
+    conv_kernel_size: int
+    is_fused: bool = False  # it stores `in_proj_qkvz` and `in_proj_ba`, whose rows are grouped by key head
+
+    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
+        channel_weights = hidden_size * self.state_shape(ranks=1).num_channels
+        value_weights = hidden_size * self.num_attention_heads * self.value_head_dim
+        strength_weights = hidden_size * 2 * self.num_attention_heads
+        return [
+            MatrixSpec("in_proj_qkvz" if self.is_fused else "in_proj_qkv", channel_weights),
+            MatrixSpec("in_proj_qkvz" if self.is_fused else "in_proj_z", value_weights),
+            MatrixSpec("in_proj_ba" if self.is_fused else "in_proj_b", strength_weights, may_be_rounded=False),
+            MatrixSpec("out_proj", value_weights),
+        ]
+
+    def shards_over(self, ranks: int) -> bool:
+        return self.num_key_value_heads % ranks == 0
+
+    def state_shape(self, ranks: int) -> StateShape:
+        """Returns what each rank keeps for a request."""
+        return StateShape(
+            num_key_heads=self.num_key_value_heads // ranks,
+            num_value_heads=self.num_attention_heads // ranks,
+            key_dim=self.head_dim,
+            value_dim=self.value_head_dim,
+            kernel_size=self.conv_kernel_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,15 +224,17 @@ class MlpSpec:
     intermediate_size: int
     bias: bool = False
     activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    is_fused: bool = False  # the gate and the up projection are stored as one `gate_up_proj`
 
     def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         """Returns the matrices, by their names within the MLP's module."""
-        return [MatrixSpec(name, hidden_size * self.intermediate_size) for name in _MLP_PROJECTIONS]
+        names = ("gate_up_proj", "gate_up_proj", "down_proj") if self.is_fused else _MLP_PROJECTIONS
+        return [MatrixSpec(name, hidden_size * self.intermediate_size) for name in names]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
-    """A mixture of SwiGLU experts."""
+    """A mixture of experts, each of which is a gated MLP."""
 
     num_experts: int
     moe_intermediate_size: int
@@ -181,11 +242,17 @@ class MoeSpec:
     shared_expert_intermediate_size: int = 0  # of the MLP that every token takes as well; 0 for none
     shared_expert_gate: bool = False  # a sigmoid of the input scales that MLP's output
     shared_expert_name: str = "shared_experts"
-    projections: ClassVar[tuple[str, ...]] = _MLP_PROJECTIONS  # what the checkpoint calls an expert's matrices
+    activation: Combination = SWIGLU  # of the gate and the up projection
+    bias: bool = False  # on the router and on the experts' matrices
+    interleaves_gate_up: bool = False  # in a stack of all experts, the rows of the two alternate
+    # What the checkpoint calls the router, the bias that a sigmoid router has, and an expert's matrices.
+    router_name: str = "gate"
+    score_bias_name: str = "gate.e_score_correction_bias"
+    projections: tuple[str, ...] = _MLP_PROJECTIONS
 
     def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         """Returns the matrices, by their names within the mixture's module."""
-        matrices = [MatrixSpec("gate", hidden_size * self.num_experts, may_be_rounded=False)]  # the router
+        matrices = [MatrixSpec(self.router_name, hidden_size * self.num_experts, may_be_rounded=False)]
         for projection in self.projections:
             routed = MatrixSpec(
                 name=f"experts.0.{projection}",
@@ -205,7 +272,7 @@ class ClampedMoeSpec(MoeSpec):
     """A mixture whose experts clamp the inputs of SwiGLU, and whose router scores with `sqrt(softplus(logit))`."""
 
     swiglu_limit: float
-    projections: ClassVar[tuple[str, ...]] = ("w1", "w3", "w2")
+    projections: tuple[str, ...] = ("w1", "w3", "w2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,10 +296,14 @@ class LayerNames:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One pre-norm decoder layer: attention, then an MLP or experts, each added to the residual."""
+    """One decoder layer: attention, then an MLP or experts, each added to the residual."""
 
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
+    parallel_experts: MoeSpec | None = None  # they run beside a dense MLP, and the two outputs have a norm each
+    input_norms: bool = True  # the attention's and the MLP's inputs are normalised
+    residual_scale: float = 1.0  # multiplies their outputs
+    per_layer_input_size: int = 0  # of an embedding of the token that this layer alone has, and adds last
     output_norms: bool = False  # the attention's and the MLP's outputs are normalised before the residual is added
     layer_scalar: bool = False  # a learned scalar multiplies the layer's output
     hyper_connections: HyperConnectionSpec | None = None  # None for one plain residual stream
@@ -242,7 +313,20 @@ class LayerSpec:
         """Returns the matrices of the layer that is stored as `name`. Norms and biases are too small to matter."""
         attention = [matrix.within(self.names.attention) for matrix in self.attention.matrices(hidden_size)]
         mlp = [matrix.within(self.names.mlp) for matrix in self.mlp.matrices(hidden_size)]
-        return [matrix.within(name) for matrix in attention + mlp]
+        others = self.parallel_experts.matrices(hidden_size) if self.parallel_experts else []
+        if self.per_layer_input_size:
+            num_weights = hidden_size * self.per_layer_input_size
+            others += [MatrixSpec("per_layer_input_gate", num_weights), MatrixSpec("per_layer_projection", num_weights)]
+        return [matrix.within(name) for matrix in attention + mlp + others]
+
+    @property
+    def kv_source(self) -> int | None:
+        """The earlier layer whose KV cache this one reads, if it has none of its own."""
+        return self.attention.kv_source if isinstance(self.attention, GqaSpec) else None
+
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.attention, DeltaNetSpec)
 
     def with_attention(self, **changes: Any) -> Self:
         """Returns a copy whose attention has these fields changed."""

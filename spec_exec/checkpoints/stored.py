@@ -15,4 +15,6 @@ class StoredTensor:
     shape: tuple[int, ...]  # as the model sees it, and not as it is packed
     read: Callable[[], Matrix]  # floats and integers may come as a view of the file
     dtype: torch.dtype | None = None  # if it comes straight from a file, in a dtype that weights may have
+    # For a quantised stack of experts' matrices: reads one of them as `[out, in]`, and leaves it quantised.
+    read_expert: Callable[[int], Matrix] | None = None
     is_filler: bool = False  # whether it changes nothing, so that a model need not read it

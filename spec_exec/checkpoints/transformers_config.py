@@ -12,13 +12,17 @@ _WITHHELD = (
     "attn_implementation",  # these two could name code for it to fetch and run
     "experts_implementation",
 )
+# The families that transformers knows only under another's name.
+_KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def parse_config(raw: dict[str, Any]) -> Any:
     """Returns transformers' config object for the contents of a config.json."""
     from transformers import AutoConfig  # slow to import, so only once a model is loaded
 
-    return AutoConfig.for_model(**_cleaned(raw))
+    cleaned = _cleaned(raw)
+    model_type = cleaned.pop("model_type")
+    return AutoConfig.for_model(_KNOWN_AS.get(model_type, model_type), **cleaned)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 
 ALL = slice(None)
 _DERIVED_SUFFIX = "rotary_emb.inv_freq"  # saved by old exporters; it is computed from the config, and never read
+_MODEL_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)?)?")
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 
 
@@ -18,7 +21,8 @@ class Weights:
     """A checkpoint's tensors, by name. Each is checked against the shape that its reader expects.
 
     Opening it fetches the weight files. Names are given without the `model.` prefix, which a checkpoint may or may not
-    have. It remembers what has been read, so that `check_all_read` can refuse a checkpoint with tensors left over.
+    have, and without a multimodal model's `language_model.`. It remembers what has been read, so that `check_all_read`
+    can refuse a checkpoint with tensors left over.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -26,7 +30,7 @@ class Weights:
         self._config_name = checkpoint.config_name
         self._stored_name = checkpoint.stored_name
         tensors_by_key = checkpoint.tensors()
-        self._keys = {key.removeprefix("model."): key for key in tensors_by_key}  # each name's key in the files
+        self._keys = {_MODEL_PREFIX.sub("", key): key for key in tensors_by_key}  # each name's key in the files
         self._tensors = {name: tensors_by_key[key] for name, key in self._keys.items()}
         self._unread = {name for name in self._tensors if not name.endswith(_DERIVED_SUFFIX)}
 
@@ -64,6 +68,18 @@ class Weights:
             return tensor[rows].take_inputs(columns).dequantise()
         selection = (rows, columns)[: len(shape)]  # a vector has no columns
         return tensor[selection]
+
+    def read_expert(self, name: str, shape: tuple[int, int, int], index: int, *, is_transposed: bool) -> Matrix:
+        """Returns one expert's `[out, in]` matrix, from a stack of `shape`. A quantised one stays quantised.
+
+        If `is_transposed`, the stack is `[experts, in, out]`.
+        """
+        read_expert = self._stored(name).read_expert
+        if read_expert is not None:
+            self._mark_read(name, shape)
+            return read_expert(index)
+        matrix = self.read(name, *shape)[index]
+        return matrix.T if is_transposed else matrix
 
     def read_any(self, name: str) -> Tensor:
         """Returns a tensor in whatever shape it has.

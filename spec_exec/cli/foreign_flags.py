@@ -54,6 +54,7 @@ _HONOURED: dict[str, Rule] = {
     "-tp": Renamed("--tensor-parallel-size"),
     "-pp": Renamed("--pipeline-parallel-size"),
     "-q": Renamed("--quantization"),
+    "--model-impl": Assigned("model_impl", _respelled({"vllm": "auto"})),
     "--block-size": Assigned("kv_cache_config.tokens_per_block"),
     "--enable-prefix-caching": Assigned("kv_cache_config.enable_block_reuse", is_switch=True),
     "--enable-chunked-prefill": Assigned("enable_chunked_prefill", is_switch=True),
@@ -119,7 +120,6 @@ _REFUSED: dict[str, Rule] = {
     # Other weights, or another model.
     "--config-format": Refused("only config.json and GGUF are read; remove it", ("auto", "hf")),
     "--load-format": Refused("the checkpoint's files say how it is read; remove it", ("auto", "safetensors", "gguf")),
-    "--model-impl": Refused("the checkpoint's config picks the implementation; remove it", ("auto",)),
     "--hf-overrides": _OWN_CONFIG,
     "--rope-scaling": _OWN_CONFIG,
     "--disable-sliding-window": Refused(_OWN_CONFIG.remedy, is_switch=True),

@@ -174,7 +174,7 @@ def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
     try:
         capacity = resolved.capacity()
         capacity.announce()
-        kv_pool_bytes = capacity.num_pages * resolved.page_bytes
+        kv_pool_bytes = capacity.total_bytes
     except InsufficientMemoryError:
         kv_pool_bytes = None  # this is no error, since the model may well be meant for another machine
 
@@ -190,6 +190,8 @@ def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
         "target_bytes": resolved.target_bytes,
         "draft_bytes": resolved.needs.weight_bytes,
         "kv_bytes_per_token": resolved.page_bytes // page_size,
+        "window_bytes_per_token": resolved.cache_costs.window_page // page_size,
+        "state_bytes_per_request": resolved.cache_costs.slot,
         "kv_pool_bytes": kv_pool_bytes,
         "available_bytes": resolved.available_bytes(),
         "program_bytes": program_bytes,

@@ -65,6 +65,10 @@ def _format_memory(memory: dict[str, Any]) -> str:
         weights += f", and at most {format_bytes(memory['draft_bytes'])} for the drafter"
 
     kv_cache = f"{memory['kv_bytes_per_token'] / 1e3:.1f} kB a token"
+    if memory["window_bytes_per_token"]:
+        kv_cache += f" ({memory['window_bytes_per_token'] / 1e3:.1f} kB of that only within the window)"
+    if memory["state_bytes_per_request"]:
+        kv_cache += f" and {format_bytes(memory['state_bytes_per_request'])} a request"
     available = format_bytes(memory["available_bytes"])
     if memory["kv_pool_bytes"]:
         kv_cache += f", up to {format_bytes(memory['kv_pool_bytes'])}"

@@ -89,7 +89,8 @@ def rehearse(args: ServerArgs, options: dict[str, Any], report_addr: Path | None
     capacity.announce()
 
     llm_args = resolved.args.model_copy(update={"max_seq_len": capacity.max_seq_len})
-    print(f"Would run {_describe(llm_args, RunSummary.of(resolved), capacity.num_pages)}.")
+    summary = RunSummary.of(resolved, cache_bytes=capacity.total_bytes)
+    print(f"Would run {_describe(llm_args, summary, capacity.num_pages)}.")
     print(f"Would listen on {args.host}:{args.port}.")
 
 
@@ -103,7 +104,7 @@ def _exit_after(seconds: float, status: int) -> None:
 def _describe(args: LlmArgs, summary: "RunSummary", num_kv_pages: int) -> str:
     """Returns the start line, from the model's name on: its context, KV cache, kernels and drafter."""
     kv_tokens = num_kv_pages * args.kv_cache_config.tokens_per_block
-    kv_size = host.format_bytes(num_kv_pages * summary.kv_page_bytes)
+    kv_size = host.format_bytes(summary.cache_bytes)
     if args.tensor_parallel_size > 1:
         kv_size += " on each rank"
     sizes = f"a context of {args.max_seq_len} tokens; a KV cache of {kv_tokens} tokens ({kv_size})"

@@ -44,6 +44,7 @@ class KvCacheConfig(Options):
     max_tokens: PositiveInt | None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     dtype: Literal["auto", "fp8"] = "auto"
+    max_state_snapshots: NonNegativeInt | None = None  # from which a recurrent model's prefix can be reused
 
     tuning_keys: ClassVar[frozenset[str]] = trtllm_keys.KV_CACHE_TUNING_KEYS
     unsupported: ClassVar[Mapping[str, Unsupported]] = trtllm_keys.KV_CACHE_UNSUPPORTED
@@ -101,6 +102,7 @@ class LlmArgs(Options):
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each rank
+    model_impl: Literal["auto", "transformers"] = "auto"  # the latter passes over a family's native code
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)  # None turns graphs off
     disable_overlap_scheduler: bool | None = None  # None disables it on a CPU, but not on a GPU

@@ -7,7 +7,7 @@ Each holds one entry for each request of the step, in the same order.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spec_exec.executor.messages import DraftlessReason
@@ -15,6 +15,7 @@ from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.draft_record import DraftRecord, DraftSource
 from spec_exec.executor.requests.output_processor import Delivery
 from spec_exec.executor.requests.request import Request
+from spec_exec.executor.runner.inputs import Snapshot
 from spec_exec.samplers.logprobs import TokenLogprobs
 
 
@@ -33,6 +34,10 @@ class ScheduledRequest:
     # Set if the request's previous step is still in flight, so that the host has not seen the drafts to be verified.
     # The host then fixes only the batch's total of rows, and the device gives this request a number from this range.
     row_range: range | None = None
+
+    # For a recurrent target: the snapshot that a new request starts from, and the next one that the device is to take.
+    resumed_from: Snapshot | None = None
+    next_snapshot: Snapshot | None = None
 
     # The drafter's work, which follows the verification in the same step.
     num_ingest_rows: int = 0  # the most rows that it adds to its cache
@@ -83,6 +88,7 @@ class ScheduledBatch:
 
     entries: tuple[ScheduledRequest, ...]
     released_slots: tuple[int, ...] = ()  # given back since the last batch; an entry may have taken one again
+    window_pages: dict[int, int] = field(default_factory=dict)  # the window layers' page, for each that now has one
     num_admitted: int = 0
     num_preempted: int = 0
     # The planner's rule, which a drafter sees as `DraftBatch.go_on`. It takes the confidences of each drafting

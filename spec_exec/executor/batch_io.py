@@ -112,13 +112,16 @@ class BatchIO:
 
     def _prepare_resources(self, batch: ScheduledBatch) -> SlotUpdates:
         """Returns what the device has yet to hear of: freed slots, new requests, new pages and the host's drafts."""
-        updates = SlotUpdates(released=list(batch.released_slots))
+        updates = SlotUpdates(released=list(batch.released_slots), window_pages=batch.window_pages)
         for slot in batch.released_slots:
             self._num_pages_uploaded.pop(slot, None)
         for entry in batch.entries:
             if entry.allocation.slot not in self._num_pages_uploaded:
                 self._upload_request(updates, entry)
             self._upload_new_pages(updates, entry)
+            if entry.next_snapshot is not None:
+                updates.write("snapshot_positions", entry.allocation.slot, [entry.next_snapshot.position])
+                updates.write("snapshots", entry.allocation.slot, [entry.next_snapshot.number])
             if entry.drafts is not None and entry.drafts.source is not DraftSource.DEVICE:
                 self._upload_host_drafts(updates, entry, entry.drafts)
         return updates
@@ -132,8 +135,14 @@ class BatchIO:
         updates.write("max_len", slot, [request.max_len])
         updates.write("num_cached", slot, [allocation.num_cached])
         updates.write("num_draft_cached", slot, [allocation.num_draft_cached])
+        if self.runner.info.capacity.num_state_slots:
+            updates.write("num_settled", slot, [allocation.num_cached])
+            updates.write("num_draft_settled", slot, [0])
+            if entry.next_snapshot is None:
+                updates.write("snapshot_positions", slot, [0])
         settings = self._sampler.settings_of(request)
-        updates.admitted.append(Admission(slot, len(request.tokens), settings, request.step_options))
+        admission = Admission(slot, len(request.tokens), settings, request.step_options, entry.resumed_from)
+        updates.admitted.append(admission)
         self._num_pages_uploaded[slot] = 0
 
     def _upload_new_pages(self, updates: SlotUpdates, entry: ScheduledRequest) -> None:

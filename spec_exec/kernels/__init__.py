@@ -8,10 +8,21 @@ import torch
 from spec_exec.errors import ConfigError
 from spec_exec.kernels.cpu import CpuKernels, library
 from spec_exec.kernels.formats import INT4, INT8, UNQUANTISED, WeightFormat, weight_format_named
-from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Norm, Router, TreeMask
+from spec_exec.kernels.interface import (
+    AttentionLayout,
+    Cache,
+    Filters,
+    Kernels,
+    KvCache,
+    KvShape,
+    Norm,
+    Router,
+    TreeMask,
+)
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight, WeightBank
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 from spec_exec.kernels.ragged import Ragged
+from spec_exec.kernels.recurrence import StateCache, StateShape
 from spec_exec.kernels.reference import ReferenceKernels
 
 __all__ = [
@@ -19,6 +30,7 @@ __all__ = [
     "INT8",
     "UNQUANTISED",
     "AttentionLayout",
+    "Cache",
     "Filters",
     "GroupedWeight",
     "Kernels",
@@ -30,6 +42,8 @@ __all__ = [
     "QuantisedMatrix",
     "Ragged",
     "Router",
+    "StateCache",
+    "StateShape",
     "TreeMask",
     "WeightBank",
     "WeightFormat",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spec_exec.errors import SpecExecError
+from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.indexer import Indexer, Lengths
 from spec_exec.kernels.interface import AttentionLayout, KvCache
 from spec_exec.kernels.options import TokenScores
@@ -29,10 +30,15 @@ _KERNELS = (
     "route",
     "mix",
     "rms_norm",
+    "combine",
+    "take_rows",
     "rotary",
+    "rotate",
     "rope_and_cache",
     "cache_latent",
     "attention",
+    "short_convolution",
+    "delta_rule",
     "edit_logits",
     "score_tokens",
     "filter_logits",
@@ -129,6 +135,8 @@ def _kind_of(argument: object) -> str | None:
         return str(argument.shape)
     if isinstance(argument, AttentionLayout):
         return "a tree" if argument.tree else None
+    if isinstance(argument, Combination):
+        return argument.formula.name
     return str(argument) if isinstance(argument, int) else None
 
 

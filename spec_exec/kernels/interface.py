@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from spec_exec.kernels import options, philox, rounding, walks
+from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.memory import lazy_zeros
 from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, are_alike
+from spec_exec.kernels.recurrence import DeltaWeights, Recurrence, StateCache, StateShape
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,13 @@ class KvCache:
     shape: KvShape
     num_pages: int
     page_size: int
+    # A window layer may have fewer pages than the others. This then gives its page for each of theirs, and the model
+    # translates layouts through it. Kernels never read it.
+    page_map: Tensor | None = None
+
+
+Cache = KvCache | StateCache
+"""What one layer keeps of the text so far."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +110,7 @@ class AttentionLayout:
     write_slots: Tensor  # [rows] page * page_size + offset
     key_end: Tensor  # [rows] keys at cache indices below this are visible
     tree: TreeMask | None = None
+    recurrence: Recurrence | None = None  # for recurrent layers, which need each sequence's rows to be one causal run
 
 
 @dataclass(frozen=True, slots=True)
@@ -263,6 +273,12 @@ class Kernels(ABC):
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         """Returns one layer's cache, filled with zeros."""
 
+    def allocate_states(self, shape: StateShape, num_slots: int, max_unsettled: int, num_snapshots: int) -> StateCache:
+        """Returns one recurrent layer's cache, in which a pass may end `max_unsettled` positions past the state."""
+        by_slot = [self.zeros((num_slots + 1, *each), torch.float32) for each in shape.slot_shapes(max_unsettled)]
+        snapshots = [self.zeros((num_snapshots + 1, *each), torch.float32) for each in shape.snapshot_shapes()]
+        return StateCache(shape, *by_slot, *snapshots)
+
     @abstractmethod
     def copy_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         """Copies between cache slots, reading every source first. A destination of -1 copies nothing."""
@@ -301,8 +317,19 @@ class Kernels(ABC):
         """Returns `residual` plus the `[rows, k * width]` parts times their `[rows, k]` weights, added in order."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Returns each row divided by its root mean square, and multiplied by the gain."""
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        """Returns `residual` plus each row divided by its root mean square, and multiplied by the gain.
+
+        If the gain is narrower than a row, each head of that width is normalised apart.
+        """
+
+    @abstractmethod
+    def combine(self, combination: Combination, a: Tensor, b: Tensor | None = None) -> Tensor:
+        """Returns a formula of each element of `a`, and of `b` if it has one. `b` is as wide as `a`, or one column."""
+
+    @abstractmethod
+    def take_rows(self, table: Tensor, choices: Tensor) -> Tensor:
+        """Returns, side by side, the rows of a small float32 table that each of `[rows, k]` choices names."""
 
     # Attention.
 
@@ -311,10 +338,23 @@ class Kernels(ABC):
         """Returns each row's scaled cosines, then its sines. RoPE rotates that many leading features of a head."""
 
     @abstractmethod
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+        """Returns `x` with RoPE applied to each of its heads. It is for queries and keys that are not cached."""
+
+    @abstractmethod
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        qk_norms: tuple[Norm, Norm] | None,
+        normalises_values: bool = False,
     ) -> Tensor:
-        """Normalises and rotates each query and key head, caches keys and values, and returns the queries."""
+        """Normalises and rotates each query and key head, caches keys and values, and returns the queries.
+
+        With `normalises_values`, each value head has the keys' norm too, but without its gain.
+        """
 
     @abstractmethod
     def cache_latent(
@@ -327,9 +367,43 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself."""
+        """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself.
+
+        `sinks` gives each query head one more score, which takes its share of the softmax and has no value.
+        """
+
+    # Recurrent layers, which `recurrence.py` explains.
+
+    @abstractmethod
+    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
+        """Returns the SiLU of a causal convolution along each of the leading channels of `projected`.
+
+        `taps` is `[kernel_size, channels]`, and its last row multiplies a row's own input. Padding rows yield zeros.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        convolved: Tensor,
+        projected: Tensor,
+        strengths: Tensor,
+        weights: DeltaWeights,
+        cache: StateCache,
+        layout: AttentionLayout,
+    ) -> Tensor:
+        """Runs the gated delta rule over the `convolved` queries, keys and values, and returns `[rows, values]`.
+
+        `strengths` has each value head's `b`, whose sigmoid is beta, and then each one's `a`. A head's output is
+        normalised, and multiplied by the SiLU of its gate. The gates are what follows the channels in `projected`.
+        """
 
     # Requests' options.
 

@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels import dequantising, philox
+from spec_exec.kernels import combinations, delta_net, dequantising, philox
+from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
+from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 
 
 class ReferenceKernels(Kernels):
@@ -112,15 +114,32 @@ class ReferenceKernels(Kernels):
         total = (parts.view(*weights.shape, -1) * weights[..., None]).sum(1)
         return total if residual is None else residual + total
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.gain
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        heads = torch.unflatten(x, -1, (-1, len(norm.gain)))
+        y = (heads * torch.rsqrt(heads.square().mean(-1, keepdim=True) + norm.eps) * norm.gain).flatten(-2)
+        return y if residual is None else residual + y
+
+    def combine(self, combination: Combination, a: Tensor, b: Tensor | None = None) -> Tensor:
+        return combinations.combine(combination, a, b)
+
+    def take_rows(self, table: Tensor, choices: Tensor) -> Tensor:
+        return table[choices].flatten(1)
 
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         angles = positions[:, None] * inv_freq
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+        return _rotate(x.unflatten(1, (-1, head_dim)), rotary).flatten(1)
+
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        qk_norms: tuple[Norm, Norm] | None,
+        normalises_values: bool = False,
     ) -> Tensor:
         heads = qkv.unflatten(1, (-1, cache.shape.head_dim))
         kv_heads = cache.shape.num_heads
@@ -129,6 +148,8 @@ class ReferenceKernels(Kernels):
         if qk_norms is not None:
             queries = self.rms_norm(queries, qk_norms[0])
             keys = self.rms_norm(keys, qk_norms[1])
+            if normalises_values:
+                values = F.rms_norm(values, values.shape[-1:], eps=qk_norms[1].eps)
         _write_cache(cache, layout, _rotate(keys, rotary), values)
         return _rotate(queries, rotary).flatten(1)
 
@@ -148,7 +169,13 @@ class ReferenceKernels(Kernels):
         return join(*queries).flatten(1)
 
     def attention(
-        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         page_size = cache.page_size
         index = torch.arange(layout.page_table.shape[1] * page_size, device=queries.device)  # [keys]
@@ -164,10 +191,27 @@ class ReferenceKernels(Kernels):
             # Cache slots that no row sees may hold an earlier request's NaN, which a zero weight would not remove.
             values = cache.values[cache_slots[sequence]].float().where(sees.any(0)[:, None, None], 0)
             scores = torch.einsum("rhgd,khd->rhgk", grouped, keys)
-            weights = scores.masked_fill(~sees[:, None, None], -math.inf).softmax(-1)
+            scores = scores.masked_fill(~sees[:, None, None], -math.inf)
+            weights = scores.softmax(-1)
+            if sinks is not None:  # the keys together get this share
+                weights = weights * torch.sigmoid(scores.logsumexp(-1) - sinks.view(grouped.shape[1:3]))[..., None]
             attended = torch.einsum("rhgk,khd->rhgd", weights, values)
             output = attended.where(sees.any(1)[:, None, None, None], output)
         return output.flatten(1)
+
+    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
+        return delta_net.short_convolution(projected, taps, cache, layout)
+
+    def delta_rule(
+        self,
+        convolved: Tensor,
+        projected: Tensor,
+        strengths: Tensor,
+        weights: DeltaWeights,
+        cache: StateCache,
+        layout: AttentionLayout,
+    ) -> Tensor:
+        return delta_net.delta_rule(convolved, projected, strengths, weights, cache, layout)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
         top, first_top = logits.max(-1, keepdim=True)

@@ -3,7 +3,7 @@
 Nothing here reads a value back: every shape comes from the host, and every index from a tensor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import AttentionLayout, Kernels, Ragged
 from spec_exec.kernels.indexer import Lengths
+from spec_exec.kernels.recurrence import Recurrence
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,12 @@ class SlotState:
         self.num_cached = table()  # positions with valid target KV
         self.num_draft_cached = table()  # positions with valid drafter KV, which may include its own drafts
 
+        # Recurrent layers. `Recurrence` explains these.
+        self.num_settled = table()
+        self.num_draft_settled = table()
+        self.snapshot_positions = table()
+        self.snapshots = table()
+
     @property
     def lengths(self) -> Lengths:
         return Lengths(self.num_tokens, self.max_len, self.num_cached, self.num_draft_cached)
@@ -83,11 +90,26 @@ class Sequences:
     state: SlotState
     slots: Tensor  # [sequences]
     page_table: Tensor  # [sequences, pages]
+    recurrence: Recurrence | None = None  # for the layouts, if the model has recurrent layers
 
     @classmethod
     def select(cls, state: SlotState, slots: Tensor, num_pages: int) -> Self:
         """Returns the sequences in `slots`, with the first `num_pages` pages of each."""
         return cls(state, slots, state.page_table[slots, :num_pages])
+
+    def settling(self, num_settled: Tensor, ends: Tensor) -> Self:
+        """Returns the sequences for a recurrent model, whose next pass must move their states to `ends`.
+
+        `num_settled` is that model's table, which is moved on at once. A state that is past its end stays where it is.
+        """
+        state = self.state
+        tables = (num_settled, state.snapshot_positions, state.snapshots)
+        before, snapshot_positions, snapshots = state.indexer.gather(tables, self.slots)
+        if num_settled is not state.num_settled:  # only the target's states have snapshots
+            snapshot_positions = torch.zeros_like(before)
+        after = torch.maximum(before, ends)
+        num_settled[self.slots] = after
+        return replace(self, recurrence=Recurrence(self.slots, before, after, snapshot_positions, snapshots))
 
     def stored_rows(self, rows: Ragged, start: Tensor, end: Tensor) -> Batch:
         """Returns a causal batch of each sequence's stored tokens, from position `start` on.
@@ -120,7 +142,7 @@ class Sequences:
         """Returns the layout of `causal_rows`. With `[passes, rows]` positions, it lays out several passes at once."""
         state = self.state
         places = state.indexer.causal_places(self.page_table, state.page_size, sequence, positions, live)
-        return AttentionLayout(self.page_table, sequence, *places)
+        return AttentionLayout(self.page_table, sequence, *places, recurrence=self.recurrence)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:
         """Returns where in the KV cache each of `positions` lies, as `page * page_size + offset`."""

@@ -4,17 +4,21 @@ from collections.abc import Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import UNQUANTISED, AttentionLayout, Kernels, KvCache, WeightFormat
+from spec_exec.kernels import UNQUANTISED, AttentionLayout, Cache, Kernels, KvCache, WeightFormat
+from spec_exec.kernels.combinations import Combination, Formula
+from spec_exec.models import window_pages
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.per_layer_input import PerLayerInput
 from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.tables import TablesLoader, load_head, load_target_tables
 from spec_exec.models.target import Forward, Target
@@ -40,6 +44,8 @@ class CausalLM(Target):
         self.vocab_size = spec.vocab_size
         self.hidden_size = spec.hidden_size
         self.kv_layers = spec.kv_layers(group.size)
+        self.kv_windows = spec.kv_windows
+        self.state_layers = spec.state_layers(group.size)
         self._checkpoint = checkpoint
         load = WeightLoader.open(checkpoint, spec, kernels, group, weight_format)
 
@@ -49,22 +55,31 @@ class CausalLM(Target):
         self._heads = WeakValueDictionary({self.head.weight.format: self.head})
         self.norm = load.norm("norm", spec.hidden_size)
 
-        with tqdm(spec.layers, f"Loading {checkpoint.name}", unit="layer", leave=False, disable=None) as progress:
-            layers = [
-                DecoderLayer(load, f"layers.{index}", layer, spec.hidden_size) for index, layer in enumerate(progress)
-            ]
-        for module in range(spec.num_mtp_layers):
-            load.weights.skip(f"layers.{spec.num_layers + module}.")
-        load.weights.check_all_read()
-        self._run_layers = kernels.fuse(partial(_run_layers, RotaryEmbedding(kernels, spec.layers), layers))
+        # As in transformers, the embedding's scale is rounded to the model's dtype. It was so in training.
+        self._scale_embedding = None
+        if spec.embedding_scale is not None:
+            scale = torch.tensor(spec.embedding_scale, dtype=kernels.dtype).item()
+            self._scale_embedding = Combination(Formula.SCALE, scale)
+        logit_edits = ((Formula.SCALE, spec.logit_scale), (Formula.SOFT_CAP, spec.logit_cap))
+        self._logit_edits = [Combination(formula, constant) for formula, constant in logit_edits if constant]
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
+        self._run_layers = kernels.fuse(_Layers(load, spec))
+        mtp_layers = [f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)]
+        load.weights.skip(*mtp_layers, *spec.other_parts)
+        load.weights.check_all_read()
+
+    def forward(self, batch: Batch, caches: Sequence[Cache], taps: Sequence[int] = ()) -> Forward:
         embedded = self.embedding.look_up(batch.tokens)
-        hidden, *tapped = self._run_layers(embedded, batch.layout, tuple(caches), tuple(taps))
+        if self._scale_embedding is not None:
+            embedded = self.kernels.combine(self._scale_embedding, embedded)
+        hidden, *tapped = self._run_layers(embedded, batch.tokens, batch.layout, tuple(caches), tuple(taps))
         return Forward(hidden, tuple(tapped))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.logits(hidden, self.norm)
+        logits = self.head.logits(hidden, self.norm)
+        for edit in self._logit_edits:
+            logits = self.kernels.combine(edit, logits)
+        return logits
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, self.norm)
@@ -83,24 +98,40 @@ class CausalLM(Target):
         return head
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
-        self.kernels.copy_kv(caches, sources, destinations)
+        window_pages.copy_kv(self.kernels, caches, sources, destinations)
 
 
-def _run_layers(
-    rope: RotaryEmbedding,
-    layers: Sequence[DecoderLayer],
-    x: Tensor,
-    layout: AttentionLayout,
-    caches: Sequence[KvCache],
-    taps: Sequence[int],
-) -> tuple[Tensor, ...]:
-    """Returns the last layer's output, and then the taps.
+class _Layers:
+    """The stack of decoder layers, as a fused pass.
 
-    This is a fused pass: the back end may only queue its kernels, so no torch operation may touch their results.
+    The back end may only queue the kernels of such a pass, so no torch operation may touch their results.
     """
-    tapped = {0: x}
-    for depth, (layer, rotary, cache) in enumerate(zip(layers, rope(layout), caches, strict=True), start=1):
-        x = layer(x, rotary, cache, layout)
-        if depth in taps:
-            tapped[depth] = x
-    return x, *(tapped[tap] for tap in taps)
+
+    def __init__(self, load: WeightLoader, spec: DecoderSpec) -> None:
+        self._kernels = load.kernels
+        self._rope = RotaryEmbedding(load.kernels, spec.layers)
+        self._cache_indices = spec.cache_indices()
+        self._layers = []
+        self._inputs = {}  # by the index of each layer that has one
+        with tqdm(spec.layers, f"Loading {load.weights.name}", unit="layer", leave=False, disable=None) as progress:
+            for index, layer in enumerate(progress):
+                self._layers.append(DecoderLayer(load, f"layers.{index}", layer, spec.hidden_size))
+                if layer.per_layer_input_size:
+                    self._inputs[index] = PerLayerInput(load, spec, index)
+
+    def __call__(
+        self, embedded: Tensor, tokens: Tensor, layout: AttentionLayout, caches: Sequence[Cache], taps: Sequence[int]
+    ) -> tuple[Tensor, ...]:
+        """Returns the last layer's output, and then the taps."""
+        layouts = window_pages.layouts_for(self._kernels, layout, caches)
+        x = embedded
+        tapped = {0: x}
+        for index, (layer, rotary) in enumerate(zip(self._layers, self._rope(layout), strict=True)):
+            add_input = None
+            if index in self._inputs:
+                add_input = partial(self._inputs[index], tokens=tokens, embedded=embedded)
+            cache_index = self._cache_indices[index]
+            x = layer(x, rotary, caches[cache_index], layouts[cache_index], add_input)
+            if index + 1 in taps:
+                tapped[index + 1] = x
+        return x, *(tapped[tap] for tap in taps)

@@ -6,7 +6,7 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.group import Group
 from spec_exec.errors import ConfigError
-from spec_exec.kernels import Kernels, weight_format_named
+from spec_exec.kernels import Kernels, StateShape, weight_format_named
 from spec_exec.models.causal_lm import CausalLM
 from spec_exec.models.sizes import WeightSizes
 from spec_exec.models.target import TargetPlan
@@ -20,6 +20,9 @@ class NativePlan(TargetPlan):
 
     def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
         self.spec = read_decoder_spec(checkpoint)
+        self.supports_trees = not self.spec.state_layers(ranks=1)  # a state follows one chain
+        if not self.supports_trees:
+            self.runs_on = "native code with recurrent layers"
         self._checkpoint = checkpoint
         self._weight_format = weight_format_named(args.quantization)
         stored_format = checkpoint.quantisation()
@@ -43,6 +46,13 @@ class NativePlan(TargetPlan):
 
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         return sum(kernels.kv_bytes_per_token(shape) for shape in self.spec.kv_layers(group.size))
+
+    def window_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
+        layers = zip(self.spec.kv_layers(group.size), self.spec.kv_windows, strict=True)
+        return sum(kernels.kv_bytes_per_token(shape) for shape, window in layers if window)
+
+    def state_layers(self, group: Group) -> tuple[StateShape, ...]:
+        return self.spec.state_layers(group.size)
 
     def loading_bytes(self, kernels: Kernels) -> int:
         return self._sizes(kernels).loading_bytes(self.spec)

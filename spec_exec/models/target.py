@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import INT8, UNQUANTISED, Kernels, KvCache, KvShape, WeightFormat
+from spec_exec.kernels import INT8, UNQUANTISED, Cache, Kernels, KvCache, KvShape, StateShape, WeightFormat
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 
@@ -27,13 +27,15 @@ class Target(ABC):
     vocab_size: int
     hidden_size: int
     kv_layers: tuple[KvShape, ...]  # the paged caches that `forward` takes
+    kv_windows: tuple[int | None, ...] = ()  # the sliding window of each of those
+    state_layers: tuple[StateShape, ...] = ()  # the recurrent layers, whose caches follow the paged ones
     group: Group = ALONE  # the ranks over which its embedding and head are sharded
     supports_prefix_reuse: bool = True  # false if some state lives outside the pages
     keeps_rows_outside_pages: bool = False  # if so, `commit` tells it after each pass which of them stay
     why_no_rollback: str | None = None  # set if it cannot forget rows, and so cannot be given drafts
 
     @abstractmethod
-    def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
+    def forward(self, batch: Batch, caches: Sequence[Cache], taps: Sequence[int] = ()) -> Forward:
         """Runs the layers over a batch's rows, and caches those rows.
 
         Tap t is the residual stream that enters layer t. The tap after those is the last layer's output.
@@ -95,6 +97,14 @@ class TargetPlan(ABC):
     @abstractmethod
     def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
         """Returns the size of one token's KV in all layers, on each rank."""
+
+    def window_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
+        """Returns the part of `kv_bytes_per_token` that is in window layers, which can give their pages back."""
+        return 0
+
+    def state_layers(self, group: Group) -> tuple[StateShape, ...]:
+        """Returns the `Target.state_layers` of each rank."""
+        return ()
 
     def loading_bytes(self, kernels: Kernels) -> int:
         """Returns the most host memory that loading takes beside the weights, or 0 if that is not known."""

@@ -8,10 +8,14 @@ from functools import cache
 import pytest
 
 from spec_exec import LLM, SamplingParams
+from spec_exec.executor.runner import kv_capacity
 
 from conformance import EVERY_MODE, MTP
+from family_models import FAMILIES as NEWER_FAMILIES
+from family_models import write_family
+from foreign_models import add_qwen_mtp
 from form_models import FAMILIES, MIXED, opening_forms, write_random
-from probes import assert_all_pages_free, ids
+from probes import assert_all_pages_free, ids, runner_of
 from random_drafters import write_eagle3, write_mtp_model
 from random_matrices import FORMS
 from tiny_models import EXPERTS, GROUPED, PROMPTS, TARGET, self_drafting, write_model
@@ -88,7 +92,7 @@ def random_request(rng, shared):
     return prompt, params
 
 
-def check_one(seed, baseline_of, cases, overlap, quantization=None):
+def check_one(seed, baseline_of, cases, overlap, quantization=None, is_crowded=False):
     rng, seen = random.Random(seed), Counter()
     (model, speculation), dtype = cases[seed % len(cases)], rng.choice(["auto", "auto", "float32", "float16"])
     baseline = baseline_of(model, dtype, quantization)
@@ -108,6 +112,11 @@ def check_one(seed, baseline_of, cases, overlap, quantization=None):
             "capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT", "STATIC_BATCH"])
         },
     }
+    if is_crowded:
+        options |= {"max_batch_size": 4, "max_prediction_len": 1, "scheduler_config": {}}
+        options["scheduler_config"]["capacity_scheduler_policy"] = "MAX_UTILIZATION"
+        options["kv_cache_config"] |= {"max_tokens": rng.choice([MAX_SEQ_LEN, 128]), "tokens_per_block": 4}
+        options["kv_cache_config"] |= {"max_state_snapshots": rng.choice([1, 3, None])}
     shared = rng.choices(range(250), k=40)
     with LLM(model, dtype=dtype, max_seq_len=MAX_SEQ_LEN, enable_iter_perf_stats=True, **options) as llm:
         for _ in range(2):
@@ -119,6 +128,8 @@ def check_one(seed, baseline_of, cases, overlap, quantization=None):
             assert [output.outputs[0].text for output in outputs] == [output.outputs[0].text for output in expected]
             assert_all_pages_free(llm)
             seen["prefix hits"] += sum(output.cached_tokens > 0 for output in outputs)
+        if runner_of(llm).info.capacity.num_window_pages:
+            seen["window pools"] += 1
         for step in llm.get_stats():
             batch, drafts = step["inflightBatchingStats"], step["specDecodingStats"]
             assert batch["numScheduledTokens"] <= options["max_num_tokens"]
@@ -154,6 +165,49 @@ def test_a_copy_that_writes_to_the_targets_kv_changes_no_token(seeds, baseline_o
     copies = [(model, {"speculative_model": "self", "max_draft_len": 8}) for model in models]
     seen = sum((check_one(seed, baseline_of, copies, overlap=seed % 3 == 0) for seed in seeds), Counter())
     assert all(seen[event] for event in ("prefix hits", "mixed steps", "accepted", "rejected")), seen
+
+
+QUICK_FAMILIES = ("qwen3.5", "gemma4-small")
+
+
+@pytest.mark.parametrize(
+    ("name", "num_seeds"),
+    [
+        *((name, 8) for name in QUICK_FAMILIES),
+        *(pytest.param(name, 200 if name in QUICK_FAMILIES else 25, marks=pytest.mark.slow) for name in NEWER_FAMILIES),
+    ],
+)
+@pytest.mark.timeout(2400)
+def test_tokens_of_windows_and_states_equal_plain_decoding(tmp_path, baseline_of, monkeypatch, name, num_seeds):
+    """An exact copy has every draft accepted, an int4 one has some, and a random drafter has hardly any."""
+    model = tmp_path / "model"
+    hidden_size = write_family(model, name).config.get_text_config().hidden_size
+    cases = [
+        (model, self_drafting(5, model, draft_quantization="none")),
+        (model, self_drafting(8, model, draft_quantization="int4", adaptive=True)),
+        (model, {"speculative_model": "self", "max_draft_len": 8}),
+        (model, {"decoding_type": "SA", "max_draft_len": 8}),
+    ]
+    if name == "qwen3.5":
+        add_qwen_mtp(model, "qwen3_5_text")
+        cases.append((model, {"decoding_type": "MTP", "max_draft_len": 3}))
+    elif hidden_size == 48 and not name.startswith(("qwen3.5", "qwen3-next")):
+        tree = {"use_dynamic_tree": True, "dynamic_tree_max_topK": 40, "max_draft_len": 2}
+        cases.append((model, {"speculative_model": write_eagle3(tmp_path / "eagle3", 300)} | tree))
+    plan_pages = kv_capacity._plan_pages
+
+    def with_few_window_pages(args, budget, costs, *sizes):
+        num_pages, num_window_pages = plan_pages(args, budget, costs, *sizes)
+        if costs.window_page and args.max_prediction_len == 1:  # as if memory were short
+            num_window_pages = costs.window_pages_per_request * (1 + seed % 4)
+        return num_pages, num_window_pages
+
+    monkeypatch.setattr(kv_capacity, "_plan_pages", with_few_window_pages)
+    seen = Counter()
+    for seed in range(num_seeds):
+        seen += check_one(seed, baseline_of, cases, overlap=seed % 3 == 0, is_crowded=seed % 7 < 4)
+    assert all(seen[event] for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), seen
+    assert bool(seen["window pools"]) == bool(NEWER_FAMILIES[name][1].get("sliding_window"))
 
 
 ROUNDED = ("int4", "int8")  # while they load, as `quantization` asks

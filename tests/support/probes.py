@@ -31,6 +31,12 @@ def assert_all_pages_free(llm):
     pool = scheduler.pool
     assert sorted([*pool._empty, *pool._idle]) == list(range(pool.num_pages))
     assert not any(pool._holders)
+    if (windows := pool.windows) is not None:
+        assert (windows.num_held, windows._num_unreserved) == (0, windows.num_pages)
+        assert sorted([*windows._empty, *windows._lent.values()]) == list(range(windows.num_pages))
+    if (snapshots := pool.snapshots) is not None:
+        numbers = sorted([*snapshots._free, *snapshots._by_key.values()])
+        assert numbers == list(range(runner_of(llm).info.capacity.num_snapshots))
     assert len(set(scheduler._capacity._free_slots)) == scheduler.num_slots
 
 

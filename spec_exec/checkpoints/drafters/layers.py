@@ -1,4 +1,4 @@
-"""Reads the layers of drafters whose family has no native target: Gemma 4, Kimi K3, Qwen3-Next and DeepSeek-V4.
+"""Reads the layers of the drafters that have a config of their own kind: Gemma 4, Kimi K3, Qwen3-Next and DeepSeek-V4.
 
 This file picks and checks the keys of a drafter's config.json. What the layers do is stated in `families/`.
 """

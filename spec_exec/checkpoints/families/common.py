@@ -26,7 +26,7 @@ def read_decoder(config: Config, layers: Iterable[LayerSpec], mtp_layer: LayerSp
         max_positions=_max_positions(config),
         dtype=config.dtype if config.dtype in MODEL_DTYPES else torch.bfloat16,
         norm_eps=config.rms_norm_eps,
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=getattr(config, "tie_word_embeddings", False),
         num_mtp_layers=int(getattr(config, "num_nextn_predict_layers", None) or 0),
         mtp_layer=mtp_layer,
     )
@@ -38,16 +38,16 @@ def read_gqa(
     qkv_bias: bool = False,
     output_bias: bool = False,
     qk_norm: bool = False,
-    partial_rope: bool = False,
+    rope: RopeSpec | None = None,
 ) -> GqaSpec:
-    """Returns grouped-query attention without a window. `partial_rope` allows a `partial_rotary_factor`."""
+    """Returns grouped-query attention without a window. By default, its RoPE is the config's, over whole heads."""
     head_dim = read_head_dim(config)
     return GqaSpec(
         num_attention_heads=config.num_attention_heads,
         num_key_value_heads=config.num_key_value_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope=read_rope(config, head_dim, may_be_partial=partial_rope),
+        rope=rope or read_rope(config, head_dim),
         qkv_bias=qkv_bias,
         output_bias=output_bias,
         qk_norm=qk_norm,
@@ -64,16 +64,35 @@ def read_head_dim(config: Config) -> int:
 def read_windows(config: Config) -> list[int | None]:
     """Returns each layer's sliding window. Without `layer_types`, `sliding_window` holds for every layer."""
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [config.sliding_window if layer_type == "sliding_attention" else None for layer_type in layer_types]
+    window = getattr(config, "sliding_window", None)
+    return [window if layer_type == "sliding_attention" else None for layer_type in layer_types]
 
 
-def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) -> RopeSpec:
+def read_partial_rope(config: Config) -> RopeSpec:
+    """Returns a RoPE that may rotate only the leading part of each head."""
+    return read_rope(config, read_head_dim(config), may_be_partial=True)
+
+
+def read_rope(
+    config: Config,
+    head_dim: int,
+    *,
+    may_be_partial: bool = False,
+    layer_type: str | None = None,
+    is_short: bool = False,
+) -> RopeSpec:
+    """Returns the config's RoPE, or that of one `layer_type` if each has its own.
+
+    `is_short` says that no text is longer than the original length, up to which LongRoPE does not change.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow to import
 
-    parameters = config.rope_parameters
+    if layer_type not in config.rope_parameters:
+        layer_type = None
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     rope_type = parameters.get("rope_type", "default")
-    is_fixed_longrope = rope_type == "longrope" and parameters["short_factor"] == parameters["long_factor"]
-    if rope_type not in _ROPE_TYPES and not is_fixed_longrope:
+    is_fixed = rope_type == "longrope" and (is_short or parameters["short_factor"] == parameters["long_factor"])
+    if rope_type not in _ROPE_TYPES and not is_fixed:
         raise ValueError(f"its RoPE is of type {rope_type}, and only {', '.join(_ROPE_TYPES)} are supported.")
 
     fraction = parameters.get("partial_rotary_factor", 1)
@@ -83,12 +102,18 @@ def read_rope(config: Config, head_dim: int, *, may_be_partial: bool = False) ->
         raise ValueError(f"partial_rotary_factor is {fraction}, which this family does not allow.")
 
     if rope_type == "default":
-        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
-        inv_freq = 1.0 / parameters["rope_theta"] ** exponents
+        inv_freq = default_inv_freq(parameters["rope_theta"], rotary_dim)
         scale = 1.0
     else:
-        inv_freq, scale = ROPE_INIT_FUNCTIONS[rope_type](config)
+        inv_freq, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
     return RopeSpec(tuple(inv_freq.float().tolist()), float(scale))
+
+
+def default_inv_freq(theta: float, rotary_dim: int) -> torch.Tensor:
+    """Returns the frequency of each pair of rotated features, without any scaling."""
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+    inv_freq: torch.Tensor = 1.0 / theta**exponents
+    return inv_freq
 
 
 def ungrouped_router(top_k: int, *, normalise: bool, scale: float = 1.0) -> Router:

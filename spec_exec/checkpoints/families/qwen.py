@@ -1,4 +1,7 @@
-"""Qwen2, whose QKV projection has a bias, and Qwen3 and Qwen3-MoE, which normalise their queries and keys."""
+"""Qwen2, whose QKV projection has a bias, and Qwen3 and Qwen3-MoE, which normalise their queries and keys.
+
+Qwen3-VL's language models are the latter two. Their RoPE has three axes, which for text are all the token's position.
+"""
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.families.common import (
@@ -24,7 +27,8 @@ def read_qwen3(config: Config) -> DecoderSpec:
 
 def read_qwen3_moe(config: Config) -> DecoderSpec:
     attention = _read_qwen3_attention(config)
-    router = ungrouped_router(config.num_experts_per_tok, normalise=bool(config.norm_topk_prob))
+    normalises = config.model_type == "qwen3_vl_moe_text" or bool(config.norm_topk_prob)
+    router = ungrouped_router(config.num_experts_per_tok, normalise=normalises)
     check_router(router, config.num_experts)
     moe = MoeSpec(num_experts=config.num_experts, moe_intermediate_size=config.moe_intermediate_size, router=router)
     dense = MlpSpec(config.intermediate_size)

@@ -39,7 +39,7 @@ class Mxfp4Scheme(Scheme):
         for name in _STACKS:
             stack = _ExpertStack(parts, blocks=f"{name}_blocks", scales=f"{name}_scales")
             if stack.blocks in parts or stack.scales in parts:
-                tensors[name] = StoredTensor(stack.shape, stack.dequantise)
+                tensors[name] = StoredTensor(stack.shape, stack.dequantise, read_expert=stack.expert)
                 tensors.pop(stack.blocks, None)
                 tensors.pop(stack.scales, None)
         return tensors
@@ -62,17 +62,16 @@ class _ExpertStack:
         num_experts, num_outputs, num_groups, _ = stored_shape
         return num_experts, num_groups * MX_GROUP_SIZE, num_outputs
 
-    def dequantise(self) -> Tensor:
-        """Returns all the experts in bfloat16, which holds every MXFP4 weight exactly. gpt-oss runs on transformers."""
+    def expert(self, index: int) -> QuantisedMatrix:
+        """Returns one expert's matrix, as it is stored."""
         blocks = self.parts.read(self.blocks, [torch.uint8])
-        scales = self.parts.read_scales(self.scales, EXPONENTS, tuple(blocks.shape[:3]))
+        scales = self.parts.read_scales(self.scales, EXPONENTS, tuple(blocks.shape[:3]), only=index)
+        codes = unpack_inputs(blocks[index].flatten(1), bits=4)
+        return QuantisedMatrix(code_type=CodeType.E2M1, codes=codes, group_size=MX_GROUP_SIZE, scales=scales)
+
+    def dequantise(self) -> Tensor:
+        """Returns all the experts in bfloat16, which holds every MXFP4 weight exactly. That is for transformers."""
         weights = torch.empty(self.shape, dtype=torch.bfloat16)
         for index in range(len(weights)):
-            expert = QuantisedMatrix(
-                code_type=CodeType.E2M1,
-                codes=unpack_inputs(blocks[index].flatten(1), bits=4),
-                group_size=MX_GROUP_SIZE,
-                scales=scales[index],
-            )
-            weights[index] = expert.dequantise(torch.bfloat16).T
+            weights[index] = self.expert(index).dequantise(torch.bfloat16).T
         return weights

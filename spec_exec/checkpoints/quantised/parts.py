@@ -54,9 +54,16 @@ class Parts:
             raise self.error(part, f"as {list(tensor.shape)}, but its format implies {list(shape)}")
         return tensor if shape is None else tensor.reshape(shape)
 
-    def read_scales(self, part: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...]) -> Tensor:
-        """Returns scales, which must all be finite. Those that are stored as uint8 are E8M0 exponents."""
+    def read_scales(
+        self, part: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], only: int | None = None
+    ) -> Tensor:
+        """Returns scales, which must all be finite. Those that are stored as uint8 are E8M0 exponents.
+
+        `only` picks those of one matrix in a stack.
+        """
         scales = self.read(part, dtypes, shape)
+        if only is not None:
+            scales = scales[only]
         if scales.dtype is torch.uint8:
             scales = scales.view(E8M0)
         if not _is_finite(scales):

@@ -14,6 +14,7 @@ class DraftingSpec:
     has_drafter: bool = False  # one that runs on the device, inside the step
     may_lag: bool = True  # false for a drafter that reads the target's states, which are gone after their step
     shares_target_kv: bool = False  # true for a drafter that never has to catch up, however long it has rested
+    is_recurrent: bool = False  # the drafter has states of its own, beside its KV
     stops_early: bool = False  # the drafter heeds `ScheduledBatch.keep_drafting`
     draft_width: int = 0  # cache positions that drafting writes, counted from the anchor
     overhang: int = 0  # cache positions that drafts may take up past a request's last token

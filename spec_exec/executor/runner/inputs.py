@@ -9,7 +9,19 @@ from spec_exec.samplers.step_options import StepOptions
 
 Column = TypeVar("Column")
 
-TableName = Literal["tokens", "num_tokens", "max_len", "num_cached", "num_draft_cached", "page_table", "parents"]
+TableName = Literal[
+    "tokens",
+    "num_tokens",
+    "max_len",
+    "num_cached",
+    "num_draft_cached",
+    "page_table",
+    "parents",
+    "num_settled",
+    "num_draft_settled",
+    "snapshot_positions",
+    "snapshots",
+]
 """The name of one of `SlotState`'s tables."""
 
 
@@ -78,6 +90,13 @@ class TableWrite(NamedTuple):
     column: int
 
 
+class Snapshot(NamedTuple):
+    """A copy of a recurrent target's states, as they are before the token at `position`."""
+
+    position: int
+    number: int  # its place among each layer's snapshots
+
+
 class Admission(NamedTuple):
     """A slot's new request, as far as `SlotState` does not hold it."""
 
@@ -85,6 +104,7 @@ class Admission(NamedTuple):
     num_tokens: int
     settings: SlotSettings
     options: StepOptions
+    snapshot: Snapshot | None = None  # from which its states start
 
 
 @dataclass(slots=True)
@@ -93,6 +113,7 @@ class SlotUpdates:
 
     released: list[int] = field(default_factory=list)  # slots whose request has left
     writes: list[TableWrite] = field(default_factory=list)
+    window_pages: dict[int, int] = field(default_factory=dict)  # new entries of `Step.page_map`
     admitted: list[Admission] = field(default_factory=list)
     host_drafted: list[int] = field(default_factory=list)  # slots whose drafts the host has replaced
 

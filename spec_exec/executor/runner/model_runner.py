@@ -93,9 +93,14 @@ class LocalRunner(ModelRunner):
         upload = Upload()
         for write in updates.writes:
             upload.write(getattr(step.state, write.table), write.slot, write.values, write.column)
+        for page, window_page in updates.window_pages.items():
+            upload.write(step.page_map, page, [window_page])
         upload.flush(step.kernels.device)
-        for slot, num_tokens, settings, options in updates.admitted:
+        for slot, num_tokens, settings, options, snapshot in updates.admitted:
             step.sampler.setup_slot(slot, settings)
             step.options.setup_slot(slot, options, step.state.tokens[slot, :num_tokens])
+            if snapshot is not None:
+                for cache in step.target_states:
+                    cache.restore(slot, snapshot.number, snapshot.position)
         for slot in updates.host_drafted:
             step.sampler.forget_draft_probs(slot)

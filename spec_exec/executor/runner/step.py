@@ -19,7 +19,7 @@ from spec_exec.executor.runner.draft_budget import DeviceDraftBudget
 from spec_exec.executor.runner.inputs import StepInputs, StepSizes
 from spec_exec.executor.runner.outputs import DrafterOutputs, HostPass, LocalLogits, StepOutputs
 from spec_exec.executor.runner.slot_options import SlotOptions
-from spec_exec.kernels import Kernels, KvCache, Ragged
+from spec_exec.kernels import Kernels, KvCache, Ragged, StateCache
 from spec_exec.models.batch import Batch, Sequences, SlotState
 from spec_exec.models.target import Forward, Target
 from spec_exec.models.tree import Tree
@@ -66,9 +66,12 @@ class Step:
     drafter: Drafter[Any] | None
     draft_budget: DeviceDraftBudget | None  # only with the overlap scheduler
 
-    # The KV pages. They are added once the weights are loaded, and it is known how much memory is left.
+    # The caches are added once the weights are loaded, and it is known how much memory is left.
     target_caches: Sequence[KvCache] = ()
+    target_states: Sequence[StateCache] = ()
     draft_caches: Sequence[KvCache] = ()
+    draft_states: Sequence[StateCache] = ()
+    page_map: Tensor  # the `KvCache.page_map` of the target's window layers
     page_state: Tensor
 
     def __call__(
@@ -87,7 +90,7 @@ class Step:
         """Runs the first half of the step."""
         started_at = self.kernels.clock()
         prepared = self._prepare_inputs(sizes, inputs)
-        forward = self.target.forward(prepared.batch, self.target_caches, self.needs.taps)
+        forward = self.target.forward(prepared.batch, (*self.target_caches, *self.target_states), self.needs.taps)
         return Halfway(started_at, prepared, forward, self._logits(prepared, forward.hidden))
 
     def finish(
@@ -133,6 +136,9 @@ class Step:
         rows = state.indexer.divide_rows(num_rows, sizes.num_rows)
         num_tokens, max_len, start, _ = state.indexer.gather(state.lengths, slots)
         anchors = num_tokens - 1
+        if self.target_states:  # no verification can take back a row up to the anchor
+            ends = torch.minimum(start + rows.lengths, num_tokens).where(rows.lengths > 0, 0)
+            sequences = sequences.settling(state.num_settled, ends)
 
         # A request's drafts are stored after its tokens, so a prompt chunk and a verification are read alike.
         stored = sequences.stored_rows(rows, start, max_len + state.overhang)
@@ -253,6 +259,10 @@ class Step:
             taps = tuple(tap[target_rows] for tap in taps)
 
         sequences = Sequences.select(state, slots, sizes.num_pages)
+        if self.draft_states and self.needs.shares_target_kv:  # it must leave the target's states as they are
+            sequences = sequences.settling(state.num_settled, torch.zeros_like(end))
+        elif self.draft_states:
+            sequences = sequences.settling(state.num_draft_settled, end.where(rows.lengths > 0, 0))
         max_useful_drafts = max_len - num_tokens - 1
         return DraftBatch(
             sequences=sequences,
@@ -265,6 +275,7 @@ class Step:
             draft_len=sizes.draft_len,
             draft_lens=torch.minimum(inputs.draft_lens, max_useful_drafts).clamp(min=0),
             caches=self.draft_caches,
+            states=self.draft_states,
             page_state=self.page_state,
             go_on=keep_drafting,
         )

@@ -18,6 +18,7 @@ class Arrival(NamedTuple):
     request: Request
     prefix: list[int]  # its pages in the prefix cache
     num_uncached: int  # its tokens after those pages
+    num_matched_pages: int  # that the prefix cache has of it, though it may not be able to go on from all of them
 
 
 class _Precedence(NamedTuple):
@@ -60,6 +61,9 @@ class CapacityScheduler:
         if allocation is not None:
             allocation.is_released = True
             self.running.remove(allocation)
+            for pool in (self._pool.windows, self._pool.snapshots):
+                if pool is not None:
+                    pool.release(allocation)
             self._pool.release(allocation.pages)
             self._free_slots.append(allocation.slot)
             self._released_slots.append(allocation.slot)
@@ -75,6 +79,8 @@ class CapacityScheduler:
 
         A victim keeps its tokens and goes back to the queue. It loses its drafts, and its KV is computed again.
         """
+        if self._pool.windows is not None:
+            self._pool.windows.begin_step({progress.allocation: progress.min_start for progress in running})
         num_preempted = 0
         for progress in running:
             allocation = progress.allocation
@@ -101,11 +107,16 @@ class CapacityScheduler:
         request = self._waiting[self._queue[0].request_id]
         if self._awaits_prompt_logprobs(request):
             return None
-        prefix = self._usable_prefix(request)
+        windows = self._pool.windows
+        if windows is not None and not windows.can_admit(self._max_pages(request)):
+            return None
+        matched = self._usable_prefix(request)
+        prefix = self._pool.resumable_part(request, matched)
         num_available = self._pool.num_free - self._pool.num_idle(prefix)
         if self._pages_to_admit(request) - len(prefix) > num_available:
             return None
-        return Arrival(request, prefix, num_uncached=len(request.tokens) - len(prefix) * self._pool.page_size)
+        num_uncached = len(request.tokens) - len(prefix) * self._pool.page_size
+        return Arrival(request, prefix, num_uncached, num_matched_pages=len(matched))
 
     def estimate_arrivals(self, first: Arrival) -> int:
         """Returns how many waiting requests could start now, if all were the size of the first."""
@@ -131,8 +142,13 @@ class CapacityScheduler:
             slot=self._free_slots.pop(),
             pages=prefix + new_pages,
             num_cached=len(prefix) * pool.page_size,
-            num_draft_cached=pool.num_with_draft_kv(prefix) * pool.page_size,
+            num_draft_cached=self._num_drafter_pages(prefix) * pool.page_size,
         )
+        if pool.windows is not None:
+            pool.windows.admit(allocation, self._max_pages(request))
+        if pool.snapshots is not None:
+            matched = arrival.num_matched_pages
+            pool.snapshots.admit(allocation, num_matched_pages=matched, num_prompt_pages=pool.max_prefix(request))
         if not _is_resumed(request):
             request.output.cached_tokens = allocation.num_cached
         self._allocations[request.id] = allocation
@@ -149,14 +165,18 @@ class CapacityScheduler:
         return any(other.request.output.prompt_logprobs is request.output.prompt_logprobs for other in self.running)
 
     def _usable_prefix(self, request: Request) -> list[int]:
-        """Returns the cached pages that the request can start from."""
+        """Returns the cached pages that the request may use."""
         if request.lacks_prompt_logprobs:  # scoring a prompt takes the logits of all its rows
             return []
         prefix = self._pool.find_prefix(request)
         if request.needs_full_drafts and self._drafting.has_drafter:
             # It could not verify drafts while the drafter caught up, and that would change its tokens.
-            return prefix[: self._pool.num_with_draft_kv(prefix)]
+            return prefix[: self._num_drafter_pages(prefix)]
         return prefix
+
+    def _num_drafter_pages(self, prefix: list[int]) -> int:
+        """Returns how much of a prefix the drafter can skip. A recurrent one has no snapshots, and reads it all."""
+        return 0 if self._drafting.is_recurrent else self._pool.num_with_draft_kv(prefix)
 
     def _pages_for_step(self, request: Request, num_new_tokens: int) -> int:
         """Returns the pages that a request needs if it gains so many tokens, and the drafter goes on from there."""

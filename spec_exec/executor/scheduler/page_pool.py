@@ -7,6 +7,8 @@ from collections import OrderedDict
 from spec_exec.arithmetic import ceil_div
 from spec_exec.executor.requests.allocation import Allocation
 from spec_exec.executor.requests.request import Request
+from spec_exec.executor.scheduler.snapshot_pool import SnapshotPool
+from spec_exec.executor.scheduler.window_pool import WindowPool
 
 
 class PagePool:
@@ -15,9 +17,23 @@ class PagePool:
     A page has the target's KV and the drafter's. Once it is published to the prefix cache, the target's half is never
     written again. The drafter's half may be missing, if the request that filled the page was not drafting; whoever
     drafts over it later fills that in.
+
+    Some targets need more than pages to go on from a prefix: the `windows` of their window layers, or `snapshots` of
+    their recurrent ones.
     """
 
-    def __init__(self, num_pages: int, page_size: int, *, reuse: bool, lookahead: int = 0) -> None:
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        reuse: bool,
+        lookahead: int = 0,
+        windows: WindowPool | None = None,
+        snapshots: SnapshotPool | None = None,
+    ) -> None:
+        self.windows = windows
+        self.snapshots = snapshots
         self.num_pages = num_pages
         self.page_size = page_size
         self._reuse = reuse
@@ -49,15 +65,29 @@ class PagePool:
         """Returns the number of pages that hold so many tokens."""
         return ceil_div(num_tokens, self.page_size)
 
+    def max_prefix(self, request: Request) -> int:
+        """Returns the most pages that a request could find cached. Its last token is left out, to yield logits."""
+        return self._num_keyed_pages(request, len(request.tokens) - 1)
+
     def find_prefix(self, request: Request) -> list[int]:
-        """Returns the cached pages that start the request's tokens. The last token is left out, to yield logits."""
+        """Returns the cached pages that start the request's tokens."""
         pages = []
-        for index in range(self._num_keyed_pages(request, len(request.tokens) - 1)):
+        for index in range(self.max_prefix(request)):
             page = self._page_by_key.get(self._key(request, index))
             if page is None:
                 break
             pages.append(page)
         return pages
+
+    def resumable_part(self, request: Request, prefix: list[int]) -> list[int]:
+        """Returns the longest start of a cached prefix at whose end every layer can go on."""
+        conditions = []
+        if self.windows is not None:
+            conditions.append(self.windows.resumable(prefix))
+        if self.snapshots is not None:
+            conditions.append(self.snapshots.resumable(request, len(prefix)))
+        lengths = range(len(prefix), -1, -1)
+        return prefix[: next(length for length in lengths if all(holds[length] for holds in conditions))]
 
     def num_idle(self, pages: list[int]) -> int:
         """Returns how many of these pages are idle, and so count as free."""
@@ -80,7 +110,7 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         """Returns `count` pages for one holder. When no empty ones are left, it evicts idle ones."""
-        pages = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        pages = [self._take_page() for _ in range(count)]
         for page in pages:
             self._holders[page] = 1
             self._with_draft_kv.discard(page)
@@ -93,8 +123,11 @@ class PagePool:
         num_full = self._num_keyed_pages(request, allocation.num_cached)
         for index in range(allocation.num_pages_published, num_full):
             key = self._key(request, index)
-            if key not in self._page_by_key:  # another request may have got there first
-                page = allocation.pages[index]
+            earlier = self._page_by_key.get(key)  # another request may have got there first
+            page = allocation.pages[index]
+            if earlier is not None and self._is_more_complete(page, earlier):
+                self._withdraw(earlier)
+            if key not in self._page_by_key:
                 self._page_by_key[key] = page
                 self._key_by_page[page] = key
         allocation.num_pages_published = num_full
@@ -112,13 +145,29 @@ class PagePool:
             if page in self._key_by_page:
                 self._idle[page] = None
             else:
-                self._empty.append(page)
+                self._discard(page)
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        key = self._key_by_page.pop(page)
-        del self._page_by_key[key]
-        return page
+    def _is_more_complete(self, page: int, other: int) -> bool:
+        """Returns whether a page still has its part in the window layers, and another with the same tokens has not."""
+        windows = self.windows
+        return windows is not None and windows.has_window_page(page) and not windows.has_window_page(other)
+
+    def _take_page(self) -> int:
+        if not self._empty:
+            self._withdraw(next(iter(self._idle)))
+        return self._empty.pop()
+
+    def _withdraw(self, page: int) -> None:
+        """Takes a page out of the prefix cache."""
+        del self._page_by_key[self._key_by_page.pop(page)]
+        if page in self._idle:
+            del self._idle[page]
+            self._discard(page)
+
+    def _discard(self, page: int) -> None:
+        self._empty.append(page)
+        if self.windows is not None:
+            self.windows.forget(page)
 
     def _num_keyed_pages(self, request: Request, num_positions: int) -> int:
         """Returns how many pages the first `num_positions` fill, counting only those whose look-ahead is known."""

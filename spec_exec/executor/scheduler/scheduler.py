@@ -9,6 +9,7 @@ from spec_exec.executor.messages import DraftlessReason
 from spec_exec.executor.planner import DraftingSpec, Planner
 from spec_exec.executor.requests.allocation import Allocation, Progress
 from spec_exec.executor.requests.request import Request
+from spec_exec.executor.scheduler import layer_resources
 from spec_exec.executor.scheduler.acceptance_cutoff import AcceptanceCutoff
 from spec_exec.executor.scheduler.acceptance_watch import AcceptanceWatch
 from spec_exec.executor.scheduler.capacity import Arrival, CapacityScheduler
@@ -104,19 +105,19 @@ class Scheduler:
         for progress in prefilling:
             if rows_left > 0:
                 weight = self._prompt_row_weight(progress, has_decodes)
-                chunks.append(_context_entry(progress, ceil_div(rows_left, weight)))
+                chunks.append(self._context_entry(progress, ceil_div(rows_left, weight)))
                 rows_left -= weight * chunks[-1].num_rows
         num_admitted = 0
         while rows_left > 0 and not num_preempted and arrival and self._capacity.may_start(arrival, rows_left):
             running.append(progress_now(self._capacity.admit(arrival)))
             weight = self._prompt_row_weight(running[-1], has_decodes)
-            chunks.append(_context_entry(running[-1], ceil_div(rows_left, weight)))
+            chunks.append(self._context_entry(running[-1], ceil_div(rows_left, weight)))
             rows_left -= weight * chunks[-1].num_rows
             num_admitted += 1
             arrival = self._capacity.next_arrival(has_decodes=has_decodes)
         if num_admitted:
             self._fit_drafts(quotas)  # a larger batch may be allowed only shorter drafts
-        entries = [*chunks, *(self._decode_entry(quota) for quota in quotas)]
+        entries = [*chunks, *(self._provided(self._decode_entry(quota), quota.progress) for quota in quotas)]
 
         # 4. Decide what the drafter reads after the verification, and how far it drafts for the next step.
         keep_drafting = None
@@ -132,6 +133,7 @@ class Scheduler:
         return ScheduledBatch(
             entries=tuple(entries),
             released_slots=self._capacity.take_released_slots() if entries else (),  # an empty batch is not launched
+            window_pages=self.pool.windows.take_newly_lent() if self.pool.windows else {},
             num_admitted=num_admitted,
             num_preempted=num_preempted,
             keep_drafting=keep_drafting,
@@ -149,6 +151,7 @@ class Scheduler:
             entries.append(entry)
             if not entry.is_dropped and entry.request.output.error is None:
                 self.pool.publish(scheduled.allocation)
+                layer_resources.publish_snapshots(self.pool, scheduled.allocation, entry)
                 draft_on_host(scheduled.allocation, self.host_drafter, self.planner, self._allowed_draft_len())
                 self._watch.observe(entry)
         report = StepReport(entries=tuple(entries), draft_depth=result.draft_depth, times=result.times)
@@ -211,6 +214,20 @@ class Scheduler:
             return 1
         return 1 + progress.min_start // _KEYS_PER_ROW + progress.request.lacks_prompt_logprobs
 
+    def _context_entry(self, progress: Progress, max_rows: int) -> ScheduledRequest:
+        """Returns the next chunk of a prompt. Only the last chunk yields a token."""
+        num_rows = min(max_rows, layer_resources.max_chunk(self.pool, progress, self.drafting.draft_width))
+        entry = ScheduledRequest(
+            allocation=progress.allocation,
+            is_context=True,
+            num_rows=num_rows,
+            num_logits=1 if num_rows == progress.num_prompt_rows_left else 0,
+        )
+        return self._provided(entry, progress)
+
+    def _provided(self, entry: ScheduledRequest, progress: Progress) -> ScheduledRequest:
+        return layer_resources.provide(self.pool, entry, progress, self.drafting.draft_width)
+
     def _decode_entry(self, quota: DraftQuota) -> ScheduledRequest:
         """Returns a decoding request's part in the step: a row for its anchor, and one for each draft in its quota."""
         allocation = quota.progress.allocation
@@ -255,14 +272,3 @@ class Scheduler:
 def _can_decode(progress: Progress) -> bool:
     """Returns whether a request is past its prompt, and is not sure to end in the step that is in flight."""
     return not progress.has_prompt_left and progress.min_tokens < progress.request.max_len
-
-
-def _context_entry(progress: Progress, max_rows: int) -> ScheduledRequest:
-    """Returns the next chunk of a prompt. Only the last chunk yields a token."""
-    is_last_chunk = progress.num_prompt_rows_left <= max_rows
-    return ScheduledRequest(
-        allocation=progress.allocation,
-        is_context=True,
-        num_rows=min(progress.num_prompt_rows_left, max_rows),
-        num_logits=1 if is_last_chunk else 0,
-    )

@@ -17,6 +17,8 @@ from spec_exec.executor.requests.input_processor import InputProcessor, sampling
 from spec_exec.executor.runner.model_runner import ModelRunner, RunnerInfo
 from spec_exec.executor.scheduler import PagePool, Scheduler
 from spec_exec.executor.scheduler.acceptance_cutoff import AcceptanceCutoff
+from spec_exec.executor.scheduler.snapshot_pool import SnapshotPool
+from spec_exec.executor.scheduler.window_pool import WindowPool
 from spec_exec.executor.startup.build_runner import build_runner
 from spec_exec.executor.startup.remote_runner import RemoteRunner
 from spec_exec.executor.startup.resolved_config import ResolvedConfig
@@ -84,7 +86,29 @@ def build_components(args: LlmArgs) -> Components:
         scheduler=_build_scheduler(resolved, info, resolved.choice.config if resolved.choice else None, host_drafter),
         batch_io=BatchIO(runner, sampler, graphs, drafts_trees=resolved.needs.may_branch),
         streamed_bytes=resolved.streamed_bytes,
-        summary=RunSummary.of(resolved, takes_drafts=info.takes_drafts),
+        summary=RunSummary.of(resolved, takes_drafts=info.takes_drafts, cache_bytes=info.capacity.total_bytes),
+    )
+
+
+def _build_pool(resolved: ResolvedConfig, info: RunnerInfo) -> PagePool:
+    config = resolved.args.kv_cache_config
+    capacity = info.capacity
+    costs = resolved.cache_costs
+    windows = None
+    if capacity.num_window_pages is not None:
+        windows = WindowPool(
+            capacity.num_window_pages,
+            config.tokens_per_block,
+            window=resolved.window,
+            pages_per_request=costs.window_pages_per_request,
+        )
+    return PagePool(
+        capacity.num_pages,
+        config.tokens_per_block,
+        reuse=config.enable_block_reuse and info.supports_prefix_reuse,
+        lookahead=resolved.needs.lookahead,
+        windows=windows,
+        snapshots=SnapshotPool(capacity.num_snapshots, config.tokens_per_block) if costs.snapshot else None,
     )
 
 
@@ -92,13 +116,10 @@ def _build_scheduler(
     resolved: ResolvedConfig, info: RunnerInfo, speculation: DecodingBaseConfig | None, host_drafter: HostDrafter | None
 ) -> Scheduler:
     args = resolved.args
+    if info.capacity.num_state_slots:
+        args = args.model_copy(update={"max_batch_size": info.capacity.num_state_slots})
     needs = resolved.needs
-    pool = PagePool(
-        info.capacity.num_pages,
-        args.kv_cache_config.tokens_per_block,
-        reuse=args.kv_cache_config.enable_block_reuse and info.supports_prefix_reuse,
-        lookahead=needs.lookahead,
-    )
+    pool = _build_pool(resolved, info)
     if speculation is None:
         return Scheduler(args, pool, DraftingSpec())
 
@@ -109,6 +130,7 @@ def _build_scheduler(
         has_drafter=info.has_drafter,
         may_lag=not needs.taps,
         shares_target_kv=needs.shares_target_kv,
+        is_recurrent=bool(needs.state_layers),
         stops_early=info.stops_early and resolved.host_waits,
         draft_width=needs.draft_width,
         overhang=needs.overhang,

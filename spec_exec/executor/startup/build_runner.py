@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from itertools import starmap, zip_longest
 
 import torch
 
@@ -18,6 +19,7 @@ from spec_exec.executor.runner.step import Step
 from spec_exec.executor.startup.gpu_memory import explaining_out_of_memory, spare_after_profiling, warm_up
 from spec_exec.executor.startup.resolved_config import ResolvedConfig, may_speculate
 from spec_exec.executor.startup.self_check import check_graph, check_kernels
+from spec_exec.kernels import KvCache, KvShape
 from spec_exec.models.batch import SlotState
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ def build_runner(resolved: ResolvedConfig, capacity: KvCapacity) -> LocalRunner:
     if args.device == "cuda":
         capacity = _profiled_capacity(resolved, step, capacity)
     with explaining_out_of_memory("the KV cache", _SMALLER_POOL):
-        step = _with_pages(step, capacity.num_pages)
+        step = _with_caches(step, capacity, resolved.max_unsettled)
 
     graphs = None if args.cuda_graph_config is None else _capture_graphs(step, args)
     info = RunnerInfo(
@@ -88,6 +90,7 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
         needs=needs,
         drafter=drafter,
         draft_budget=draft_budget,
+        page_map=torch.empty(0),
         page_state=torch.empty(0),
     )
 
@@ -117,23 +120,41 @@ def _check(runner: LocalRunner) -> None:
 def _profiled_capacity(resolved: ResolvedConfig, step: Step, estimate: KvCapacity) -> KvCapacity:
     """Warms the step up. Returns the estimate, or a smaller capacity if a step leaves less than that on any rank."""
     with torch.inference_mode():
-        with_one_page = _with_pages(step, 1)
+        with_one_page = _with_caches(step, KvCapacity(num_pages=1, max_seq_len=1), resolved.max_unsettled)
         if resolved.target.is_native:
             warm_up(with_one_page, resolved.args)
         spare = spare_after_profiling(with_one_page, resolved.args)
     measured = resolved.capacity_within(min(resolved.group.exchange(spare)))
-    return measured if measured.num_pages < estimate.num_pages else estimate
+    return measured if measured.total_bytes < estimate.total_bytes else estimate
 
 
-def _with_pages(step: Step, num_pages: int) -> Step:
-    """Returns the step with so many KV pages, for the target and for the drafter."""
+def _with_caches(step: Step, capacity: KvCapacity, max_unsettled: int) -> Step:
+    """Returns the step with the KV pages and the recurrent states of the target and of the drafter."""
     kernels = step.kernels
+    needs = step.needs
     page_size = step.state.page_size
-    target_caches = [kernels.allocate_kv(shape, num_pages, page_size) for shape in step.target.kv_layers]
-    draft_caches = [kernels.allocate_kv(shape, num_pages, page_size) for shape in step.needs.kv_layers]
+    num_pages = capacity.num_pages
+    page_map = kernels.zeros((num_pages,), torch.int64)
+
+    def allocate(shape: KvShape, window: int | None = None) -> KvCache:
+        if window is None or capacity.num_window_pages is None:
+            return kernels.allocate_kv(shape, num_pages, page_size)
+        return replace(kernels.allocate_kv(shape, capacity.num_window_pages, page_size), page_map=page_map)
+
+    num_slots = capacity.num_state_slots
+    target_caches = list(starmap(allocate, zip_longest(step.target.kv_layers, step.target.kv_windows)))
+    target_states = [
+        kernels.allocate_states(shape, num_slots, max_unsettled, capacity.num_snapshots)
+        for shape in step.target.state_layers
+    ]
+    draft_caches = [allocate(shape) for shape in needs.kv_layers]
+    draft_states = [kernels.allocate_states(shape, num_slots, needs.draft_width, 0) for shape in needs.state_layers]
     return replace(
         step,
         target_caches=target_caches,
-        draft_caches=target_caches if step.needs.shares_target_kv else draft_caches,
-        page_state=kernels.zeros((num_pages + 1, step.needs.page_state), torch.float32),
+        target_states=target_states,
+        draft_caches=target_caches if needs.shares_target_kv else draft_caches,
+        draft_states=target_states if needs.shares_target_kv else draft_states,
+        page_map=page_map,
+        page_state=kernels.zeros((num_pages + 1, needs.page_state), torch.float32),
     )

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 
 from spec_exec import host
+from spec_exec.arithmetic import ceil_div
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.source import Checkpoint
@@ -16,9 +17,9 @@ from spec_exec.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
-from spec_exec.distributed.group import Group
+from spec_exec.distributed.group import ALONE, Group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
-from spec_exec.executor.runner.kv_capacity import KvCapacity, plan_capacity
+from spec_exec.executor.runner.kv_capacity import CacheCosts, KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
 from spec_exec.executor.startup.drafting import settle_drafter_options
 from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format
@@ -32,6 +33,7 @@ from spec_exec.samplers import SpecSampler
 logger = logging.getLogger(__name__)
 
 _WORKING_BYTES = 256 << 20  # for activations, and for the tensor that is being loaded
+_RECURRENT_PREDICTION_LEN = 8  # the default where each slot has to keep room for that many rows
 _PLAIN_DECODING = ModeNeeds(max_draft_len=0, max_total_draft_tokens=0)
 
 
@@ -80,6 +82,8 @@ class ResolvedConfig:
         }
         if not target.supports_graphs:
             filled_in["cuda_graph_config"] = None
+        if target.state_layers(ALONE) and "max_prediction_len" not in args.model_fields_set:
+            filled_in["max_prediction_len"] = _RECURRENT_PREDICTION_LEN
         plain = cls(
             args=args.model_copy(update=filled_in),
             checkpoint=checkpoint,
@@ -184,6 +188,33 @@ class ResolvedConfig:
         kv_bytes = (target_per_token + drafter_per_token) * self.args.kv_cache_config.tokens_per_block
         return kv_bytes + self.needs.page_state * torch.float32.itemsize
 
+    @property
+    def max_unsettled(self) -> int:
+        """The most positions by which a pass may go beyond the state of a recurrent target."""
+        num_verified = max(self.needs.max_drafts, self.args.max_prediction_len)
+        return num_verified + (self.needs.draft_width if self.needs.shares_target_kv else 0)
+
+    @property
+    def window(self) -> int:
+        """The longest of the target's sliding windows, or 0 if it has none."""
+        return max((window or 0 for window in self.spec.windows), default=0)
+
+    @property
+    def cache_costs(self) -> CacheCosts:
+        page_size = self.args.kv_cache_config.tokens_per_block
+        needs = self.needs
+        # Beyond its window, a request has the rows of a step in flight, those of the next, and the drafter's.
+        span = self.window + 2 * (1 + needs.max_total_draft_tokens) + self.args.max_prediction_len + needs.draft_width
+        state_layers = self.target.state_layers(self.group)
+        target_slot = sum(shape.slot_bytes(self.max_unsettled) for shape in state_layers)
+        return CacheCosts(
+            page=max(1, self.page_bytes),
+            window_page=self.target.window_bytes_per_token(self.kernels, self.group) * page_size,
+            window_pages_per_request=ceil_div(span, page_size) + 1,
+            slot=target_slot + sum(shape.slot_bytes(needs.draft_width) for shape in needs.state_layers),
+            snapshot=sum(shape.snapshot_bytes for shape in state_layers),
+        )
+
     def available_bytes(self) -> int:
         """Returns the memory that is free right now, and that the target can use."""
         return self.target.reachable_bytes(devices.available_memory(self.args.device, self.group.local_size))
@@ -209,7 +240,7 @@ class ResolvedConfig:
             self.args,
             max_positions=self.spec.max_positions,
             spare_bytes=spare_bytes,
-            page_bytes=self.page_bytes,
+            costs=self.cache_costs,
             overhang=self.needs.overhang,
         )
 

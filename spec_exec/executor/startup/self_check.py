@@ -71,9 +71,12 @@ class _Probe:
         needs = self._step.needs
         self._has_drafter = self._step.drafter is not None
         self._draft_len = needs.max_draft_len if self._has_drafter else 0
-        self._max_len = min(runner.info.capacity.max_seq_len, prompt_len + 2 * needs.max_draft_len + 4)
-        self._prompt_len = max(1, min(prompt_len, self._max_len - 2))
         state = self._step.state
+        capacity = runner.info.capacity
+        self._max_len = min(capacity.max_seq_len, prompt_len + 2 * needs.max_draft_len + 4)
+        if capacity.num_window_pages is not None:
+            self._max_len = min(self._max_len, capacity.num_window_pages * state.page_size - state.overhang)
+        self._prompt_len = max(1, min(prompt_len, self._max_len - 2))
         self._num_pages = ceil_div(self._max_len + state.overhang, state.page_size)
 
     def sizes(self, num_rows: int, *, is_prefill: bool = False) -> StepSizes:
@@ -99,8 +102,9 @@ class _Probe:
         updates.write("tokens", _SLOT, prompt)
         updates.write("num_tokens", _SLOT, [len(prompt)])
         updates.write("max_len", _SLOT, [self._max_len])
-        updates.write("num_cached", _SLOT, [0])
-        updates.write("num_draft_cached", _SLOT, [0])
+        for table in ("num_cached", "num_draft_cached", "num_settled", "num_draft_settled"):
+            updates.write(table, _SLOT, [0])
+        updates.window_pages = {page: page for page in range(self._num_pages)}
         updates.write("page_table", _SLOT, range(self._num_pages))
         sizes = self.sizes(len(prompt), is_prefill=True)
         self._runner.launch(StepCommand(updates, sizes, self._inputs(sizes)), None, None)()

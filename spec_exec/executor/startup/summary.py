@@ -21,6 +21,7 @@ class RunSummary:
     weights_format: str  # the target's
     kernels: str
     kv_page_bytes: int  # the target's and the drafter's together
+    cache_bytes: int = 0  # all the pages, and any recurrent states
     drafter: str | None = None  # what drafts, in words; None if nothing does
     draft_format: str | None = None  # None for a drafter without weights
     lookup_joins: bool = False  # whether repeats in the text draft beside a neural drafter
@@ -28,7 +29,7 @@ class RunSummary:
     suggestions: dict[str, str]
 
     @classmethod
-    def of(cls, resolved: ResolvedConfig, *, takes_drafts: bool = True) -> Self:
+    def of(cls, resolved: ResolvedConfig, *, takes_drafts: bool = True, cache_bytes: int = 0) -> Self:
         """Describes a resolved config. `takes_drafts` is false if the loaded target has shown that it takes none."""
         rounded_to = weight_format_named(resolved.args.quantization)
         float_type = _float_type(resolved)
@@ -43,6 +44,7 @@ class RunSummary:
                 weights_format=weights_format,
                 kernels=resolved.kernels.name,
                 kv_page_bytes=resolved.page_bytes,
+                cache_bytes=cache_bytes,
                 suggestions=suggestions,
             )
 
@@ -54,6 +56,7 @@ class RunSummary:
             weights_format=weights_format,
             kernels=resolved.kernels.name,
             kv_page_bytes=resolved.page_bytes,
+            cache_bytes=cache_bytes,
             drafter=_describe_drafter(choice, resolved),
             draft_format=draft_format,
             lookup_joins=isinstance(config, NeuralDecodingConfig) and config.enhancer is not None,

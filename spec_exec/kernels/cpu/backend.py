@@ -9,6 +9,7 @@ from torch import Tensor, float32, int64
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import rounding
+from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.cpu import commands, library, packing
 from spec_exec.kernels.cpu.commands import NULL, Format
 from spec_exec.kernels.cpu.replay import FusedPass
@@ -27,6 +28,7 @@ from spec_exec.kernels.memory import Arena, lazy_zeros
 from spec_exec.kernels.options import MASK_WORD_BITS, OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import SUPER_TABLES, Matrix, QuantisedMatrix
+from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
 
@@ -289,16 +291,51 @@ class CpuKernels(Kernels):
         self._submit(command)
         return output
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         rows, width = x.shape
+        num_heads = max(1, width // len(norm.gain))
+        head_dim = ceil_div(width, num_heads)
         output = self._allocate((rows, width))
         command = commands.RmsNorm(
-            input=self._checked(x, float32, rows, width),
-            gain=self._checked(norm.gain, float32, width),
+            input=self._checked(x, float32, rows, num_heads * head_dim),
+            gain=self._checked(norm.gain, float32, head_dim),
+            residual=self._checked(residual, float32, rows, width),
+            output=self._address(output),
+            rows=rows * num_heads,
+            width=head_dim,
+            eps=norm.eps,
+        )
+        self._submit(command)
+        return output
+
+    def combine(self, combination: Combination, a: Tensor, b: Tensor | None = None) -> Tensor:
+        rows, width = a.shape
+        b_width = 1 if b is None or b.shape[1] == 1 else width
+        output = self._allocate((rows, width))
+        command = commands.Combine(
+            a=self._checked(a, float32, rows, width),
+            b=self._checked(b, float32, rows, b_width),
             output=self._address(output),
             rows=rows,
             width=width,
-            eps=norm.eps,
+            b_width=b_width,
+            formula=combination.formula,
+            constant=combination.constant,
+        )
+        self._submit(command)
+        return output
+
+    def take_rows(self, table: Tensor, choices: Tensor) -> Tensor:
+        rows, num_parts = choices.shape
+        table_rows, width = table.shape
+        output = self._allocate((rows, num_parts * width))
+        command = commands.TakeRows(
+            table=self._checked(table, float32, table_rows, width),
+            choices=self._checked(choices, int64, rows, num_parts),
+            output=self._address(output),
+            rows=rows * num_parts,
+            width=width,
+            table_rows=table_rows,
         )
         self._submit(command)
         return output
@@ -320,8 +357,31 @@ class CpuKernels(Kernels):
         self._submit(command)
         return output
 
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+        rows, width = x.shape
+        num_heads = width // head_dim
+        rotary_dim = rotary.shape[1]
+        output = self._allocate((rows, width))
+        command = commands.Rotate(
+            input=self._checked(x, float32, rows, num_heads * head_dim),
+            rotary=self._checked(rotary, float32, rows, min(head_dim, rotary_dim)),  # no wider than a head
+            output=self._address(output),
+            rows=rows,
+            heads=num_heads,
+            head_dim=head_dim,
+            rotary_dim=rotary_dim,
+        )
+        self._submit(command)
+        return output
+
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        qk_norms: tuple[Norm, Norm] | None,
+        normalises_values: bool = False,
     ) -> Tensor:
         rows, width = qkv.shape
         head_dim = cache.shape.head_dim
@@ -339,6 +399,7 @@ class CpuKernels(Kernels):
             rows=rows,
             query_heads=query_heads,
             rotary_dim=rotary_dim,
+            normalises_values=normalises_values,
             norm_eps=qk_norms[0].eps if qk_norms else 0.0,
             cache=self._describe_cache(cache),
         )
@@ -373,7 +434,13 @@ class CpuKernels(Kernels):
         return output
 
     def attention(
-        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         rows, width = queries.shape
         sequences, table_width = layout.page_table.shape
@@ -389,6 +456,7 @@ class CpuKernels(Kernels):
             key_end=self._checked(layout.key_end, int64, rows),
             tree_start=self._checked(tree.start, int64, rows) if tree else NULL,
             ancestors=self._checked(tree.ancestors, torch.bool, rows, tree_width) if tree else NULL,
+            sinks=self._checked(sinks, float32, query_heads),
             output=self._address(output),
             rows=rows,
             query_heads=query_heads,
@@ -412,6 +480,89 @@ class CpuKernels(Kernels):
             head_dim=cache.shape.head_dim,
             value_dim=cache.shape.value_dim,
             format=_FORMATS[cache.keys.dtype],
+        )
+
+    # Recurrent layers.
+
+    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
+        rows, width = projected.shape
+        channels = cache.shape.num_channels
+        output = self._allocate((rows, channels))
+        command = commands.ShortConvolution(
+            projected=self._checked(projected, float32, rows, max(width, channels)),
+            taps=self._checked(taps, float32, cache.shape.kernel_size, channels),
+            output=self._address(output),
+            width=width,
+            channels=channels,
+            cache=self._describe_states(cache),
+            layout=self._describe_runs(layout, rows),
+        )
+        self._submit(command)
+        return output
+
+    def delta_rule(
+        self,
+        convolved: Tensor,
+        projected: Tensor,
+        strengths: Tensor,
+        weights: DeltaWeights,
+        cache: StateCache,
+        layout: AttentionLayout,
+    ) -> Tensor:
+        rows = convolved.shape[0]
+        shape = cache.shape
+        heads = shape.num_value_heads
+        width = shape.num_channels + heads * shape.value_dim
+        output = self._allocate((rows, heads * shape.value_dim))
+        command = commands.DeltaRule(
+            convolved=self._checked(convolved, float32, rows, shape.num_channels),
+            projected=self._checked(projected, float32, rows, width),
+            strengths=self._checked(strengths, float32, rows, 2 * heads),
+            decay_rates=self._checked(weights.decay_rates, float32, heads),
+            decay_biases=self._checked(weights.decay_biases, float32, heads),
+            output_gain=self._checked(weights.output_gain, float32, shape.value_dim),
+            output=self._address(output),
+            width=width,
+            channels=shape.num_channels,
+            output_eps=weights.output_eps,
+            cache=self._describe_states(cache),
+            layout=self._describe_runs(layout, rows),
+        )
+        self._submit(command)
+        return output
+
+    def _describe_states(self, cache: StateCache) -> commands.StateCache:
+        return commands.StateCache(
+            states=self._address(cache.states),
+            updates=self._address(cache.updates),
+            inputs=self._address(cache.inputs),
+            snapshot_states=self._address(cache.snapshot_states),
+            snapshot_inputs=self._address(cache.snapshot_inputs),
+            slots=len(cache.states),
+            snapshots=len(cache.snapshot_states),
+            max_unsettled=cache.updates.shape[2],
+            key_heads=cache.shape.num_key_heads,
+            value_heads=cache.shape.num_value_heads,
+            key_dim=cache.shape.key_dim,
+            value_dim=cache.shape.value_dim,
+            kernel_size=cache.shape.kernel_size,
+        )
+
+    def _describe_runs(self, layout: AttentionLayout, rows: int) -> commands.RecurrentRows:
+        recurrence = layout.recurrence
+        assert recurrence is not None
+        sequences = recurrence.slots.shape[0]
+        return commands.RecurrentRows(
+            sequence=self._checked(layout.sequence, int64, rows),
+            positions=self._checked(layout.positions, int64, rows),
+            key_end=self._checked(layout.key_end, int64, rows),
+            slots=self._checked(recurrence.slots, int64, sequences),
+            num_settled=self._checked(recurrence.num_settled, int64, sequences),
+            settle_end=self._checked(recurrence.settle_end, int64, sequences),
+            snapshot_positions=self._checked(recurrence.snapshot_positions, int64, sequences),
+            snapshots=self._checked(recurrence.snapshots, int64, sequences),
+            rows=rows,
+            sequences=sequences,
         )
 
     # Requests' options.

@@ -152,10 +152,47 @@ class RmsNorm(NamedTuple):
 
     input: Address
     gain: Address
+    residual: Address
     output: Address
     rows: int
     width: int
     eps: float
+
+
+class Combine(NamedTuple):
+    """An elementwise formula."""
+
+    a: Address
+    b: Address
+    output: Address
+    rows: int
+    width: int
+    b_width: int
+    formula: int
+    constant: float
+
+
+class TakeRows(NamedTuple):
+    """Some rows of a small table."""
+
+    table: Address
+    choices: Address
+    output: Address
+    rows: int
+    width: int
+    table_rows: int
+
+
+class Rotate(NamedTuple):
+    """RoPE, applied to heads that are not cached."""
+
+    input: Address
+    rotary: Address
+    output: Address
+    rows: int
+    heads: int
+    head_dim: int
+    rotary_dim: int
 
 
 class Rotary(NamedTuple):
@@ -194,6 +231,7 @@ class RopeAndCache(NamedTuple):
     rows: int
     query_heads: int
     rotary_dim: int
+    normalises_values: bool
     norm_eps: float
     cache: KvCache
 
@@ -225,6 +263,7 @@ class Attention(NamedTuple):
     key_end: Address
     tree_start: Address
     ancestors: Address
+    sinks: Address
     output: Address
     rows: int
     query_heads: int
@@ -234,6 +273,68 @@ class Attention(NamedTuple):
     window: int
     scale: float
     cache: KvCache
+
+
+class StateCache(NamedTuple):
+    """One recurrent layer's states. It is a part of other commands, and not one itself."""
+
+    states: Address
+    updates: Address
+    inputs: Address
+    snapshot_states: Address
+    snapshot_inputs: Address
+    slots: int
+    snapshots: int
+    max_unsettled: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel_size: int
+
+
+class RecurrentRows(NamedTuple):
+    """The rows of a pass through a recurrent layer. It is a part of other commands, and not one itself."""
+
+    sequence: Address
+    positions: Address
+    key_end: Address
+    slots: Address
+    num_settled: Address
+    settle_end: Address
+    snapshot_positions: Address
+    snapshots: Address
+    rows: int
+    sequences: int
+
+
+class ShortConvolution(NamedTuple):
+    """A causal convolution along each channel, and then SiLU."""
+
+    projected: Address
+    taps: Address
+    output: Address
+    width: int
+    channels: int
+    cache: StateCache
+    layout: RecurrentRows
+
+
+class DeltaRule(NamedTuple):
+    """The gated delta rule, with the norm and the gate of its output."""
+
+    convolved: Address
+    projected: Address
+    strengths: Address
+    decay_rates: Address
+    decay_biases: Address
+    output_gain: Address
+    output: Address
+    width: int
+    channels: int
+    output_eps: float
+    cache: StateCache
+    layout: RecurrentRows
 
 
 class FilterLogits(NamedTuple):
@@ -343,6 +444,11 @@ Command = (
     | SearchScales
     | EditLogits
     | ScoreTokens
+    | Combine
+    | TakeRows
+    | Rotate
+    | ShortConvolution
+    | DeltaRule
 )
 
 _STRUCT_CODES = {Address: "P", int: "q", bool: "q", Format: "q", float: "d"}  # all are 8 bytes wide

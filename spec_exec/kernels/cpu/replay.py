@@ -14,6 +14,7 @@ from torch import Tensor
 from spec_exec.kernels.cpu.library import Program, Runtime
 from spec_exec.kernels.cpu.pending import buffer_of, pending
 from spec_exec.kernels.interface import AttentionLayout, Layers, TreeMask
+from spec_exec.kernels.recurrence import Recurrence
 
 _MAX_RECORDED_ROWS = 32  # beyond this, Python's share of a pass is negligible
 _MAX_RECORDINGS = 128
@@ -22,7 +23,7 @@ _MIN_TABLE_WIDTH = 64
 
 # The arguments that are searched for input tensors. Any other, such as a `KvCache` or a weight, is a constant.
 _SEQUENCES = (tuple, list)
-_LAYOUTS = (AttentionLayout, TreeMask)
+_LAYOUTS = (AttentionLayout, TreeMask, Recurrence)
 
 
 class _Inputs:
@@ -72,7 +73,7 @@ class _Inputs:
         constant: Hashable = value
         return constant
 
-    def _collect_layout(self, layout: AttentionLayout | TreeMask) -> Hashable:
+    def _collect_layout(self, layout: AttentionLayout | TreeMask | Recurrence) -> Hashable:
         layout_type: type = type(layout)
         key = []
         for name in _field_names(layout_type):

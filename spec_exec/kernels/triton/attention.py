@@ -33,6 +33,7 @@ _INVARIANT_SPLITS = 8
 _KEY_BLOCK_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
 _MAX_BLOCK_KEYS = 64
 _MIN_DOT = 16  # the least extent that `tl.dot` takes in any dimension
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 
@@ -44,6 +45,7 @@ def attention(
     starts: Tensor,
     scale: float,
     window: int | None,
+    sinks: Tensor | None,
     num_processors: int,
     is_row_invariant: bool,
 ) -> Tensor:
@@ -105,6 +107,7 @@ def attention(
         layout.key_end.contiguous(),
         tree_start,
         ancestors,
+        sinks,
         num_sequences=num_sequences,
         num_pages=layout.page_table.shape[1],
         num_nodes=num_nodes,
@@ -160,6 +163,7 @@ def _attend(
     key_end: tl.tensor,  # [rows]
     tree_start: tl.tensor | None,  # [rows]; `None` without a tree
     ancestors: tl.tensor,  # [rows, num_nodes]; `None` without a tree
+    sinks: tl.tensor | None,  # [heads]
     num_sequences: int,
     num_pages: int,
     num_nodes: int,
@@ -225,6 +229,10 @@ def _attend(
         max_score = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)
         weight_sum = tl.zeros([BLOCK_PAIRS], tl.float32)
         value_sum = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+        if sinks is not None:  # a sink counts as the first key of the first split
+            has_sink = exists & (own_split + turn == 0)
+            max_score = tl.where(has_sink, tl.load(sinks + pairs % (KV_HEADS * HEADS_PER_KV)) * _LOG2_E, max_score)
+            weight_sum = has_sink.to(tl.float32)
         for start in range(origin + (own_split + turn) * BLOCK_KEYS, high, stride):
             # Score a block of keys.
             index = start + tl.arange(0, BLOCK_KEYS)

@@ -11,11 +11,24 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_exec.kernels import dequantising
+from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.interface import AttentionLayout, Filters, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
+from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 from spec_exec.kernels.reference import ReferenceKernels
-from spec_exec.kernels.triton import acceptance, attention, draws, experts, look_ups, options, pointwise, rope
+from spec_exec.kernels.triton import (
+    acceptance,
+    attention,
+    combine,
+    delta_net,
+    draws,
+    experts,
+    look_ups,
+    options,
+    pointwise,
+    rope,
+)
 from spec_exec.kernels.triton.filters import filter_logits
 from spec_exec.kernels.triton.indexer import TritonIndexer
 from spec_exec.kernels.triton.launch import IS_INTERPRETED, contiguous, follow_last_kernel, launched
@@ -52,6 +65,7 @@ class TritonKernels(ReferenceKernels):
         self._arrivals = self.zeros((MAX_SHARED_TILES,), torch.int32)
         self._first_rows = _LatestResult(_first_rows)
         self._grouping = _LatestResult(experts.Grouping.of)
+        self._latest_runs: tuple[AttentionLayout, delta_net.Runs] | None = None
 
     @staticmethod
     def is_interpreted() -> bool:
@@ -126,17 +140,34 @@ class TritonKernels(ReferenceKernels):
             residual = residual.contiguous()
         return experts.mix(parts.contiguous(), weights.contiguous(), residual)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return pointwise.rms_norm(x.contiguous(), norm, torch.float32)
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            residual = residual.contiguous()
+        return pointwise.rms_norm(x.contiguous(), norm, torch.float32, residual)
+
+    def combine(self, combination: Combination, a: Tensor, b: Tensor | None = None) -> Tensor:
+        return combine.combine(combination, a.contiguous(), None if b is None else b.contiguous())
+
+    def take_rows(self, table: Tensor, choices: Tensor) -> Tensor:
+        return combine.take_rows(*contiguous(table, choices))
 
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         return look_ups.rotary(positions.contiguous(), inv_freq.contiguous(), scale)
 
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+        return rope.rotate(x.contiguous(), rotary.contiguous(), head_dim)
+
     def rope_and_cache(
-        self, qkv: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout, qk_norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        qk_norms: tuple[Norm, Norm] | None,
+        normalises_values: bool = False,
     ) -> Tensor:
-        write_slots = layout.write_slots.contiguous()
-        return rope.rope_and_cache(qkv.contiguous(), rotary.contiguous(), cache, write_slots, qk_norms, self.dtype)
+        qkv, rotary, write_slots = contiguous(qkv, rotary, layout.write_slots)
+        return rope.rope_and_cache(qkv, rotary, cache, write_slots, qk_norms, normalises_values, self.dtype)
 
     def cache_latent(
         self, queries: Latent, key: Latent, norm: Norm, rotary: Tensor, cache: KvCache, layout: AttentionLayout
@@ -147,7 +178,13 @@ class TritonKernels(ReferenceKernels):
         return rope.cache_latent(queries, key, norm, rotary.contiguous(), cache, write_slots, self.dtype)
 
     def attention(
-        self, queries: Tensor, cache: KvCache, layout: AttentionLayout, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        cache: KvCache,
+        layout: AttentionLayout,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         queries = queries.to(self.dtype).contiguous()
         first_rows = self._first_rows(layout.sequence, len(layout.page_table))
@@ -158,9 +195,32 @@ class TritonKernels(ReferenceKernels):
             starts=first_rows,
             scale=scale,
             window=window,
+            sinks=sinks,
             num_processors=self._num_processors,
             is_row_invariant=self.is_row_invariant,
         )
+
+    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
+        return delta_net.short_convolution(projected.contiguous(), taps, cache, self._runs_of(layout))
+
+    def delta_rule(
+        self,
+        convolved: Tensor,
+        projected: Tensor,
+        strengths: Tensor,
+        weights: DeltaWeights,
+        cache: StateCache,
+        layout: AttentionLayout,
+    ) -> Tensor:
+        convolved, projected, strengths = contiguous(convolved, projected, strengths)
+        return delta_net.delta_rule(convolved, projected, strengths, weights, cache, self._runs_of(layout))
+
+    def _runs_of(self, layout: AttentionLayout) -> delta_net.Runs:
+        """Returns the runs of a pass, which are found only once for all its layers."""
+        if self._latest_runs is None or self._latest_runs[0] is not layout:
+            first_rows = self._first_rows(layout.sequence, len(layout.page_table))
+            self._latest_runs = (layout, delta_net.Runs.of(layout, first_rows))
+        return self._latest_runs[1]
 
     def edit_logits(self, logits: Tensor, tables: OptionTables, rows: RowHistories) -> Tensor:
         if not logits.is_contiguous():

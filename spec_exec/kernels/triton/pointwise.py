@@ -12,15 +12,17 @@ from spec_exec.kernels.triton.launch import block_of, follow_last_kernel, kernel
 _ELEMENTS_PER_PROGRAM = 1024
 
 
-def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Returns the RMS norm of each row of `x`, as `dtype`."""
-    num_rows, size = x.shape
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+    """Returns, as `dtype`, `residual` plus the RMS norm of each stretch of `x` that is as wide as the gain."""
+    size = len(norm.gain)
+    num_rows = x.numel() // size
     out = torch.empty_like(x, dtype=dtype)
     block_columns = next_power_of_two(size)  # a program takes whole rows
     block_rows = max(1, _ELEMENTS_PER_PROGRAM // block_columns)
     _rms_norm[(ceil_div(num_rows, block_rows),)](
         x,
         norm.gain,
+        residual,
         out,
         num_rows=num_rows,
         eps=norm.eps,
@@ -69,6 +71,7 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 def _rms_norm(
     x: tl.tensor,  # [num_rows, SIZE]
     gain: tl.tensor,  # [SIZE]
+    residual: tl.tensor | None,  # [num_rows, SIZE]
     out: tl.tensor,  # out: [num_rows, SIZE]
     num_rows: int,
     eps: float,
@@ -83,7 +86,10 @@ def _rms_norm(
     exists = (rows < num_rows) & (columns < SIZE)
     values = tl.load(x + offsets, exists, 0).to(tl.float32)
     gains = tl.load(gain + columns, columns < SIZE, 0)
-    tl.store(out + offsets, normalised(values, gains, eps, SIZE), exists)
+    values = normalised(values, gains, eps, SIZE)
+    if residual is not None:
+        values += tl.load(residual + offsets, exists, 0)
+    tl.store(out + offsets, values, exists)
 
 
 @launched

@@ -17,12 +17,32 @@ from spec_exec.kernels.triton.pointwise import normalised
 _ELEMENTS_PER_PROGRAM = 2048
 
 
+def rotate(x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+    """Returns `x` with each head rotated."""
+    out = torch.empty_like(x, dtype=torch.float32)
+    block_dim = next_power_of_two(head_dim)
+    block_pairs = max(1, _ELEMENTS_PER_PROGRAM // block_dim)
+    _rotate[(ceil_div(x.numel() // head_dim, block_pairs),)](
+        x,
+        rotary,
+        out,
+        num_rows=len(x),
+        HEADS=x.shape[1] // head_dim,
+        DIM=head_dim,
+        HALF=rotary.shape[1] // 2,
+        BLOCK_PAIRS=block_pairs,
+        BLOCK_DIM=block_dim,
+    )
+    return out
+
+
 def rope_and_cache(
     qkv: Tensor,
     rotary: Tensor,
     cache: KvCache,
     write_slots: Tensor,
     norms: tuple[Norm, Norm] | None,
+    normalises_values: bool,
     dtype: torch.dtype,
 ) -> Tensor:
     """Normalises and rotates the query and key heads, caches the keys and values, and returns the queries."""
@@ -60,6 +80,7 @@ def rope_and_cache(
         num_rows=num_rows,
         query_max=torch.finfo(dtype).max,
         cache_max=torch.finfo(cache.keys.dtype).max,
+        NORMALISES_VALUES=normalises_values,
         HEADS=num_heads,
         KV_HEADS=num_kv_heads,
         DIM=head_dim,
@@ -147,6 +168,29 @@ def _has_nan(x: tl.tensor) -> tl.tensor:
 
 
 @launched
+def _rotate(
+    x: tl.tensor,  # [num_rows, HEADS, DIM]
+    rotary: tl.tensor,  # [num_rows, 2 * HALF]
+    out: tl.tensor,  # out: like `x`
+    num_rows: int,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    follow_last_kernel()
+    pairs = block_of(0, BLOCK_PAIRS)[:, None]
+    features = tl.arange(0, BLOCK_DIM)[None, :]
+    rows = pairs // HEADS
+    exists = (rows < num_rows) & (features < DIM)
+    own = tl.load(x + pairs * DIM + features, exists, 0).to(tl.float32)
+    partner = tl.load(x + pairs * DIM + _partners(features, HALF), exists, 0).to(tl.float32)
+    rotated = _rotated(own, partner, rotary + rows * 2 * HALF, features, exists & (features < 2 * HALF), HALF)
+    tl.store(out + pairs * DIM + features, rotated, exists)
+
+
+@launched
 def _rope_and_cache(
     qkv: tl.tensor,  # [num_rows, HEADS + 2 * KV_HEADS, DIM]: the query heads, the key heads, then the value heads
     rotary: tl.tensor,  # [num_rows, 2 * HALF]
@@ -161,6 +205,7 @@ def _rope_and_cache(
     num_rows: int,
     query_max: float,
     cache_max: float,
+    NORMALISES_VALUES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -185,7 +230,8 @@ def _rope_and_cache(
     if query_gain is not None:
         inverse_rms = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + tl.where(is_query, query_eps, key_eps))
         gain_ptrs = tl.where(is_query, query_gain, key_gain)
-        x = tl.where(is_value, x, x * inverse_rms * tl.load(gain_ptrs + features, exists, 0))
+        value = x * inverse_rms if NORMALISES_VALUES else x
+        x = tl.where(is_value, value, x * inverse_rms * tl.load(gain_ptrs + features, exists, 0))
         partner *= inverse_rms * tl.load(gain_ptrs + partners, exists, 0)
     rotary_ptrs = rotary + rows * 2 * HALF
     is_rotated = exists & ~is_value & (features < 2 * HALF)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from spec_exec.kernels import Kernels, Norm, WeightFormat
+from spec_exec.kernels.combinations import SWIGLU
 from spec_exec.kernels.quantised import Matrix
-from spec_exec.models.layers.activations import swiglu
 from spec_exec.models.layers.parallel import AllReduce
 
 
@@ -59,7 +59,7 @@ class SplitLinear:
     def __call__(self, x: Tensor, *, norm: Norm | None = None) -> Tensor:
         outputs = [part(x, norm=norm) for part in self.parts]
         if self._gated:
-            return self.kernels.torch_call(swiglu, *outputs)
+            return self.kernels.combine(SWIGLU, *outputs)
         return self.kernels.concat(outputs)
 
     def __repr__(self) -> str:
@@ -115,4 +115,4 @@ class SplitGroupedLinear:
         self.up = up
 
     def __call__(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
-        return self.gate.kernels.torch_call(swiglu, self.gate(x, choices), self.up(x, choices))
+        return self.gate.kernels.combine(SWIGLU, self.gate(x, choices), self.up(x, choices))

@@ -35,6 +35,10 @@ class Projection:
     def reorder(self, outputs: Outputs) -> Outputs:
         return outputs if self.order is None else outputs[self.order]
 
+    def shifted(self, num_outputs: int) -> Self:
+        """Returns the same outputs of a projection that is stored so much further on, in a matrix of several."""
+        return replace(self, shard=slice(self.shard.start + num_outputs, self.shard.stop + num_outputs))
+
 
 class _ReadProjection(NamedTuple):
     """This rank's outputs of a `Projection`, which have yet to be packed."""

@@ -3,15 +3,14 @@
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import MlpSpec
-from spec_exec.checkpoints.weights import ALL
 from spec_exec.kernels import Norm
-from spec_exec.models.layers.activations import geglu
+from spec_exec.kernels.combinations import GEGLU
 from spec_exec.models.layers.loader import Projection, WeightLoader
 from spec_exec.models.layers.parallel import mlp_shard, take_mlp_shard
 
 
 class Mlp:
-    """`down(activation(gate(x)) * up(x))`. SiLU is part of the matmul's kernel, while GELU runs in torch."""
+    """`down(activation(gate(x)) * up(x))`. SiLU is part of the matmul's kernel, while GELU has one of its own."""
 
     def __init__(self, load: WeightLoader, name: str, spec: MlpSpec, hidden_size: int) -> None:
         self.kernels = load.kernels
@@ -20,23 +19,32 @@ class Mlp:
         shard = mlp_shard(load.group, whole_down)
         down, features = take_mlp_shard(whole_down, shard)
 
-        rows = shard if features is None else ALL
-        halves = [Projection(f"{name}.{half}", size, rows, features) for half in ("gate_proj", "up_proj")]
-        self._is_swiglu = spec.activation == "silu"
-        self.gate_up_proj = load.column_parallel_linear(halves, hidden_size, bias=spec.bias, gated=self._is_swiglu)
+        rows = shard if features is None else slice(0, size)
+        if spec.is_fused:
+            gate = Projection(f"{name}.gate_up_proj", 2 * size, rows, features)
+            up = gate.shifted(size)
+        else:
+            gate = Projection(f"{name}.gate_proj", size, rows, features)
+            up = Projection(f"{name}.up_proj", size, rows, features)
+
+        self.up_proj = None  # unless it is apart from the gate
+        if spec.activation == "silu":
+            self.gate_up_proj = load.column_parallel_linear([gate, up], hidden_size, bias=spec.bias, gated=True)
+        else:
+            self.gate_up_proj = load.column_parallel_linear([gate], hidden_size, bias=spec.bias)
+            self.up_proj = load.column_parallel_linear([up], hidden_size, bias=spec.bias)
         self.down_proj = load.pack_row_parallel(f"{name}.down_proj", down, bias=spec.bias)
 
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None) -> Tensor:
         """Returns `residual + mlp(norm(x))`."""
         return self.down_proj(self._activate(x, norm), residual=residual)
 
-    def partial_sum(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
+    def partial_sum(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None) -> Tensor:
         """Returns `residual` plus this rank's part of the output, for a caller that does the all-reduce itself."""
         return self.down_proj.shard(self._activate(x, norm), residual=residual)
 
-    def _activate(self, x: Tensor, norm: Norm) -> Tensor:
+    def _activate(self, x: Tensor, norm: Norm | None) -> Tensor:
         projected = self.gate_up_proj(x, norm=norm)
-        if self._is_swiglu:
+        if self.up_proj is None:
             return projected
-        rows, width = projected.shape
-        return self.kernels.torch_call(geglu, projected, shape=(rows, width // 2))
+        return self.kernels.combine(GEGLU, projected, self.up_proj(x, norm=norm))

@@ -1,44 +1,37 @@
 """Mixtures of experts: a router picks a few MLPs for each row, and a grouped GEMM runs them."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import ClampedMoeSpec, MlpSpec, MoeSpec
-from spec_exec.checkpoints.weights import Weights
-from spec_exec.distributed.group import Group
 from spec_exec.kernels import Norm
+from spec_exec.kernels.combinations import ADD, MULTIPLY, SIGMOID_GATE, Combination, Formula
 from spec_exec.kernels.quantised import Matrix
-from spec_exec.models.layers.activations import clamped_swiglu, scale_by_sigmoid
+from spec_exec.models.layers.experts import Experts
 from spec_exec.models.layers.linear import GroupedLinear
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.matrices import take_inputs
 from spec_exec.models.layers.mlp import Mlp
-from spec_exec.models.layers.parallel import AllReduce, mlp_shard, take_mlp_shard
+from spec_exec.models.layers.parallel import AllReduce
 
 
 class MixtureOfExperts:
-    """Routed experts, and perhaps a shared one that every row takes.
-
-    Each rank holds a shard of every expert, so all ranks have equal work whichever experts are chosen.
-    """
+    """Routed experts, and perhaps a shared one that every row takes."""
 
     def __init__(self, load: WeightLoader, name: str, spec: MoeSpec, hidden_size: int) -> None:
         self.kernels = load.kernels
         self.all_reduce = AllReduce(load.kernels, load.group)
 
-        self.router_proj = load.unquantised.linear(f"{name}.gate", hidden_size, spec.num_experts)
+        router_name = f"{name}.{spec.router_name}"
+        self.router_proj = load.unquantised.linear(router_name, hidden_size, spec.num_experts, bias=spec.bias)
         self.router = spec.router
         if spec.router.sigmoid:
-            bias = load.tensor(f"{name}.gate.e_score_correction_bias", spec.num_experts)
+            bias = load.tensor(f"{name}.{spec.score_bias_name}", spec.num_experts)
             self.router = replace(spec.router, bias=bias)
 
-        stored = _StoredExperts(load.weights, f"{name}.experts", spec, hidden_size, load.group)
-        self.gate_up_proj = load.gated_grouped_linear(stored.name, spec.num_experts, stored.gate, stored.up)
-        self.down_proj = load.grouped_linear(stored.name, spec.num_experts, stored.down)
+        self.experts = Experts(load, f"{name}.experts", spec, hidden_size)
 
         shared_name = f"{name}.{spec.shared_expert_name}"
         self.shared_expert = None
@@ -48,81 +41,54 @@ class MixtureOfExperts:
         if spec.shared_expert_gate:
             self.shared_expert_gate = load.unquantised.linear(f"{shared_name}_gate", hidden_size, out_features=1)
 
-    def __call__(self, x: Tensor, *, norm: Norm, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None) -> Tensor:
         """Returns `residual + experts(norm(x))`."""
-        normed = self.kernels.rms_norm(x, norm)
+        normed = x if norm is None else self.kernels.rms_norm(x, norm)
         choices, weights = self.kernels.route(self.router_proj(normed), self.router)
-        outputs = self.down_proj(self.gate_up_proj(normed, choices), choices)
-        unrouted = self._add_shared_expert(x, norm, normed, self.all_reduce.once(residual))
+        outputs = self.experts(normed, choices)
+        unrouted = self._add_shared_expert(normed, self.all_reduce.once(residual))
         return self.all_reduce(self.kernels.mix(outputs, weights, unrouted))
 
-    def _add_shared_expert(self, x: Tensor, norm: Norm, normed: Tensor, residual: Tensor | None) -> Tensor | None:
+    def _add_shared_expert(self, normed: Tensor, residual: Tensor | None) -> Tensor | None:
         """Returns `residual` plus this rank's part of the shared expert's output."""
         if self.shared_expert is None:
             return residual
         if self.shared_expert_gate is None:
-            return self.shared_expert.partial_sum(x, norm=norm, residual=residual)
-        output = self.shared_expert.partial_sum(x, norm=norm, residual=None)
-        scaled = self.kernels.torch_call(scale_by_sigmoid, output, self.shared_expert_gate(normed))
+            return self.shared_expert.partial_sum(normed, norm=None, residual=residual)
+        output = self.shared_expert.partial_sum(normed, norm=None, residual=None)
+        scaled = self.kernels.combine(SIGMOID_GATE, output, self.shared_expert_gate(normed))
         if residual is None:
             return scaled
-        return self.kernels.torch_call(torch.add, residual, scaled)
+        return self.kernels.combine(ADD, residual, scaled)
 
 
-class _StoredExperts:
-    """A checkpoint's routed experts, of which it reads this rank's shard, one expert at a time."""
+class ParallelExperts:
+    """Experts that run beside a layer's dense MLP, with norms of their own. Their tensors lie directly in the layer."""
 
-    def __init__(self, weights: Weights, name: str, spec: MoeSpec, hidden_size: int, group: Group) -> None:
-        self.name = name
-        self._weights = weights
-        self._count = spec.num_experts
-        self._size = spec.moe_intermediate_size
-        self._hidden_size = hidden_size
-        self._is_stacked = f"{name}.gate_up_proj" in weights  # all experts in one tensor, as Qwen3.5 may have them
+    def __init__(self, load: WeightLoader, name: str, spec: MoeSpec, hidden_size: int) -> None:
+        self.kernels = load.kernels
+        self.all_reduce = AllReduce(load.kernels, load.group)
+        self.router = spec.router
+        self.router_norm = Norm(load.tensor(f"{name}.router.scale", hidden_size) * hidden_size**-0.5, load.norm_eps)
+        self.router_proj = load.unquantised.linear(f"{name}.{spec.router_name}", hidden_size, spec.num_experts)
+        self.expert_scales = load.tensor(f"{name}.router.per_expert_scale", spec.num_experts)[:, None]
+        self.experts = Experts(load, f"{name}.experts", spec, hidden_size)
+        self.input_norm = load.norm(f"{name}.pre_feedforward_layernorm_2", hidden_size)
+        self.dense_output_norm = load.norm(f"{name}.post_feedforward_layernorm_1", hidden_size)
+        self.output_norm = load.norm(f"{name}.post_feedforward_layernorm_2", hidden_size)
 
-        # The shards of all experts must have one shape, so the first decides where they are cut.
-        first_down = self._whole_down(0)
-        self._shard = mlp_shard(group, first_down)
-        _, features = take_mlp_shard(first_down, self._shard)
-        self._sorts_features = features is not None
-
-    def gate(self, index: int) -> Matrix:
-        return self._half(index, "gate_proj", stacked_position=0)
-
-    def up(self, index: int) -> Matrix:
-        return self._half(index, "up_proj", stacked_position=1)
-
-    def down(self, index: int) -> Matrix:
-        down, _ = self._down_and_features(index)
-        return down
-
-    def _half(self, index: int, half: str, *, stacked_position: int) -> Matrix:
-        """Returns the rows of an expert's gate or up projection that make this rank's features."""
-        if self._is_stacked:
-            stacked = self._weights.read(f"{self.name}.gate_up_proj", self._count, 2 * self._size, self._hidden_size)
-            return stacked[index].chunk(2)[stacked_position][self._shard]
-
-        name = f"{self.name}.{index}.{half}.weight"
-        if self._sorts_features:
-            _, features = self._down_and_features(index)
-            if features is not None:
-                return self._weights.read_matrix(name, self._size, self._hidden_size)[features]
-        return self._weights.read_matrix(name, self._size, self._hidden_size, rows=self._shard)
-
-    def _down_and_features(self, index: int) -> tuple[Matrix, Tensor | None]:
-        whole = self._whole_down(index)
-        if self._sorts_features:
-            return take_mlp_shard(whole, self._shard)
-        return take_inputs(whole, self._shard), None
-
-    def _whole_down(self, index: int) -> Matrix:
-        if self._is_stacked:
-            return self._weights.read(f"{self.name}.down_proj", self._count, self._hidden_size, self._size)[index]
-        return self._weights.read_matrix(f"{self.name}.{index}.down_proj.weight", self._hidden_size, self._size)
+    def __call__(self, x: Tensor, dense_output: Tensor) -> Tensor:
+        """Returns the sum of the dense MLP's output and the experts' for `x`, each after its norm."""
+        kernels = self.kernels
+        choices, weights = kernels.route(self.router_proj(x, norm=self.router_norm), self.router)
+        weights = kernels.combine(MULTIPLY, weights, kernels.take_rows(self.expert_scales, choices))
+        outputs = self.experts(kernels.rms_norm(x, self.input_norm), choices)
+        routed = self.all_reduce(kernels.mix(outputs, weights, None))
+        return kernels.rms_norm(routed, self.output_norm, kernels.rms_norm(dense_output, self.dense_output_norm))
 
 
 class ClampedMixtureOfExperts:
-    """Experts whose SwiGLU has clamped inputs, on one rank. The routing and the activation run in torch.
+    """Experts whose SwiGLU has clamped inputs, on one rank. The routing runs in torch.
 
     The shared expert is as large as the others, but may be stored in another format. Every row takes it at full weight.
     """
@@ -150,7 +116,7 @@ class ClampedMixtureOfExperts:
         self.shared_gate_proj = load.linear(f"{shared_name}.w1", hidden_size, size)
         self.shared_up_proj = load.linear(f"{shared_name}.w3", hidden_size, size)
         self.shared_down_proj = load.linear(f"{shared_name}.w2", size, hidden_size)
-        self._swiglu = partial(clamped_swiglu, limit=spec.swiglu_limit)
+        self._swiglu = Combination(Formula.SWIGLU, spec.swiglu_limit)
 
     def __call__(self, x: Tensor, *, norm: Norm) -> Tensor:
         """Returns `experts(norm(x))`, without a residual."""
@@ -161,7 +127,7 @@ class ClampedMixtureOfExperts:
         return self.kernels.mix(self.down_proj(routed, choices), weights, residual=self.shared_down_proj(shared))
 
     def _activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.kernels.torch_call(self._swiglu, gate, up)
+        return self.kernels.combine(self._swiglu, gate, up)
 
     def _route(self, normed: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's routed experts and their weights, both `[rows, top_k]`."""

@@ -32,7 +32,7 @@ class TransformersPlan(TargetPlan):
     supports_trees = False
     supports_graphs = False
 
-    def __init__(self, checkpoint: Checkpoint, args: LlmArgs) -> None:
+    def __init__(self, checkpoint: Checkpoint, args: LlmArgs, why_not_native: str) -> None:
         checkpoint.check_readable()
         self._checkpoint = checkpoint
         self._args = args
@@ -55,7 +55,7 @@ class TransformersPlan(TargetPlan):
         if layer_types & _STATEFUL_LAYERS and not can_roll_back_states():
             self.why_no_rollback = "that needs a newer transformers, such as 5.27"
         self.notice = (
-            f"{why}, as it has no native code. That gives up batched passes, prefix reuse, CUDA graphs, trees, "
+            f"{why}, as {why_not_native}. That gives up batched passes, prefix reuse, CUDA graphs, trees, "
             "tensor parallelism, quantised weights, and exactness: unless dtype is float32, speculation may tip a "
             "near tie."
         )

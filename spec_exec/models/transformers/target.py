@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.errors import CheckpointError
-from spec_exec.kernels import UNQUANTISED, Kernels, KvCache, WeightFormat
+from spec_exec.kernels import UNQUANTISED, Cache, Kernels, KvCache, WeightFormat
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.target import Forward, Target
@@ -49,7 +49,7 @@ class TransformersTarget(Target):
         except Exception as error:
             raise CheckpointError(f"{name} cannot be decoded step by step: {error}. Use another model.") from error
 
-    def forward(self, batch: Batch, caches: Sequence[KvCache], taps: Sequence[int] = ()) -> Forward:
+    def forward(self, batch: Batch, caches: Sequence[Cache], taps: Sequence[int] = ()) -> Forward:
         assert batch.slots is not None
         assert batch.anchors is not None
         num_rows = len(batch.tokens)

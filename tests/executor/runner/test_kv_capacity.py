@@ -3,7 +3,7 @@
 import pytest
 
 from spec_exec import LlmArgs
-from spec_exec.executor.runner.kv_capacity import plan_capacity
+from spec_exec.executor.runner.kv_capacity import CacheCosts, plan_capacity
 
 
 @pytest.mark.parametrize(
@@ -18,5 +18,6 @@ from spec_exec.executor.runner.kv_capacity import plan_capacity
 )
 def test_the_size_of_the_pool(cache, available, expected):
     spare = int((available - 4.25) * 2**30)
-    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, spare, (1 << 30) // 10_240 * 32, 0)
+    costs = CacheCosts(page=(1 << 30) // 10_240 * 32)
+    capacity = plan_capacity(LlmArgs(model="m", kv_cache_config=cache), 8192, spare, costs, 0)
     assert (capacity.num_pages * 32, capacity.max_seq_len) == expected

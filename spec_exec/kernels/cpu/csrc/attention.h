@@ -41,11 +41,11 @@ template <class Element, int Queries> class TileAttention {
 
   void run() {
     for (int64_t page = first_page_; page < end_page_; ++page) score_page(page);
+    float totals[Queries];
     for (int q = 0; q < Queries; ++q) {
       mask(q);
-      exponentiate(scores_[q]);
+      totals[q] = exponentiate(scores_[q], call_.sinks ? call_.sinks[heads_[q] % call_.query_heads] : -kInfinity);
     }
-    float totals[Queries] = {};
     for (int64_t key = begin_; key < end_; ++key)
       UNROLL for (int q = 0; q < Queries; ++q) totals[q] += scores_[q][key];
     for (int64_t feature = 0; feature < call_.cache.value_dim; feature += kValueVectors * kLanes)
@@ -111,10 +111,12 @@ template <class Element, int Queries> class TileAttention {
       if (!call_.ancestors[row * call_.tree_width + node]) scores[start + node] = -kInfinity;
   }
 
-  void exponentiate(float* scores) const {
-    const float top = maximum(scores + begin_, end_ - begin_);
+  // Turns the scores into weights, and returns the weight of the sink.
+  float exponentiate(float* scores, float sink) const {
+    const float top = max(maximum(scores + begin_, end_ - begin_), sink);
     for (int64_t key = begin_; key < end_; key += kLanes)
       store(scores + key, exp_negative(load<Floats>(scores + key) - top));
+    return exp_negative(splat(sink - top))[0];
   }
 
   // Writes kValueVectors vectors of each output, from `feature` on. `totals` are the softmax denominators.

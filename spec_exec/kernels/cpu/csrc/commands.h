@@ -130,10 +130,44 @@ struct Mix {
 struct RmsNorm {
   const float* input;  // [rows, width]
   const float* gain;
+  const float* residual;  // optional [rows, width]: added last
   float* output;
   int64_t rows;
   int64_t width;
   double eps;
+};
+
+// An elementwise formula. `Formula` in `combinations.py` lists them.
+struct Combine {
+  const float* a;  // [rows, width]
+  const float* b;  // optional [rows, b_width]
+  float* output;   // [rows, width]
+  int64_t rows;
+  int64_t width;
+  int64_t b_width;  // `width`, or 1
+  int64_t formula;
+  double constant;
+};
+
+// Some rows of a small table.
+struct TakeRows {
+  const float* table;      // [table_rows, width]
+  const int64_t* choices;  // [rows]
+  float* output;           // [rows, width]
+  int64_t rows;
+  int64_t width;
+  int64_t table_rows;
+};
+
+// RoPE, applied to heads that are not cached.
+struct Rotate {
+  const float* input;   // [rows, heads, head_dim]
+  const float* rotary;  // [rows, rotary_dim]
+  float* output;
+  int64_t rows;
+  int64_t heads;
+  int64_t head_dim;
+  int64_t rotary_dim;
 };
 
 // The cosines and sines of RoPE at each row's position.
@@ -169,6 +203,7 @@ struct RopeAndCache {
   int64_t rows;
   int64_t query_heads;
   int64_t rotary_dim;
+  int64_t normalises_values;
   double norm_eps;
   KvCache cache;
 };
@@ -198,6 +233,7 @@ struct Attention {
   const int64_t* key_end;     // [rows]; 0 for padding
   const int64_t* tree_start;  // optional [rows]: index of the first key that `ancestors` describes
   const bool* ancestors;      // optional [rows, tree_width]
+  const float* sinks;         // optional [query_heads]
   float* output;              // [rows, query_heads * value_dim]
   int64_t rows;
   int64_t query_heads;
@@ -207,6 +243,64 @@ struct Attention {
   int64_t window;  // 0 for none
   double scale;
   KvCache cache;
+};
+
+// One recurrent layer's states. `StateCache` in `recurrence.py` gives the shapes.
+struct StateCache {
+  float* states;
+  float* updates;
+  float* inputs;
+  float* snapshot_states;
+  float* snapshot_inputs;
+  int64_t slots;
+  int64_t snapshots;
+  int64_t max_unsettled;
+  int64_t key_heads;
+  int64_t value_heads;
+  int64_t key_dim;
+  int64_t value_dim;
+  int64_t kernel_size;
+};
+
+// The rows of a pass through a recurrent layer. `AttentionLayout` and `Recurrence` explain the indices.
+struct RecurrentRows {
+  const int64_t* sequence;  // these three are [rows]
+  const int64_t* positions;
+  const int64_t* key_end;
+  const int64_t* slots;  // these five are [sequences]
+  const int64_t* num_settled;
+  const int64_t* settle_end;
+  const int64_t* snapshot_positions;
+  const int64_t* snapshots;
+  int64_t rows;
+  int64_t sequences;
+};
+
+// A causal convolution along each channel, and then SiLU.
+struct ShortConvolution {
+  const float* projected;  // [rows, width], which starts with the channels
+  const float* taps;       // [kernel_size, channels]
+  float* output;           // [rows, channels]
+  int64_t width;
+  int64_t channels;
+  StateCache cache;
+  RecurrentRows layout;
+};
+
+// The gated delta rule, with the norm and the gate of its output.
+struct DeltaRule {
+  const float* convolved;     // [rows, channels]
+  const float* projected;     // [rows, width], whose gates follow the channels
+  const float* strengths;     // [rows, 2, value_heads]
+  const float* decay_rates;   // [value_heads]
+  const float* decay_biases;  // [value_heads]
+  const float* output_gain;   // [value_dim]
+  float* output;              // [rows, value_heads, value_dim]
+  int64_t width;
+  int64_t channels;
+  double output_eps;
+  StateCache cache;
+  RecurrentRows layout;
 };
 
 // Temperature, min-p, top-k and top-p, applied to each row's logits. Each setting is [rows].

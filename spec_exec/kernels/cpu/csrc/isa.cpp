@@ -5,6 +5,8 @@
 #include "isa.h"
 
 #include "attention.h"
+#include "combine.h"
+#include "delta_net.h"
 #include "embed.h"
 #include "linear.h"
 #include "rope.h"
@@ -14,8 +16,23 @@
 namespace spec_exec {
 
 const Isa SPEC_EXEC_ISA = {
-    staged_bytes,   stage_row,    multiply_panel, embed_row, search_scales, rms_norm,
-    rope_and_cache, cache_latent, attend,         maximum,   sum_exp,       find_at_least, read_memory,
+    staged_bytes,
+    stage_row,
+    multiply_panel,
+    embed_row,
+    search_scales,
+    rms_norm,
+    combine,
+    convolve,
+    run_delta_rule,
+    rotate,
+    rope_and_cache,
+    cache_latent,
+    attend,
+    maximum,
+    sum_exp,
+    find_at_least,
+    read_memory,
 };
 
 }  // namespace spec_exec

@@ -21,6 +21,20 @@ struct QueryTile {
   int64_t count;
 };
 
+// One sequence's rows in a pass through a recurrent layer, and what they do to its state.
+struct Run {
+  int64_t slot;
+  int64_t first_row;
+  int64_t start;  // the position of that row
+  int64_t end;
+  int64_t state_at;  // the position of the stored state before the pass
+  int64_t settle_end;
+  int64_t snapshot;  // -1 if the pass takes none
+  int64_t snapshot_position;
+
+  __attribute__((always_inline)) int64_t row_at(int64_t position) const { return first_row + position - start; }
+};
+
 struct Isa {
   // linear.h
   int64_t (*staged_bytes)(const Linear&);
@@ -32,7 +46,13 @@ struct Isa {
   void (*search_scales)(const SearchScales&, int64_t begin, int64_t end, float* scratch);
   // norm.h
   void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
+  // combine.h
+  void (*combine)(const Combine&, int64_t row, int64_t begin, int64_t end);
+  // delta_net.h
+  void (*convolve)(const ShortConvolution&, const Run&, int64_t begin, int64_t end);
+  void (*run_delta_rule)(const DeltaRule&, const Run&, int64_t head, float* scratch);
   // rope.h
+  void (*rotate)(const float* input, const float* rotary, int64_t dim, float* output);
   void (*rope_and_cache)(const RopeAndCache&, int64_t kv_head, float* scratch);
   void (*cache_latent)(const CacheLatent&, int64_t row, float* scratch);
   // attention.h

@@ -4,6 +4,7 @@
 // which it reads them. Then each panel of outputs is a task of its own.
 #pragma once
 
+#include "combine.h"
 #include "float_matmul.h"
 #include "integer_matmul.h"
 #include "isa.h"
@@ -29,11 +30,6 @@ template <class Body> ALWAYS_INLINE auto with_matmul(const Linear& call, Body bo
         return body(IntegerMatmul<decltype(codes), 32>());
       });
   }
-}
-
-ALWAYS_INLINE Floats silu(Floats x) {
-  Floats decay = exp_negative((Floats)((Words)x | 0x80000000));  // e^-|x|
-  return select(x < 0.f, x * decay, x) / (1.f + decay);
 }
 
 int64_t staged_bytes(const Linear& call) {

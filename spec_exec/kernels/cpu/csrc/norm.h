@@ -6,6 +6,7 @@
 namespace spec_exec {
 namespace {
 
+// `gain` may be null, and the output may be the input.
 void rms_norm(const float* input, const float* gain, int64_t width, float eps, float* output) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
@@ -13,7 +14,8 @@ void rms_norm(const float* input, const float* gain, int64_t width, float eps, f
     squares = fma(x, x, squares);
   }
   float scale = 1.f / __builtin_sqrtf(reduce_sum(squares) / width + eps);
-  for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale * gain[i];
+  if (gain) for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale * gain[i];
+  else for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale;
 }
 
 }  // namespace

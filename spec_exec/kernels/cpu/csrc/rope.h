@@ -62,7 +62,7 @@ void write_cache(const KvCache& cache, int64_t cache_slot, int64_t kv_head, cons
   });
 }
 
-// Handles one KV head and its query heads, for every row. `scratch` holds one head.
+// Handles one KV head and its query heads, for every row. `scratch` holds two heads.
 void rope_and_cache(const RopeAndCache& call, int64_t kv_head, float* scratch) {
   const KvCache& cache = call.cache;
   const int64_t dim = cache.head_dim;
@@ -80,7 +80,12 @@ void rope_and_cache(const RopeAndCache& call, int64_t kv_head, float* scratch) {
     if (call.write_slots[row] < 0) continue;
     const int64_t key = call.query_heads + kv_head;
     norm_and_rotate(key, call.key_gain, scratch);
-    write_cache(cache, call.write_slots[row], kv_head, scratch, heads + (key + cache.heads) * dim);
+    const float* value = heads + (key + cache.heads) * dim;
+    if (call.normalises_values) {
+      rms_norm(value, nullptr, dim, call.norm_eps, scratch + dim);
+      value = scratch + dim;
+    }
+    write_cache(cache, call.write_slots[row], kv_head, scratch, value);
   }
 }
 

@@ -81,8 +81,8 @@ class Runtime {
       const auto [opcode, size] = header;
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory, GroupedLinear,
-               Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales, EditLogits,
-               ScoreTokens>(opcode, program, size);
+               Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales, EditLogits, ScoreTokens, Combine,
+               TakeRows, Rotate, ShortConvolution, DeltaRule>(opcode, program, size);
       program += size;
     }
   }
@@ -221,7 +221,35 @@ class Runtime {
 
   void execute(const RmsNorm& call) {
     for_each(call.rows, call.rows * call.width >= kParallelElements, 0, [&](int64_t row, float*) {
-      isa_.rms_norm(call.input + row * call.width, call.gain, call.width, call.eps, call.output + row * call.width);
+      float* output = call.output + row * call.width;
+      isa_.rms_norm(call.input + row * call.width, call.gain, call.width, call.eps, output);
+      if (call.residual)
+        for (int64_t i = 0; i < call.width; ++i) output[i] += call.residual[row * call.width + i];
+    });
+  }
+
+  void execute(const Combine& call) {
+    const int64_t blocks = ceil_div(call.width, kParallelElements);
+    for_each(call.rows * blocks, call.rows * call.width >= kParallelElements, 0, [&](int64_t task, float*) {
+      const int64_t begin = task % blocks * kParallelElements;
+      isa_.combine(call, task / blocks, begin, std::min(call.width, begin + kParallelElements));
+    });
+  }
+
+  void execute(const TakeRows& call) {
+    for (int64_t row = 0; row < call.rows; ++row) {
+      require(call.choices[row] >= 0 && call.choices[row] < call.table_rows, "a choice is outside the table");
+      std::copy_n(call.table + call.choices[row] * call.width, call.width, call.output + row * call.width);
+    }
+  }
+
+  void execute(const Rotate& call) {
+    for_each(call.rows, call.rows * call.heads * call.head_dim >= kParallelElements, 0, [&](int64_t row, float*) {
+      for (int64_t head = row * call.heads; head < (row + 1) * call.heads; ++head) {
+        float* output = call.output + head * call.head_dim;
+        std::copy_n(call.input + head * call.head_dim, call.head_dim, output);
+        isa_.rotate(output, call.rotary + row * call.rotary_dim, call.rotary_dim, output);
+      }
     });
   }
 
@@ -249,7 +277,7 @@ class Runtime {
 
   void execute(const RopeAndCache& call) {
     check_write_slots(call);
-    for_each(call.cache.heads, true, call.cache.head_dim,
+    for_each(call.cache.heads, true, 2 * call.cache.head_dim,
              [&](int64_t head, float* scratch) { isa_.rope_and_cache(call, head, scratch); });
   }
 
@@ -303,6 +331,63 @@ class Runtime {
     return keys;
   }
 
+  void execute(const ShortConvolution& call) {
+    constexpr int64_t kChannelsPerTask = 512;
+    plan_runs(call.layout, call.cache, call.output, call.channels);
+    const int64_t blocks = ceil_div(call.channels, kChannelsPerTask);
+    pool_.run(runs_.size() * blocks, [&](int64_t task, int) {
+      const int64_t begin = task % blocks * kChannelsPerTask;
+      isa_.convolve(call, runs_[task / blocks], begin, std::min(call.channels, begin + kChannelsPerTask));
+    });
+  }
+
+  void execute(const DeltaRule& call) {
+    const StateCache& cache = call.cache;
+    plan_runs(call.layout, cache, call.output, cache.value_heads * cache.value_dim);
+    const int64_t scratch_floats = (cache.key_dim + 2) * (cache.value_dim + 2);
+    for_each(runs_.size() * cache.value_heads, true, scratch_floats, [&](int64_t task, float* scratch) {
+      isa_.run_delta_rule(call, runs_[task / cache.value_heads], task % cache.value_heads, scratch);
+    });
+  }
+
+  // Finds each sequence's run of rows, and zeroes the `width` outputs of each padding row.
+  void plan_runs(const RecurrentRows& layout, const StateCache& cache, float* output, int64_t width) {
+    runs_.clear();
+    for (int64_t first = 0, last; first < layout.rows; first = last) {
+      last = first + 1;
+      if (layout.key_end[first] <= 0) {
+        std::fill_n(output + first * width, width, 0.f);
+        continue;
+      }
+      for (; last < layout.rows && layout.sequence[last] == layout.sequence[first] && layout.key_end[last] > 0; ++last)
+        require(layout.positions[last] == layout.positions[last - 1] + 1, "a recurrent layer's rows are no chain");
+      runs_.push_back(checked_run(layout, cache, first, last));
+    }
+  }
+
+  static Run checked_run(const RecurrentRows& layout, const StateCache& cache, int64_t first, int64_t last) {
+    const int64_t sequence = layout.sequence[first];
+    require(sequence >= 0 && sequence < layout.sequences, "a row's sequence has no state");
+    Run run;
+    run.slot = layout.slots[sequence];
+    run.first_row = first;
+    run.start = layout.positions[first];
+    run.end = run.start + last - first;
+    run.settle_end = layout.settle_end[sequence];
+    run.state_at = run.start < run.settle_end ? layout.num_settled[sequence] : run.settle_end;
+    run.snapshot_position = layout.snapshot_positions[sequence];
+    const bool takes_snapshot = run.state_at < run.snapshot_position && run.snapshot_position <= run.settle_end;
+    run.snapshot = takes_snapshot ? layout.snapshots[sequence] : -1;
+
+    require(run.slot >= 0 && run.slot < cache.slots, "a slot is outside the states");
+    require(run.snapshot < cache.snapshots, "a snapshot is outside the states");
+    require(run.state_at >= 0 && run.state_at <= run.start, "a pass starts before its state");
+    require(run.settle_end <= run.end, "a state is to settle beyond its rows");
+    require(run.start - run.state_at <= cache.max_unsettled && run.end - run.settle_end <= cache.max_unsettled,
+            "a pass goes too far beyond its state");
+    return run;
+  }
+
   void execute(const EditLogits& call) {
     for (int64_t row = 0; row < call.rows; ++row) {
       const int64_t slot = call.slots[row];
@@ -353,6 +438,7 @@ class Runtime {
   Scratch staged_;
   Scratch per_thread_;
   std::vector<QueryTile> tiles_;
+  std::vector<Run> runs_;
   std::vector<std::vector<int64_t>> rows_by_matrix_;
   std::vector<Slab> slabs_;
 };

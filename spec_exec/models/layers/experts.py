@@ -1,0 +1,130 @@
+"""`Experts`: the MLPs that a router chooses among, as grouped GEMMs, from any of the ways in which they are stored."""
+
+from torch import Tensor
+
+from spec_exec.checkpoints.layer_spec import MoeSpec
+from spec_exec.checkpoints.weights import Weights
+from spec_exec.distributed.group import Group
+from spec_exec.kernels.combinations import ADD, SWIGLU
+from spec_exec.kernels.quantised import Matrix
+from spec_exec.models.layers.linear import GroupedLinear, SplitGroupedLinear
+from spec_exec.models.layers.loader import WeightLoader
+from spec_exec.models.layers.matrices import take_inputs
+from spec_exec.models.layers.parallel import mlp_shard, take_mlp_shard
+
+_GATE = 0
+_UP = 1
+
+
+class Experts:
+    """This rank's shard of every expert. So all ranks have equal work, whichever experts are chosen."""
+
+    gate_up_proj: GroupedLinear | SplitGroupedLinear  # only the gate, if `up_proj` is apart
+
+    def __init__(self, load: WeightLoader, name: str, spec: MoeSpec, hidden_size: int) -> None:
+        self.kernels = load.kernels
+        self._activation = spec.activation
+        count = spec.num_experts
+        stored = _StoredExperts(load.weights, name, spec, hidden_size, load.group)
+
+        self.up_proj = None
+        if spec.activation == SWIGLU and not spec.bias:  # that much the matmul's kernel does itself
+            self.gate_up_proj = load.gated_grouped_linear(name, count, stored.gate, stored.up)
+        else:
+            self.gate_up_proj = load.grouped_linear(name, count, stored.gate)
+            self.up_proj = load.grouped_linear(name, count, stored.up)
+        self.down_proj = load.grouped_linear(name, count, stored.down)
+
+        self._gate_bias = None
+        self._up_bias = None
+        self._down_bias = None
+        if spec.bias:
+            both = load.tensor(f"{name}.gate_up_proj_bias", count, 2 * spec.moe_intermediate_size)
+            self._gate_bias = both[:, stored.stacked_rows(_GATE)].contiguous()
+            self._up_bias = both[:, stored.stacked_rows(_UP)].contiguous()
+            down_bias = load.tensor(f"{name}.down_proj_bias", count, hidden_size)
+            self._down_bias = down_bias if load.group.rank == 0 else None
+
+    def __call__(self, x: Tensor, choices: Tensor) -> Tensor:
+        """Returns this rank's part of each chosen expert's output, as `[rows, top_k * hidden]`."""
+        activated = self.gate_up_proj(x, choices)
+        if self.up_proj is not None:
+            gate = self._with_bias(activated, self._gate_bias, choices)
+            up = self._with_bias(self.up_proj(x, choices), self._up_bias, choices)
+            activated = self.kernels.combine(self._activation, gate, up)
+        return self._with_bias(self.down_proj(activated, choices), self._down_bias, choices)
+
+    def _with_bias(self, outputs: Tensor, biases: Tensor | None, choices: Tensor) -> Tensor:
+        if biases is None:
+            return outputs
+        return self.kernels.combine(ADD, outputs, self.kernels.take_rows(biases, choices))
+
+
+class _StoredExperts:
+    """A checkpoint's routed experts, of which it reads this rank's shard, one expert at a time.
+
+    Each expert has tensors of its own, or all are *stacked* in `gate_up_proj` and `down_proj`.
+    """
+
+    def __init__(self, weights: Weights, name: str, spec: MoeSpec, hidden_size: int, group: Group) -> None:
+        self._name = name
+        self._weights = weights
+        self._spec = spec
+        self._size = spec.moe_intermediate_size
+        self._hidden_size = hidden_size
+        self._is_stacked = f"{name}.gate_up_proj" in weights
+        self._is_transposed = False
+        if self._is_stacked:  # families differ in which way round they lie, and one of the two is never square
+            shapes = [weights.shape(f"{name}.{stack}")[1:] for stack in ("gate_up_proj", "down_proj")]
+            self._is_transposed = shapes == [(hidden_size, 2 * self._size), (self._size, hidden_size)]
+
+        # The shards of all experts must have one shape, so the first decides where they are cut.
+        first_down = self._whole_down(0)
+        self._shard = mlp_shard(group, first_down)
+        _, features = take_mlp_shard(first_down, self._shard)
+        self._sorts_features = features is not None
+
+    def gate(self, index: int) -> Matrix:
+        return self._half(index, _GATE)
+
+    def up(self, index: int) -> Matrix:
+        return self._half(index, _UP)
+
+    def down(self, index: int) -> Matrix:
+        down, _ = self._down_and_features(index)
+        return down
+
+    def stacked_rows(self, half: int) -> slice:
+        """Returns this rank's rows of the gate or of the up projection, within a stack's matrix of both."""
+        if self._spec.interleaves_gate_up:
+            return slice(2 * self._shard.start + half, 2 * self._shard.stop, 2)
+        return slice(half * self._size + self._shard.start, half * self._size + self._shard.stop)
+
+    def _half(self, index: int, half: int) -> Matrix:
+        """Returns the rows of an expert's gate or up projection that make this rank's features."""
+        if self._is_stacked:
+            return self._from_stack("gate_up_proj", index, 2 * self._size, self._hidden_size)[self.stacked_rows(half)]
+
+        name = f"{self._name}.{index}.{self._spec.projections[half]}.weight"
+        if self._sorts_features:
+            _, features = self._down_and_features(index)
+            if features is not None:
+                return self._weights.read_matrix(name, self._size, self._hidden_size)[features]
+        return self._weights.read_matrix(name, self._size, self._hidden_size, rows=self._shard)
+
+    def _down_and_features(self, index: int) -> tuple[Matrix, Tensor | None]:
+        whole = self._whole_down(index)
+        if self._sorts_features:
+            return take_mlp_shard(whole, self._shard)
+        return take_inputs(whole, self._shard), None
+
+    def _whole_down(self, index: int) -> Matrix:
+        if self._is_stacked:
+            return self._from_stack("down_proj", index, self._hidden_size, self._size)
+        name = f"{self._name}.{index}.{self._spec.projections[-1]}.weight"
+        return self._weights.read_matrix(name, self._hidden_size, self._size)
+
+    def _from_stack(self, stack: str, index: int, out_features: int, in_features: int) -> Matrix:
+        rows, columns = (in_features, out_features) if self._is_transposed else (out_features, in_features)
+        shape = (self._spec.num_experts, rows, columns)
+        return self._weights.read_expert(f"{self._name}.{stack}", shape, index, is_transposed=self._is_transposed)
