@@ -21,10 +21,10 @@ position 0 drafts nothing. The checkpoint decides which applies. The most drafts
 DFlash stops at the base logits, so each of its drafts is drawn without knowing the one before. DSpark adds two light
 heads. The Markov head biases each draft's logits by the previous draft, which takes a small matmul and no further
 pass. The confidence head estimates whether each draft will be accepted, so that the planner can verify only those
-that are worth their time.
+that are worth their time. DFlash2 ties its drafts together in other ways, which common/dflash2.py explains.
 """
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
 import torch
@@ -44,6 +44,7 @@ from spec_exec.models.sizes import embedding_matrix
 from spec_exec.models.target import Target
 from spec_exec.modes.common.block_backbone import BlockBackbone, DenseBackbone
 from spec_exec.modes.common.deepseek_v4 import DeepseekV4Backbone, floats_per_page
+from spec_exec.modes.common.dflash2 import CandidateSelector
 from spec_exec.modes.common.dspark_heads import ConfidenceHead, MarkovHead
 from spec_exec.modes.common.neural import NeuralMode
 from spec_exec.modes.common.vocabulary import DraftVocabulary
@@ -68,7 +69,10 @@ class BlockDrafter(Drafter[None]):
         self.block = block
         self.backbone = backbone
         self.sampler = sampler
-        self.vocabulary = DraftVocabulary(load, target, block.decoder, block.draft_vocab_size)
+        self.vocabulary = DraftVocabulary(
+            load, target, block.decoder, block.draft_vocab_size, logit_scale=block.logit_scale
+        )
+        self.selector = CandidateSelector(load, block.selector, block.decoder) if block.selector else None
         self.markov = MarkovHead(load, block) if block.markov_rank else None
         self.confidence = ConfidenceHead.load_if_present(load, block)
         # A confidence head makes the draws' own confidences needless.
@@ -77,6 +81,8 @@ class BlockDrafter(Drafter[None]):
         device = load.kernels.device
         if mask_embedding is None:
             mask_embedding = self.vocabulary.embed(torch.tensor([block.mask_token], device=device))
+        else:
+            mask_embedding = self.vocabulary.scale_embeddings(mask_embedding)
         num_masks = block.draft_width - 1
         self.mask_embeddings = mask_embedding.to(device).view(1, 1, -1).expand(1, num_masks, -1)
 
@@ -91,7 +97,11 @@ class BlockDrafter(Drafter[None]):
         first = self.block.first_drafting_position
         drafting = slice(first, first + batch.draft_len)
         hidden = states.for_logits[drafting].contiguous()  # [draft_len, requests, hidden]
-        base_logits = self.vocabulary.logits(hidden.flatten(0, 1)).chunk(batch.draft_len)  # each [requests, vocab]
+        hidden_rows = hidden.flatten(0, 1)
+        base_logits = self.vocabulary.logits(hidden_rows)  # [draft_len * requests, vocab]
+
+        selector = self.selector
+        candidates = [] if selector is None else selector.candidates(hidden_rows, base_logits, batch.draft_len)
 
         markov = self.markov
         recurrent_state = None
@@ -99,12 +109,14 @@ class BlockDrafter(Drafter[None]):
             # In training, the head also stepped on the block position that drafts nothing.
             _, recurrent_state = markov.step(states.for_logits[0], markov.embed(anchor_tokens), recurrent_state)
 
-        # Only the Markov head makes a draft wait for the one before it.
+        # Only the Markov head or the selector makes a draft wait for the one before it.
         settings = self.sampler.draw_settings(batch.sequences.slots, batch.anchors + 1).along_chain(batch.draft_len)
         draws: list[DraftDraw] = []
         markov_embeddings = []  # of the token before each draft
         previous_tokens = anchor_tokens
-        for index, logits in enumerate(base_logits):
+        for index, logits in enumerate(base_logits.chunk(batch.draft_len)):
+            if selector is not None:
+                logits = selector.logits(candidates[index], previous_tokens)
             if markov is not None:
                 previous = markov.embed(previous_tokens)
                 markov_embeddings.append(previous)
@@ -175,20 +187,36 @@ class DFlashMode(NeuralMode):
 
     def describe(self) -> dict[str, Any]:
         block = self._block
-        return {
+        facts: dict[str, Any] = {
             "convention": "anchor-first" if block.anchor_first else "fill-in",
             "gamma": block.gamma,
             "mask_token_id": block.mask_token,
             "markov_head": f"{block.markov_type}, rank {block.markov_rank}" if block.markov_rank else None,
             "draft_vocab_size": block.draft_vocab_size,
+            "embedding_scale": block.decoder.embedding_scale or 1.0,
         }
+        for dflash2_part in (block.convolution, block.selector):
+            if dflash2_part is not None:
+                facts |= asdict(dflash2_part)
+        return facts
 
     def alternatives(self) -> list[dict[str, Any]]:
-        """Returns the likely misreadings of a config: the other layout, taps that are off by one layer, and both."""
+        """Returns the likely misreadings of a config.
+
+        They are the other layout, taps that are off by one layer, both, and the other scale of Gemma's embedding.
+        """
         other_layout: dict[str, Any] = {"sample_from_anchor": not self._block.anchor_first}
         other_taps = [{"target_layer_ids": ids} for ids in self.neighbouring_layer_ids()]
         both = [other_layout | taps for taps in other_taps]
-        return [other_layout, *other_taps, *both]
+        return [other_layout, *other_taps, *both, *self._other_embedding_scales()]
+
+    def _other_embedding_scales(self) -> list[dict[str, Any]]:
+        """Returns the untried ways to read a Gemma's embedding: raw, or times the root of its width as Gemma does."""
+        if "gemma" not in str(self.setup.checkpoint.config.get("model_type")):
+            return []
+        own_scale = self._block.decoder.embedding_scale or 1.0
+        scales = (1.0, self.setup.spec.hidden_size**0.5)
+        return [{"input_embedding_scale": scale} for scale in scales if scale != own_scale]
 
     def _check_draft_len(self, draft_len: int) -> None:
         block = self._block
@@ -232,7 +260,11 @@ class DFlashMode(NeuralMode):
             MatrixSpec(f"{markov_head}.markov_w1", decoder.vocab_size * block.markov_rank, may_be_rounded=False),
             MatrixSpec(f"{markov_head}.markov_w2", block.draft_vocab_size * block.markov_rank),
         ]
-        return self._plan.weight_bytes([*layers, *for_context, fc, *tables])
+        matrices = [*layers, *for_context, fc, *tables]
+        for dflash2_part in (block.convolution, block.selector):
+            if dflash2_part is not None:
+                matrices += dflash2_part.matrices(decoder)
+        return self._plan.weight_bytes(matrices)
 
     def _load_backbone(self, load: WeightLoader) -> BlockBackbone:
         block = self._block

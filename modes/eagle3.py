@@ -24,7 +24,7 @@ from spec_exec.checkpoints.drafters import quarot
 from spec_exec.checkpoints.drafters.eagle import EagleSpec, read_eagle_spec
 from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.checkpoints.layer_spec import MatrixSpec
-from spec_exec.config.drafters import Eagle3DecodingConfig, EagleDecodingConfig
+from spec_exec.config.drafters import FINAL_STATE, Eagle3DecodingConfig, EagleDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
 from spec_exec.kernels import AttentionLayout, KvCache
@@ -89,8 +89,13 @@ class Eagle3Mode(NeuralMode):
     def alternatives(self) -> list[dict[str, Any]]:
         """Returns other readings of what exporters disagree on: how layers are counted, and a norm's default."""
         changes: list[dict[str, Any]] = []
-        if self._eagle.has_fc:
-            changes.extend({self._layer_ids_key: ids} for ids in self.neighbouring_layer_ids())
+        if not self._eagle.reads_final_state:
+            for ids in self.neighbouring_layer_ids():
+                if self._layer_ids_key == "eagle3_layers_to_capture" and FINAL_STATE in ids:
+                    # Only the other key can name the embedding.
+                    changes.append({"eagle3_layers_to_capture": None, "target_layer_ids": ids})
+                else:
+                    changes.append({self._layer_ids_key: ids})
         changes.append({"norm_before_residual": not self._eagle.norm_before_residual})
         return changes
 
@@ -112,18 +117,23 @@ class Eagle3Drafter(AutoregressiveDrafter):
         super().__init__(sampler)
         self.eagle = eagle
         self.target = target
-        self.vocabulary = DraftVocabulary(load, target, eagle.decoder, eagle.draft_vocab_size)
+        self.vocabulary = DraftVocabulary(
+            load, target, eagle.decoder, eagle.draft_vocab_size, logit_scale=eagle.logit_scale
+        )
         self.model = Eagle3Model(load, eagle)
         self._run_on_taps = load.kernels.fuse(self.model.run_on_taps)
         self._run_on_states = load.kernels.fuse(self.model.run_on_states)
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         rows = Batch(batch.next_tokens(), batch.rows.layout)
+        taps = batch.taps
+        if self.eagle.reads_final_state:
+            taps = (*taps[:-1], self.target.final_norm(taps[-1]))
         if self.eagle.has_fc:
             embedded = self.vocabulary.embed(rows.tokens)
-            (hidden,) = self._run_on_taps(embedded, batch.taps, rows.layout, batch.caches)
+            (hidden,) = self._run_on_taps(embedded, taps, rows.layout, batch.caches)
         else:
-            hidden = self.advance(batch, rows, self.target.final_norm(batch.taps[0]))
+            hidden = self.advance(batch, rows, taps[0])
         return hidden[batch.last_rows]
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mla import LatentAttention
 from spec_exec.models.layers.rotary import RotaryEmbedding
+from spec_exec.modes.common.dflash2 import ConvolvedLayer
 from spec_exec.modes.common.neural import load_tap_projection
 from spec_exec.modes.interface import DraftBatch
 
@@ -125,13 +126,16 @@ class _DenseDecoder:
         self.rope = RotaryEmbedding(load.kernels, decoder.layers)
         self.norm = load.norm(block.names.norm, hidden_size)
 
-        self.layers: list[DecoderLayer] = []
+        self.layers: list[DecoderLayer | ConvolvedLayer] = []
         self.cache_writers: list[_CacheWriter] = []
         for index, spec in enumerate(decoder.layers):
             name = f"layers.{index}"
             layer = DecoderLayer(load, name, spec, hidden_size)
-            self.layers.append(layer)
             self.cache_writers.append(_load_cache_writer(load, name, layer, hidden_size))
+            if block.convolution is None:
+                self.layers.append(layer)
+            else:
+                self.layers.append(ConvolvedLayer(load, name, layer, block.convolution, hidden_size, block.draft_width))
 
     def context_pass(
         self, fc: Linear, context_norm: Norm, taps: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]

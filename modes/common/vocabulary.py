@@ -29,8 +29,11 @@ class DraftVocabulary:
         size: int,
         embedding: str = "embed_tokens",
         head: str = "lm_head",
+        *,
+        logit_scale: float = 1.0,
     ) -> None:
         """Loads or borrows the tables that are stored as `embedding` and `head`. The head scores `size` tokens."""
+        self._logit_scale = logit_scale
         self._logit_cap = spec.logit_cap
         self._embedding_scale = spec.embedding_scale
         self._target_vocab_size = target.vocab_size
@@ -46,14 +49,17 @@ class DraftVocabulary:
         load.weights.skip("d2t", "t2d")
 
     def embed(self, tokens: Tensor) -> Tensor:
-        embedded = self._embedding.look_up(tokens)
-        if self._embedding_scale:
-            embedded = embedded * self._embedding_scale
-        return embedded
+        return self.scale_embeddings(self._embedding.look_up(tokens))
+
+    def scale_embeddings(self, rows: Tensor) -> Tensor:
+        """Returns rows of the embedding at the size at which the drafter's layers take them."""
+        return rows * self._embedding_scale if self._embedding_scale else rows
 
     def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """Returns `[rows, size]` logits for `norm(hidden)`, in the drafter's own order."""
         logits = self.head.logits(hidden, norm)
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
         if self._logit_cap:
             logits = (logits / self._logit_cap).tanh() * self._logit_cap
         return logits

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 MarkovHeadType = Literal["vanilla", "gated", "rnn"]
 LayerIds = Annotated[list[int], Field(min_length=1)]
 """The target layers whose outputs the drafter reads; -1 is the embedding."""
+FINAL_STATE = -1
+"""The id in `eagle3_layers_to_capture` of the target's state after its final norm, as in TensorRT-LLM."""
 
 
 class SAEnhancerConfig(Options):
@@ -93,6 +95,8 @@ class DFlashDecodingConfig(NeuralDecodingConfig):
     target_layer_ids: LayerIds | None = None
     sample_from_anchor: bool | None = None  # whether the anchor's own row of the block yields the first draft
     block_size: PositiveInt | None = None  # for a checkpoint that does not state it
+    # Multiplies the rows of the embedding. Exporters disagree on whether a drafter for Gemma takes that model's scale.
+    input_embedding_scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     # Says that the target is rotated by QuaRot and the drafter is not, so that the drafter is converted as it loads.
     quarot: Literal["original"] | None = None
 
@@ -142,7 +146,8 @@ class Eagle3DecodingConfig(TreeDecodingConfig):
     speculative_model: Location
     target_layer_ids: LayerIds | None = None
     norm_before_residual: bool | None = None
-    eagle3_layers_to_capture: Annotated[set[int], Field(min_length=1)] | None = None  # `target_layer_ids`, as a set
+    # It is `target_layer_ids` as a set, except that -1 is `FINAL_STATE`.
+    eagle3_layers_to_capture: Annotated[set[int], Field(min_length=1)] | None = None
     eagle_choices: Annotated[list[_TreePath], Field(min_length=1, max_length=1024)] | None = None  # a static tree
 
     tuning_keys: ClassVar[frozenset[str]] = DecodingBaseConfig.tuning_keys | {
@@ -164,6 +169,11 @@ class Eagle3DecodingConfig(TreeDecodingConfig):
             return sorted(self.eagle3_layers_to_capture)
         return self.target_layer_ids
 
+    @property
+    def captures_final_state(self) -> bool:
+        """Whether a -1 among `layer_ids` means the state after the target's final norm, rather than the embedding."""
+        return FINAL_STATE in (self.eagle3_layers_to_capture or ())
+
     @field_validator("eagle_choices", mode="before")
     @classmethod
     def _parse_json(cls, value: object) -> object:
@@ -176,7 +186,8 @@ class Eagle3DecodingConfig(TreeDecodingConfig):
 
     @model_validator(mode="after")
     def _check_layer_ids(self) -> Self:
-        if self.target_layer_ids is not None and self.target_layer_ids != self.layer_ids:
+        differs = self.target_layer_ids != self.layer_ids or self.captures_final_state
+        if self.target_layer_ids is not None and differs:
             raise ConfigError("eagle3_layers_to_capture: differs from target_layer_ids; give only one of the two")
         return self
 

@@ -14,7 +14,8 @@ from spec_exec.kernels.cpu.backend import CpuKernels
 import foreign_models as tiny
 from conformance import EVERY_MODE
 from probes import record_draft_logits, record_proposals, step_of
-from tiny_models import PROMPTS
+from random_drafters import write_dflash2
+from tiny_models import PROMPTS, TARGET
 
 # Each with its number of fused passes: a block drafter has one for the context, and one for the block.
 NATIVE = {"dspark": 2, "dspark-fill-in": 2, "dflash": 2, "mtp": 1, "mtp-vanilla": 1, "mtp-tree": 1}
@@ -102,6 +103,10 @@ def check(make_llm, monkeypatch):
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_native_drafter_is_replayed_and_drafts_the_same(check, name):
     check(*EVERY_MODE[name], NATIVE[name], [PROMPTS[0], LONG_PROMPT], max_tokens=80)
+
+
+def test_dflash2_is_replayed_and_drafts_the_same(check, tmp_path):
+    check(TARGET, {"speculative_model": write_dflash2(tmp_path / "d")}, 2, [PROMPTS[0], LONG_PROMPT], max_tokens=32)
 
 
 @pytest.mark.parametrize("name", FOREIGN)

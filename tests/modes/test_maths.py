@@ -12,7 +12,7 @@ from spec_exec import SamplingParams
 from conformance import MTP, altered, read_config
 from plain_maths import MtpStatement, Statement
 from probes import record_draft_logits, record_drafts
-from random_drafters import HIDDEN, noise, write_eagle3, write_mtp_model
+from random_drafters import HIDDEN, noise, write_dflash2, write_eagle3, write_mtp_model
 from tiny_models import DEEPSEEK, GROUPED, PROMPTS, TARGET
 
 DEEPSPEC = {"taps": (2, 4, 6), "width": 7}
@@ -22,8 +22,8 @@ SLIDING_FIRST = {"layer_types": ["sliding_attention", "full_attention"], "slidin
 
 @pytest.fixture
 def check(make_llm):
-    def check(target, speculation, expected, prompt=PROMPTS[0]):
-        options = {"max_num_tokens": 9, "kv_cache_config": {"tokens_per_block": 4}}
+    def check(target, speculation, expected, prompt=PROMPTS[0], **options):
+        options |= {"max_num_tokens": 9, "kv_cache_config": {"tokens_per_block": 4}}
         llm = make_llm(target, dtype="float32", speculative_config=speculation, **options)
         drafts, logits = record_drafts(llm), record_draft_logits(llm)
         output = llm.generate(prompt, SamplingParams(max_tokens=24, ignore_eos=True))
@@ -100,12 +100,52 @@ def z_lab(folder, nested=(), **config):
         ({}, {"is_neox_style": False}, lambda layer, anchor, query, key: True),
         ({}, SLIDING_FIRST, lambda layer, anchor, query, key: layer == 1 or query - 5 < key <= query),
         ({"causal": True}, {}, lambda layer, anchor, query, key: key <= query),
+        ({"causal_head": True}, {"rope_is_neox_style": False}, lambda layer, anchor, query, key: key <= query),
         ({"causal": True}, {"is_causal": False}, lambda layer, anchor, query, key: True),
         ({"use_swa": True, "swa_window_size": 9}, {}, lambda layer, anchor, query, key: key > query - 9),
     ],
 )
 def test_z_labs_layout(check_block, tmp_path, nested, config, sees):
     check_block(z_lab(tmp_path / "d", nested, **config), sees=sees, fill_in=True, **DEEPSPEC)
+
+
+SCALES = {"input_embedding_scale": 1.25, "output_multiplier": 1.5, "final_logit_softcapping": 20}
+
+
+@pytest.mark.parametrize(
+    ("nested", "config"),
+    [
+        (SCALES, {"partial_rotary_factor": 0.5}),
+        ({}, {"logit_scale": 0.5, "rope_parameters": {"rope_theta": 5e4, "rope_dim": 8}, "partial_rotary_factor": 0.5}),
+    ],
+)
+def test_scales_and_partial_rope(check_block, tmp_path, nested, config):
+    check_block(z_lab(tmp_path / "d", nested, **config), fill_in=True, **DEEPSPEC)
+
+
+def test_the_embedding_scale_can_be_overridden_and_covers_a_stored_mask(check, tmp_path):
+    drafter, mask = z_lab(tmp_path / "d", {"input_embedding_scale": 0.5}), torch.randn(64)
+    torch.save(mask, drafter / "mask_embedding.pt")
+    scaled = Statement(TARGET, z_lab(tmp_path / "scaled", input_embedding_scale=8))
+    speculation = {"speculative_model": drafter, "input_embedding_scale": 8}
+    check(TARGET, speculation, partial(scaled.block, fill_in=True, mask=mask, **DEEPSPEC))
+
+
+@pytest.mark.parametrize(("kernels", "draft_len"), [("auto", None), ("reference", 3)])
+def test_dflash2(check, tmp_path, kernels, draft_len):
+    drafter = write_dflash2(tmp_path / "d", nested=SCALES, is_causal=False, **SLIDING_FIRST)
+    expected = partial(
+        Statement(TARGET, drafter).block,
+        sees=lambda layer, anchor, query, key: layer == 1 or key > query - 5,
+        fill_in=True,
+        **DEEPSPEC,
+    )
+    check(TARGET, {"speculative_model": drafter, "max_draft_len": draft_len}, expected, backend_kernels=kernels)
+
+
+def test_dflash2_by_speculators_sees_its_whole_block(check_block, tmp_path):
+    drafter = write_dflash2(tmp_path / "d", "dspark-speculators-anchor", suffix=".weight", sample_from_anchor=False)
+    check_block(drafter, **SPECULATORS)
 
 
 @pytest.mark.parametrize("as_dict", [False, True])
@@ -117,26 +157,34 @@ def test_z_labs_default_layers_and_stored_mask(check_block, tmp_path, as_dict):
     check_block(drafter, taps=(2, 6), width=7, fill_in=True, mask=mask)
 
 
-@pytest.mark.parametrize("variant", ["fc_norm", "two layers", "no fc"])
+FIVE_HEADS = {f"layers.0.self_attn.{x}_proj.weight": (40 if x == "q" else 8, 2 * HIDDEN) for x in "qkv"}
+FIVE_HEADS["layers.0.self_attn.o_proj.weight"] = (HIDDEN, 40)
+EAGLE3_VARIANTS = {
+    "fc_norm": ({"fc_norm": True, "shapes": {f"fc_norm.{index}.weight": (HIDDEN,) for index in (0, 1)}}, None, (0, 2)),
+    "two layers": ({"layers": 2}, None, (0, 2)),
+    "no fc": ({"eagle_config": {"use_aux_hidden_state": False}}, None, (2,)),
+    "only the final state": ({"logit_scale": 0.5, "eagle_config": {"return_hidden_post_norm": True}}, {-1}, (2,)),
+    "the final state comes last": ({}, {-1, 0}, (1, 2)),
+    "heads that do not divide": (
+        {"num_attention_heads": 5, "num_key_value_heads": 1, "head_dim": 8, "shapes": FIVE_HEADS},
+        None,
+        (0, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", EAGLE3_VARIANTS)
 def test_eagle3_variants(check, random_model, tmp_path, variant):
-    settings = {
-        "fc_norm": {"fc_norm": True, "shapes": {f"fc_norm.{index}.weight": (HIDDEN,) for index in (0, 1)}},
-        "two layers": {"layers": 2},
-        "no fc": {"eagle_config": {"use_aux_hidden_state": False}},
-    }
-    drafter, taps = write_eagle3(tmp_path, 300, **settings[variant]), (0, 2)
-    if variant == "no fc":
+    settings, captured, taps = EAGLE3_VARIANTS[variant]
+    drafter = write_eagle3(tmp_path, 300, **settings)
+    if len(taps) == 1:
         tensors = {
             name: x.clone() for name, x in load_file(drafter / "model.safetensors").items() if name != "fc.weight"
         }
         save_file(tensors, drafter / "model.safetensors")
-        taps = (2,)
-    statement = Statement(random_model, drafter)
-    check(
-        random_model,
-        {"speculative_model": drafter},
-        lambda text, drafts: statement.eagle3(text, drafts[:-1], taps=taps),
-    )
+    statement = partial(Statement(random_model, drafter).eagle3, taps=taps, final=len(taps) == 1 or bool(captured))
+    speculation = {"speculative_model": drafter, "eagle3_layers_to_capture": captured}
+    check(random_model, speculation, lambda text, drafts: statement(text, drafts[:-1]))
 
 
 @pytest.mark.parametrize("prompt", [PROMPTS[0], [7]], ids=["long", "shorter than the draft"])

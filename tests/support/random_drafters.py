@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from conformance import altered
 from tiny_models import TINY, write_model
 
 HIDDEN = TINY["hidden_size"]
@@ -34,6 +35,30 @@ def write_block_drafter(folder, vocab_size, markov_rank):
     shapes |= {f"markov_head.markov_w{index}.weight": (vocab_size, markov_rank) for index in (1, 2) if markov_rank}
     keys = {"block_size": 3, "mask_token_id": 0, "target_layer_ids": [0, 1], "markov_rank": markov_rank}
     return _rewrite(folder, shapes, architectures=["Qwen3DSparkModel"], **keys)
+
+
+def write_dflash2(folder, name="dflash-deepspec", *, suffix="", nested=(), **config):
+    """A trained block drafter, with random convolutions and a selector that leave some of its drafts right."""
+    torch.manual_seed(2)
+    sizes = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 12, "selector_top_k": 5}
+    convolutions = [f"layers.{index}.{part}_conv" for index in (0, 1) for part in ("attention", "mlp")]
+    added = noise({f"candidate_selector.{role}_codebook{suffix}": (256, 12) for role in ("predecessor", "successor")})
+    added["candidate_selector.hidden_projection.weight"] = torch.randn(12, 64)
+    for module in convolutions:
+        added[f"{module}.base_kernel"] = torch.randn(2, 3, 64) * 0.05 + torch.tensor([1, 0, 0])[:, None]
+        added[f"{module}.kernel_projection.weight"] = torch.randn(2 * 3 * 4, 64) * 0.005
+    added = {key: value.bfloat16() for key, value in added.items()}
+
+    def tensors(own):
+        return {key: value for key, value in own.items() if not key.startswith(("markov", "confidence"))} | added
+
+    if "speculators" in name:
+        keys = sizes | {"speculators_model_type": "dflash2", "speculators_config": {"algorithm": "dflash2"}}
+    else:
+        keys = {"dflash_config": sizes | dict(nested)}
+    keys |= {"architectures": ["DFlash2DraftModel"]} | config
+    without = ["markov_rank", "enable_confidence_head", "sliding_window_non_causal"]
+    return altered(name, folder, without=without, tensors=tensors, **keys)
 
 
 def write_eagle3(folder, vocab_size, layers=1, shapes=(), **config):

@@ -5,21 +5,31 @@ terms.
 """
 
 import logging
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar, get_args
+from dataclasses import dataclass, replace
+from typing import NamedTuple, get_args
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.drafters.block_keys import declared_anchor_first, spellings
+from spec_exec.checkpoints.drafters.block_keys import (
+    CAUSAL_KEYS,
+    CONFIDENCE_KEYS,
+    LOGIT_SCALE_KEYS,
+    declared_anchor_first,
+    find,
+    find_factor,
+    find_setting,
+    spellings,
+)
+from spec_exec.checkpoints.drafters.block_layers import qwen3_block_layers
 from spec_exec.checkpoints.drafters.config import DrafterConfig
+from spec_exec.checkpoints.drafters.dflash2 import ConvolutionSpec, SelectorSpec, read_convolution, read_selector
 from spec_exec.checkpoints.drafters.layers import deepseek_v4_layers, gemma4_layers, k3_layers
 from spec_exec.checkpoints.drafters.routing import DrafterKind, DSparkVariant, Route
+from spec_exec.checkpoints.drafters.unsupported import check_block_settings
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig, MarkovHeadType
 from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _DEFAULT_MARKOV_RANK = 256
 _SPECULATORS_BLOCK_SIZE = 8
@@ -57,6 +67,7 @@ class BlockSpec:
     masks: tuple[BlockMask, ...]  # one for each layer
     taps: tuple[int, ...]
     target_hidden_size: int
+    convolution: ConvolutionSpec | None  # DFlash2's
 
     # The block.
     mask_token: int
@@ -66,6 +77,8 @@ class BlockSpec:
 
     # The heads.
     draft_vocab_size: int
+    logit_scale: float  # multiplies the base logits, before the decoder's `logit_cap`
+    selector: SelectorSpec | None  # DFlash2's
     markov_rank: int  # 0 if there is no Markov head
     markov_type: str
     has_confidence: bool  # whether to use a confidence head, if the checkpoint holds one
@@ -81,7 +94,11 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetS
     """Describes the drafter that `route` leads to, and refuses one that does not suit `target`. It reads no weights."""
     config = route.config
     route.checkpoint.check_readable()
+    check_block_settings(route)
     decoder, names = _read_decoder(route, target)
+    if options.input_embedding_scale is not None:
+        scale = config.override("input_embedding_scale", options.input_embedding_scale, decoder.embedding_scale)
+        decoder = replace(decoder, embedding_scale=scale)
     anchor_first = _read_anchor_first(route, options)
     draft_width = _read_width(config, options, anchor_first)
     gamma = _read_gamma(config, draft_width, anchor_first)
@@ -91,13 +108,16 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetS
             "Remove it; max_draft_len sets the number of drafts."
         )
     heads = _read_heads(route, options)
-    return BlockSpec(
+    block = BlockSpec(
         decoder=decoder,
         names=names,
         masks=_read_masks(route, decoder),
         taps=_read_taps(config, options, decoder, target),
         target_hidden_size=target.hidden_size,
+        convolution=read_convolution(config, decoder),
         draft_vocab_size=config.draft_vocab_size(decoder),
+        logit_scale=find_factor(config, LOGIT_SCALE_KEYS),
+        selector=read_selector(config, decoder),
         mask_token=_read_mask_token(config, options, decoder),
         anchor_first=anchor_first,
         draft_width=draft_width,
@@ -107,36 +127,8 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetS
         has_confidence=heads.has_confidence,
         confidence_reads_markov=heads.confidence_reads_markov,
     )
-
-
-# Settings that have several spellings.
-
-
-class _Found(NamedTuple, Generic[T]):
-    """A setting, and the key under which config.json has it."""
-
-    key: str
-    value: T
-
-
-def _find(config: DrafterConfig, keys: list[str], kind: type[T]) -> _Found[T] | None:
-    """Returns the first of `keys` that is set, and warns of any later one that disagrees with it."""
-    first = None
-    for key in keys:
-        value = config.get(key, kind)
-        if value is None:
-            continue
-        if first is None:
-            first = _Found(key, value)
-        elif value != first.value:
-            logger.warning("In %s, %s (%s) outranks %s (%s).", config.name, first.key, first.value, key, value)
-    return first
-
-
-def _setting(config: DrafterConfig, key: str, kind: type[T], default: T) -> T:
-    """Returns the setting `key` under any of its spellings, or else `default`."""
-    found = _find(config, spellings(key), kind)
-    return default if found is None else found.value
+    _check_markov_head_stands_alone(route, block)
+    return block
 
 
 # The backbone.
@@ -153,9 +145,7 @@ def _read_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockN
     config.check_suits(target)
     if route.variant is DSparkVariant.GEMMA4:
         return gemma4_layers(config), BlockNames()
-    all_slide = config.get("dflash_config.use_swa", bool, False)
-    window = config.get("dflash_config.swa_window_size", int)
-    return config.layers("qwen3", all_slide=all_slide, window=window), BlockNames()
+    return qwen3_block_layers(config), BlockNames()
 
 
 def _read_deepseek_v4_decoder(route: Route, target: TargetSpec) -> tuple[DecoderSpec, BlockNames]:
@@ -185,22 +175,17 @@ def _read_masks(route: Route, decoder: DecoderSpec) -> tuple[BlockMask, ...]:
     if route.variant not in (None, DSparkVariant.QWEN3):
         return (_WHOLE_BLOCK,) * decoder.num_layers
 
-    # A speculators export gets the masks that it was trained with.
-    non_causal = config.get("sliding_window_non_causal", bool)
-    if non_causal is not None:
-        return tuple(
-            BlockMask(causal=window is not None and not non_causal, window_from_anchor=True)
-            for window in decoder.windows
-        )
+    non_causal = find(config, spellings("sliding_window_non_causal"), bool)
+    if non_causal is not None:  # a speculators export gets the masks that it was trained with
+        causal_layers = [window is not None and not non_causal.value for window in decoder.windows]
+    else:  # a flat config gets those that vLLM serves it with
+        layer_types = config.get("layer_types", list) or [None] * decoder.num_layers
+        causal_layers = [layer_type == "sliding_attention" for layer_type in layer_types]
 
-    # A flat config gets those that vLLM serves it with.
-    forced = _find(config, ["is_causal", "dflash_config.causal"], bool)
-    layer_types = config.get("layer_types", list) or [None] * decoder.num_layers
-    masks = []
-    for layer_type in layer_types:
-        slides = layer_type == "sliding_attention"
-        masks.append(BlockMask(causal=slides if forced is None else forced.value, window_from_anchor=False))
-    return tuple(masks)
+    forced = find(config, CAUSAL_KEYS, bool)
+    if forced is not None:
+        causal_layers = [forced.value] * decoder.num_layers
+    return tuple(BlockMask(causal=causal, window_from_anchor=non_causal is not None) for causal in causal_layers)
 
 
 class _LayerIds(NamedTuple):
@@ -232,7 +217,7 @@ def _read_taps(
 def _read_layer_ids(config: DrafterConfig, decoder: DecoderSpec, target: TargetSpec) -> _LayerIds | None:
     """Returns the layer ids that the config states or implies, if any."""
     keys_with_ids = [key for key in spellings("target_layer_ids") if config.layer_ids(key)]
-    outputs = _find(config, keys_with_ids, list)
+    outputs = find(config, keys_with_ids, list)
 
     # A speculators export counts inputs. If it counts outputs as well, the two must agree.
     inputs_key = "aux_hidden_state_layer_ids"
@@ -244,6 +229,11 @@ def _read_layer_ids(config: DrafterConfig, decoder: DecoderSpec, target: TargetS
         return inputs
     if outputs is not None:
         return _LayerIds(outputs.key, outputs.value, shift=1)
+
+    # vLLM also takes a block drafter's inputs from Eagle3's key.
+    eagle_key = "eagle_aux_hidden_state_layer_ids"
+    if eagle_ids := config.layer_ids(eagle_key):
+        return _LayerIds(eagle_key, eagle_ids, shift=0)
 
     is_z_lab = "DFlashDraftModel" in config.architectures and "speculators_model_type" not in config.raw
     if is_z_lab:
@@ -279,7 +269,7 @@ def _read_width(config: DrafterConfig, options: DFlashDecodingConfig, anchor_fir
     stated_gamma = config.get("dspark_block_size", int)  # despite its name, it counts drafts
     proposed = config.speculative_tokens()
     width_keys = [key for key in spellings("block_size") if key != "dspark_block_size"]
-    stated_width = _find(config, width_keys, int)
+    stated_width = find(config, width_keys, int)
     if stated_width is not None:
         return stated_width.value
 
@@ -324,7 +314,7 @@ def _read_gamma(config: DrafterConfig, width: int, anchor_first: bool) -> int:
 
 
 def _read_mask_token(config: DrafterConfig, options: DFlashDecodingConfig, decoder: DecoderSpec) -> int:
-    found = _find(config, spellings("mask_token_id"), int)
+    found = find(config, spellings("mask_token_id"), int)
     own = None if found is None else found.value
     return config.mask_token("mask_token_id", options.mask_token_id, own, decoder)
 
@@ -345,9 +335,9 @@ def _read_heads(route: Route, options: DFlashDecodingConfig) -> _Heads:
     config = route.config
     is_dspark = route.kind is DrafterKind.DSPARK
 
-    trained_rank = _setting(config, "markov_rank", int, _DEFAULT_MARKOV_RANK) if is_dspark else 0
+    trained_rank = find_setting(config, spellings("markov_rank"), int, _DEFAULT_MARKOV_RANK) if is_dspark else 0
     rank = trained_rank
-    head_type = _setting(config, "markov_head_type", str, "vanilla").lower()
+    head_type = find_setting(config, spellings("markov_head_type"), str, "vanilla").lower()
     if isinstance(options, DSparkDecodingConfig):
         rank = config.override("markov_rank", options.markov_rank, rank)
         head_type = config.override("markov_head_type", options.markov_head_type, head_type)
@@ -356,12 +346,29 @@ def _read_heads(route: Route, options: DFlashDecodingConfig) -> _Heads:
         raise config.refusal(f"markov_head_type is {head_type}, but must be one of {', '.join(known_types)}.")
 
     # Turning the Markov head off also disables a confidence head that was trained to read its embeddings.
-    reads_markov = trained_rank > 0 and _setting(config, "confidence_head_with_markov", bool, default=True)
+    reads_markov = trained_rank > 0 and find_setting(
+        config, spellings("confidence_head_with_markov"), bool, default=True
+    )
     has_its_inputs = rank > 0 or not reads_markov
-    is_enabled = _setting(config, "enable_confidence_head", bool, default=is_dspark)
+    is_enabled = find_setting(config, CONFIDENCE_KEYS, bool, default=is_dspark)
     return _Heads(
         markov_rank=rank,
         markov_type=head_type,
         has_confidence=is_enabled and has_its_inputs,
         confidence_reads_markov=reads_markov,
     )
+
+
+def _check_markov_head_stands_alone(route: Route, block: BlockSpec) -> None:
+    """Refuses a Markov head beside another change to the logits, where nothing says which of the two comes first."""
+    is_gemma = route.variant is DSparkVariant.GEMMA4  # its cap comes before the Markov bias
+    other_changes = {
+        "a candidate selector": block.selector is not None,
+        "an output_multiplier or logit_scale": block.logit_scale != 1,
+        "final_logit_softcapping": block.decoder.logit_cap is not None and not is_gemma,
+    }
+    for change, is_present in other_changes.items():
+        if is_present and block.markov_rank > 0:
+            raise route.config.refusal(
+                f"it has both a Markov head and {change}, which is not supported. Remove what it was not trained with."
+            )

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
@@ -15,7 +16,17 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_KIND_NAMES = {bool: "true or false", int: "an integer", str: "a string", dict: "an object", list: "a list"}
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    dict: "an object",
+    list: "a list",
+}
+_NEOX_KEYS = ("is_neox_style", "rope_is_neox_style")
+_ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
+_GQA_FAMILIES = ("llama", "qwen3")
 _REQUIRED_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
 
@@ -34,11 +45,26 @@ class DrafterConfig:
     def get(self, key: str, kind: type[T], default: T) -> T: ...
     def get(self, key: str, kind: type[T], default: T | None = None) -> T | None:
         """Returns a value, which must be of type `kind`. A dot in `key` leads into an object, and `null` is absent."""
-        value = self._lookup(key)
+        value = self.look_up(key)
         if value is None:
             return default
-        if type(value) is not kind:
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.refusal(f"{key} should be {_KIND_NAMES[kind]}, but is {value!r:.80}. Correct it.")
+        return value
+
+    def look_up(self, key: str) -> Any:
+        """Returns a value of any type, or None if it is absent."""
+        parent, _, leaf = key.rpartition(".")
+        section = self.get(parent, dict, {}) if parent else self.raw
+        return section.get(leaf)
+
+    def factor(self, key: str) -> float:
+        """Returns a positive number by which something is multiplied, or 1 if it is absent."""
+        value = self.get(key, float, 1.0)
+        if value <= 0:
+            raise self.refusal(f"{key} should be positive, but is {value}. Correct it.")
         return value
 
     def layer_ids(self, key: str) -> list[int] | None:
@@ -59,7 +85,7 @@ class DrafterConfig:
         for first, second in itertools.pairwise(given):
             if given[first] != given[second]:
                 raise self.refusal(
-                    f"{first} ({self._lookup(first)}) conflicts with {second} ({self._lookup(second)}). "
+                    f"{first} ({self.look_up(first)}) conflicts with {second} ({self.look_up(second)}). "
                     "Remove the wrong one."
                 )
         return next(iter(given.values()), None)
@@ -78,11 +104,6 @@ class DrafterConfig:
     def refusal(self, problem: str) -> CheckpointError:
         """Returns the error to raise for a problem with this config."""
         return CheckpointError(f"The config.json of {self.name} cannot be used: {problem}")
-
-    def _lookup(self, key: str) -> Any:
-        parent, _, leaf = key.rpartition(".")
-        section = self.get(parent, dict, {}) if parent else self.raw
-        return section.get(leaf)
 
     # The drafter itself.
 
@@ -116,13 +137,52 @@ class DrafterConfig:
             if nested_rope := self.get(f"rope_parameters.{layer_type}", dict):
                 raw["rope_parameters"] = nested_rope
                 break
-        spec = decoder_spec(raw, self.name)
+        interleaved = self.agreed({key: self.get(key, bool) for key in _NEOX_KEYS}) is False
+        if family in _GQA_FAMILIES:
+            spec = DrafterConfig(raw, self.name)._gqa_layers(interleaved)
+        else:
+            spec = decoder_spec(raw, self.name)
 
         spec = spec.with_windows(self._windows(spec.num_layers, all_slide, window))
-        interleaved = not self.get("is_neox_style", bool, True)
         return spec.with_layers(
             layer.with_attention(rope=replace(layer.attention.rope, interleaved=interleaved)) for layer in spec.layers
         )
+
+    def _gqa_layers(self, interleaved: bool) -> DecoderSpec:
+        """Returns Llama's or Qwen3's layers. Unlike those models, a drafter may have any head size and partial RoPE."""
+        whole = self._layers_with_heads_of(self.get("head_dim", int))
+        head_dim = whole.layers[0].attention.head_dim
+        rotary_dim = self._rotary_dim(head_dim)
+        if rotary_dim == head_dim:
+            return whole
+        if interleaved or rotary_dim % 2 != 0 or not 0 < rotary_dim < head_dim:
+            raise self.refusal(
+                f"by its partial_rotary_factor or rope_dim, RoPE turns {rotary_dim} of a head's {head_dim} features. "
+                "That must be an even number of them, and needs is_neox_style."
+            )
+        # The features that rotate have the frequencies of a head of their own size.
+        rope = self._layers_with_heads_of(rotary_dim).layers[0].attention.rope
+        return whole.with_layers(layer.with_attention(rope=rope) for layer in whole.layers)
+
+    def _rotary_dim(self, head_dim: int) -> int:
+        """Returns how many features of a head RoPE turns. As in SGLang, `rope_dim` outranks the fraction."""
+        for section in _ROPE_SECTIONS:
+            if rotary_dim := self.get(f"{section}.rope_dim", int):
+                return rotary_dim
+        for section in _ROPE_SECTIONS:
+            if fraction := self.get(f"{section}.partial_rotary_factor", float):
+                return int(head_dim * fraction)
+        return int(head_dim * self.factor("partial_rotary_factor"))
+
+    def _layers_with_heads_of(self, head_dim: int | None) -> DecoderSpec:
+        """Returns the layers as if their heads had this size, or the family's default, and rotated whole."""
+        raw = _without_partial_rope(self.raw)
+        if not head_dim:
+            return decoder_spec(raw, self.name)
+        # transformers' Llama insists that the heads divide the hidden size, even if their size is stated.
+        divisible_size = head_dim * self.raw["num_attention_heads"]
+        spec = decoder_spec(raw | {"head_dim": head_dim, "hidden_size": divisible_size}, self.name)
+        return replace(spec, hidden_size=self.raw["hidden_size"])
 
     def _windows(self, num_layers: int, all_slide: bool, window: int | None) -> list[int | None]:
         layer_types = self.get("layer_types", list) or [None] * num_layers
@@ -204,3 +264,12 @@ class DrafterConfig:
                 f"{self.name}: {key} is {list(ids)}, but must rise without repeats. Give the order used in training."
             )
         return taps
+
+
+def _without_partial_rope(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a config without the keys that confine RoPE to a part of a head."""
+    kept = {key: value for key, value in settings.items() if key not in ("partial_rotary_factor", "rope_dim")}
+    for section in _ROPE_SECTIONS:
+        if isinstance(kept.get(section), dict):
+            kept[section] = _without_partial_rope(kept[section])
+    return kept

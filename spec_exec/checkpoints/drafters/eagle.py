@@ -8,8 +8,10 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.config import DrafterConfig
 from spec_exec.checkpoints.drafters.layers import gemma4_layers
 from spec_exec.checkpoints.drafters.routing import Route
+from spec_exec.checkpoints.drafters.unsupported import check_eagle_settings
 from spec_exec.checkpoints.target_spec import TargetSpec
-from spec_exec.config.drafters import Eagle3DecodingConfig
+from spec_exec.config.drafters import FINAL_STATE, Eagle3DecodingConfig
+from spec_exec.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +33,14 @@ class EagleSpec:
 
     decoder: DecoderSpec  # its own layers
     draft_vocab_size: int  # how many tokens its head scores
+    logit_scale: float  # multiplies its logits
     trained_len: int | None  # the draft length that it was trained for, if the config says
 
     # How it reads the target.
     taps: tuple[int, ...]
     target_hidden_size: int
-    has_fc: bool  # `fc` projects the joined taps. Without it, the one tap is the last state, after the final norm
+    reads_final_state: bool  # the last tap is the output of the target's last layer, and goes through its final norm
+    has_fc: bool  # `fc` projects the joined taps. Without it, the one tap is the final state
     norm_before_fc: bool  # one norm runs over the joined taps
     fc_norm: bool  # each tap has a norm of its own
 
@@ -49,6 +53,7 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetS
     """Returns the description of the drafter at `route`, after checking that it suits the target."""
     config = route.config
     route.checkpoint.check_readable()
+    check_eagle_settings(config)
     decoder = _read_decoder(config, target)
 
     norm_before_fc = _flag(config, "norm_before_fc")
@@ -56,29 +61,32 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetS
     if norm_before_fc and fc_norm:
         raise config.refusal("norm_before_fc conflicts with fc_norm. Remove the wrong one.")
 
-    has_fc = config.get("eagle_config.use_aux_hidden_state", bool, default=True)
+    # As in TensorRT-LLM, a drafter that captures the final state alone has no `fc`.
+    captures_only_final_state = options.eagle3_layers_to_capture == {FINAL_STATE}
+    has_fc = _flag(config, "use_aux_hidden_state", default=True) and not captures_only_final_state
     if has_fc:
-        taps = _read_taps(config, options.layer_ids, target)
-    elif options.layer_ids or decoder.hidden_size != target.hidden_size:
-        raise config.refusal(
-            "use_aux_hidden_state is false, so it can only read the target's last state, at its width."
-        )
+        taps = _read_taps(config, _given_layer_ids(options, target), target)
+    elif (options.layer_ids and not captures_only_final_state) or decoder.hidden_size != target.hidden_size:
+        reason = "eagle3_layers_to_capture is [-1]" if captures_only_final_state else "use_aux_hidden_state is false"
+        raise config.refusal(f"{reason}, so it can only read the target's last state, at its width.")
     else:
         taps = (target.num_layers,)
 
     return EagleSpec(
         decoder=decoder,
         draft_vocab_size=config.draft_vocab_size(decoder),
+        logit_scale=config.factor("logit_scale"),
         trained_len=config.get("ttt_length", int) or config.speculative_tokens(),
         taps=taps,
         target_hidden_size=target.hidden_size,
+        reads_final_state=options.captures_final_state or not has_fc,
         has_fc=has_fc,
         norm_before_fc=norm_before_fc,
         fc_norm=fc_norm,
         norm_before_residual=config.override(
             "norm_before_residual", given=options.norm_before_residual, own=_flag(config, "norm_before_residual")
         ),
-        norm_output=_flag(config, "norm_output"),
+        norm_output=_flag(config, "norm_output") or _flag(config, "return_hidden_post_norm"),
     )
 
 
@@ -101,10 +109,11 @@ def _read_decoder(config: DrafterConfig, target: TargetSpec) -> DecoderSpec:
     return decoder
 
 
-def _flag(config: DrafterConfig, key: str) -> bool:
-    """Returns a switch that may be at the top of the config or inside `eagle_config`. It is off if it is in neither."""
+def _flag(config: DrafterConfig, key: str, default: bool = False) -> bool:
+    """Returns a switch that may be at the top of the config or inside `eagle_config`."""
     spellings = (key, f"eagle_config.{key}")
-    return bool(config.agreed({spelling: config.get(spelling, bool) for spelling in spellings}))
+    stated = config.agreed({spelling: config.get(spelling, bool) for spelling in spellings})
+    return default if stated is None else stated
 
 
 class _LayerIds(NamedTuple):
@@ -117,6 +126,20 @@ class _LayerIds(NamedTuple):
     @property
     def taps(self) -> list[int]:
         return [index + self.shift for index in self.ids]
+
+
+def _given_layer_ids(options: Eagle3DecodingConfig, target: TargetSpec) -> list[int] | None:
+    """Returns the layers whose outputs the options ask for. The final state is the last layer's, and comes last."""
+    if options.layer_ids is None or not options.captures_final_state:
+        return options.layer_ids
+    last_layer = target.num_layers - 1
+    others = [layer_id for layer_id in options.layer_ids if layer_id != FINAL_STATE]
+    if last_layer in others:
+        raise ConfigError(
+            f"speculative_config.eagle3_layers_to_capture has {last_layer} and -1, the last layer's output before and "
+            "after the final norm, but a drafter can read only one of them. Remove the other."
+        )
+    return [*others, last_layer]
 
 
 def _read_taps(config: DrafterConfig, given_ids: list[int] | None, target: TargetSpec) -> tuple[int, ...]:

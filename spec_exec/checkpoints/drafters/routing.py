@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from spec_exec.checkpoints.drafters import speculators
-from spec_exec.checkpoints.drafters.block_keys import spellings
+from spec_exec.checkpoints.drafters import dflash2, speculators
+from spec_exec.checkpoints.drafters.block_keys import projector_type, spellings
 from spec_exec.checkpoints.drafters.config import DrafterConfig
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import ConfigError
@@ -71,7 +71,12 @@ _WHOLE_MODEL_KINDS = (DrafterKind.LANGUAGE_MODEL, DrafterKind.PARD, DrafterKind.
 _NEVER_DSPARK_BY_NAME = ("deepseek_v3", "deepseek_v32", "qwen3_next")
 # Families whose MTP layers cannot be read, and so are not picked unless they are asked for.
 _UNREADABLE_MTP = ("glm_moe_dsa",)
-_KIND_BY_ALGORITHM = {"dspark": DrafterKind.DSPARK, "dflash": DrafterKind.DFLASH, "eagle3": DrafterKind.EAGLE3}
+_KIND_BY_ALGORITHM = {
+    "dspark": DrafterKind.DSPARK,
+    "dflash": DrafterKind.DFLASH,
+    "dflash2": DrafterKind.DFLASH,
+    "eagle3": DrafterKind.EAGLE3,
+}
 _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "text_config.mtp_num_hidden_layers")
 
 
@@ -174,19 +179,23 @@ def _refuse_unsupported(config: DrafterConfig, family: str | None, declared: lis
     if family == "deepseek_v41":
         raise config.refusal("model_type deepseek_v41 has a drafter format of its own, which is not supported.")
     for name in declared:
-        if "dflash2" in name.lower() or "peagle" in name.lower():
+        is_other_dflash2 = "dflash2" in name.lower() and name != dflash2.ARCHITECTURE
+        if is_other_dflash2 or "peagle" in name.lower():
             raise config.refusal(f"architectures names {name}, which is not supported. Use a DFlash or Eagle3 drafter.")
 
 
 def _match_block_drafter(
     config: DrafterConfig, family: str | None, declared: list[str], requested: DrafterKind | None
 ) -> _Match | None:
-    """Recognises DSpark, in each of its variants, and DFlash."""
+    """Recognises DSpark, in each of its variants, DFlash and DFlash2."""
     if is_deepseek_v4(config) and config.layer_ids("dspark_target_layer_ids"):
         return _Match(DrafterKind.DSPARK, "dspark_target_layer_ids", DSparkVariant.DEEPSEEK_V4)
 
     reason = f"architectures {declared}"
     variant = _dense_dspark_variant(family, declared)
+    if variant is None and "DFlashDraftModel" in declared and projector_type(config) == "dspark":
+        reason = "projector_type dspark"
+        variant = DSparkVariant.QWEN3
     if variant is not None:
         kind = DrafterKind.DFLASH if _markov_rank(config) == 0 else DrafterKind.DSPARK  # DFlash has no Markov head
         return _Match(kind, reason, variant)
@@ -198,7 +207,7 @@ def _match_block_drafter(
             )
         return _Match(DrafterKind.DSPARK, reason, DSparkVariant.K3)
 
-    if "DFlashDraftModel" in declared:
+    if "DFlashDraftModel" in declared or dflash2.ARCHITECTURE in declared:
         return _Match(DrafterKind.DFLASH, reason)
     return None
 

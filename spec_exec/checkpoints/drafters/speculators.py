@@ -3,14 +3,19 @@
 import copy
 from typing import Any
 
-from spec_exec.checkpoints.drafters.block_keys import declared_anchor_first, spellings
+from spec_exec.checkpoints.drafters.block_keys import declared_anchor_first, find_setting, spellings
 from spec_exec.checkpoints.drafters.config import DrafterConfig
 
 _DECODER = "transformer_layer_config"  # the nested object that describes the drafter's layers
 # Keys that describe only the level that they are on, and so are not lifted out of that object.
 _LEVEL_KEYS = ("architectures", "model_type", "auto_map", "_name_or_path", "transformers_version")
 _ALGORITHM_KEYS = ("speculators_model_type", "speculators_config.algorithm")
-_FAMILIES_BY_ALGORITHM = {"dspark": ("qwen3",), "dflash": ("qwen3", "llama"), "eagle3": ("llama", "qwen3")}
+_FAMILIES_BY_ALGORITHM = {
+    "dspark": ("qwen3",),
+    "dflash": ("qwen3", "llama"),
+    "dflash2": ("qwen3", "llama"),
+    "eagle3": ("llama", "qwen3"),
+}
 _BLOCK_FLAGS = ("enable_confidence_head", "confidence_head_with_markov", "sliding_window_non_causal")
 
 
@@ -40,12 +45,13 @@ def flatten(config: DrafterConfig) -> DrafterConfig:
 
     layer_ids = _target_layer_ids(flat)
     _check_spellings_agree(flat)
+    non_causal = find_setting(flat, spellings("sliding_window_non_causal"), bool, default=name == "dflash2")
     flat.raw.update(
         model_type="qwen3",
         target_layer_ids=layer_ids,
         # Exports that lack this key predate the layout in which the anchor's row drafts.
         sample_from_anchor=bool(declared_anchor_first(flat)),
-        sliding_window_non_causal=flat.get("sliding_window_non_causal", bool, default=False),
+        sliding_window_non_causal=non_causal,
     )
     return flat
 

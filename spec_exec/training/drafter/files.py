@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.drafters.block import BlockSpec, read_block_spec
 from spec_exec.checkpoints.drafters.routing import DrafterKind, DSparkVariant, route
+from spec_exec.checkpoints.layer_spec import GqaSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.checkpoints.weights import Weights
@@ -33,8 +34,31 @@ def read_spec(drafter: Checkpoint, target: Checkpoint, target_spec: TargetSpec) 
     elif drafter.find("mask_embedding.pt") is not None:
         problem = "it has a mask_embedding.pt"
     if problem is not None:
-        raise CheckpointError(f"init: {drafter.name} cannot be trained on, as {problem}. Leave init out.")
-    return read_block_spec(found, DFlashDecodingConfig(speculative_model=drafter.name), target_spec)
+        raise _cannot_train(drafter, problem)
+
+    spec = read_block_spec(found, DFlashDecodingConfig(speculative_model=drafter.name), target_spec)
+    for feature, is_present in _untrainable_features(spec).items():
+        if is_present:
+            raise _cannot_train(drafter, f"it has {feature}")
+    return spec
+
+
+def _untrainable_features(spec: BlockSpec) -> dict[str, bool]:
+    """Returns each thing that the engine runs and `TrainableDrafter` does not, with whether the drafter has it."""
+    attention = spec.decoder.layers[0].attention
+    assert isinstance(attention, GqaSpec)
+    return {
+        "DFlash2's convolutions": spec.convolution is not None,
+        "DFlash2's candidate selector": spec.selector is not None,
+        "an input_embedding_scale": spec.decoder.embedding_scale is not None,
+        "an output_multiplier or logit_scale": spec.logit_scale != 1,
+        "final_logit_softcapping": spec.decoder.logit_cap is not None,
+        "a partial_rotary_factor": 2 * len(attention.rope.inv_freq) < attention.head_dim,
+    }
+
+
+def _cannot_train(drafter: Checkpoint, problem: str) -> CheckpointError:
+    return CheckpointError(f"init: {drafter.name} cannot be trained on, as {problem}. Leave init out.")
 
 
 def target_tables(embedding: Tensor, head: Tensor, draft_token_ids: Tensor) -> FrozenTables:

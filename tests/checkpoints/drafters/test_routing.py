@@ -149,9 +149,8 @@ def test_a_mode_that_contradicts_the_config(folder, name, asked, remedy):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"speculators_model_type": "dflash2"}, "speculators_model_type is dflash2"),
         ({"speculators_model_type": "peagle"}, "speculators_model_type is peagle"),
-        ({"architectures": ["DFlash2DraftModel"]}, "architectures names DFlash2DraftModel"),
+        ({"architectures": ["DFlash2MoeModel"]}, "architectures names DFlash2MoeModel"),
         (FLASH | {"model_type": "deepseek_v41"}, "model_type deepseek_v41"),
     ],
 )
