@@ -15,6 +15,7 @@ from conformance import EVERY_MODE, MTP, TRACES, pair
 from gguf_files import write_gguf
 from mpi_jobs import HOLD, LOOPBACK_TCP, MARK, altered_second_rank, launcher, standing_ranks
 from probes import ids, parts, record_proposals
+from random_drafters import write_dflash2
 from rotation import orthogonal, rotate
 from tiny_models import PROMPTS, TARGET, self_drafting, unplanned, write_model
 
@@ -58,6 +59,11 @@ def assert_as_on_one_rank(make, mode):
     tokens, accepted = run(make(target, speculative_config=speculation, **FLOAT32))
     assert (tokens, accepted) == run(alone(target, speculative_config=speculation, **FLOAT32))
     assert any(sum(histogram[1:]) for histogram in accepted)
+
+
+def test_dflash2_convolves_the_sum_over_ranks(two, tmp_path):
+    options = {"speculative_config": {"speculative_model": write_dflash2(tmp_path / "d", sample_from_anchor=True)}}
+    assert run(two(TARGET, **options, **FLOAT32)) == run(alone(TARGET, **options, **FLOAT32))
 
 
 @pytest.mark.parametrize("mode", MODES)
