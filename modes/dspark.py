@@ -69,9 +69,7 @@ class BlockDrafter(Drafter[None]):
         self.block = block
         self.backbone = backbone
         self.sampler = sampler
-        self.vocabulary = DraftVocabulary(
-            load, target, block.decoder, block.draft_vocab_size, logit_scale=block.logit_scale
-        )
+        self.vocabulary = DraftVocabulary(load, target, block.decoder, block.draft_vocab_size)
         self.selector = CandidateSelector(load, block.selector, block.decoder) if block.selector else None
         self.markov = MarkovHead(load, block) if block.markov_rank else None
         self.confidence = ConfidenceHead.load_if_present(load, block)

@@ -117,9 +117,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
         super().__init__(sampler)
         self.eagle = eagle
         self.target = target
-        self.vocabulary = DraftVocabulary(
-            load, target, eagle.decoder, eagle.draft_vocab_size, logit_scale=eagle.logit_scale
-        )
+        self.vocabulary = DraftVocabulary(load, target, eagle.decoder, eagle.draft_vocab_size)
         self.model = Eagle3Model(load, eagle)
         self._run_on_taps = load.kernels.fuse(self.model.run_on_taps)
         self._run_on_states = load.kernels.fuse(self.model.run_on_states)

@@ -13,6 +13,7 @@ from torch import Tensor
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.dflash2 import SELECTOR_NAME, ConvolutionSpec, SelectorSpec
 from spec_exec.kernels import UNQUANTISED, AttentionLayout, KvCache
+from spec_exec.models.layers.attention import Attention
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
@@ -33,18 +34,23 @@ class ConvolvedLayer:
     ) -> None:
         """Loads the convolutions of `layer`, which is stored as `name`, for blocks of `width` positions."""
         self.kernels = load.kernels
-        self.layer = layer
+        assert isinstance(layer.attention, Attention)
+        assert layer.attention_norm is not None
+        assert layer.mlp_norm is not None
+        self.attention_norm = layer.attention_norm
+        self.attention = layer.attention
+        self.mlp_norm = layer.mlp_norm
+        self.mlp = layer.mlp
         self.attention_conv = _ConvolutionPair(load, f"{name}.attention_conv", spec, hidden_size, width)
         self.mlp_conv = _ConvolutionPair(load, f"{name}.mlp_conv", spec, hidden_size, width)
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
-        layer = self.layer
-        mixed, coefficients = self.attention_conv.before(self.kernels.rms_norm(x, layer.attention_norm))
-        attended = layer.attention(mixed, rotary, cache, layout, norm=None, residual=None)
+        mixed, coefficients = self.attention_conv.before(self.kernels.rms_norm(x, self.attention_norm))
+        attended = self.attention(mixed, rotary, cache, layout, norm=None, residual=None)
         x = self.attention_conv.after(attended, coefficients, residual=x)
 
-        mixed, coefficients = self.mlp_conv.before(self.kernels.rms_norm(x, layer.mlp_norm))
-        output = layer.mlp(mixed, norm=None, residual=None)  # type: ignore[arg-type]  # its matmul needs no norm
+        mixed, coefficients = self.mlp_conv.before(self.kernels.rms_norm(x, self.mlp_norm))
+        output = self.mlp(mixed, norm=None, residual=None)
         return self.mlp_conv.after(output, coefficients, residual=x)
 
 

@@ -29,11 +29,9 @@ class DraftVocabulary:
         size: int,
         embedding: str = "embed_tokens",
         head: str = "lm_head",
-        *,
-        logit_scale: float = 1.0,
     ) -> None:
         """Loads or borrows the tables that are stored as `embedding` and `head`. The head scores `size` tokens."""
-        self._logit_scale = logit_scale
+        self._logit_scale = spec.logit_scale
         self._logit_cap = spec.logit_cap
         self._embedding_scale = spec.embedding_scale
         self._target_vocab_size = target.vocab_size
@@ -58,7 +56,7 @@ class DraftVocabulary:
     def logits(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """Returns `[rows, size]` logits for `norm(hidden)`, in the drafter's own order."""
         logits = self.head.logits(hidden, norm)
-        if self._logit_scale != 1:
+        if self._logit_scale:
             logits = logits * self._logit_scale
         if self._logit_cap:
             logits = (logits / self._logit_cap).tanh() * self._logit_cap

@@ -123,6 +123,13 @@ def test_scales_and_partial_rope(check_block, tmp_path, nested, config):
     check_block(z_lab(tmp_path / "d", nested, **config), fill_in=True, **DEEPSPEC)
 
 
+def test_attention_sinks_and_scaled_values(check_block, tmp_path):
+    sinks = {f"layers.{index}.self_attn.attention_sink_bias": torch.randn(4) + 3 for index in (0, 1)}
+    settings = {"attention_sink_bias": True, "attention_value_scale": 0.612}
+    drafter = altered("dspark-deepspec", tmp_path / "d", tensors=lambda own: own | sinks, dflash_config=settings)
+    check_block(drafter, **DEEPSPEC)
+
+
 def test_the_embedding_scale_can_be_overridden_and_covers_a_stored_mask(check, tmp_path):
     drafter, mask = z_lab(tmp_path / "d", {"input_embedding_scale": 0.5}), torch.randn(64)
     torch.save(mask, drafter / "mask_embedding.pt")

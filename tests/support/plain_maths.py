@@ -60,6 +60,11 @@ class Statement:
             return torch.cat([torch.view_as_real(torch.complex(*pair) * turn[-len(heads) :]).flatten(2), still], 2)
 
         heads = [each.transpose(0, 1) for each in (rotate(q), rotate(k), v)]
+        heads[2] = heads[2] * self.config.get("attention_value_scale", 1)
+        if f"{name}.attention_sink_bias" in self.w:  # one more key, of zeros, whose score is the sink
+            sinks = self.w[f"{name}.attention_sink_bias"][:, None, None].expand(-1, len(x), 1)
+            visible = torch.cat([torch.where(visible, 0, -torch.inf).expand(len(sinks), -1, -1), sinks], 2)
+            heads[1:] = [F.pad(each, (0, 0, 0, 1)) for each in heads[1:]]
         mixed = F.scaled_dot_product_attention(*heads, attn_mask=visible, enable_gqa=True)
         return self.linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 

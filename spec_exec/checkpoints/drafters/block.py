@@ -12,10 +12,8 @@ from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block_keys import (
     CAUSAL_KEYS,
     CONFIDENCE_KEYS,
-    LOGIT_SCALE_KEYS,
     declared_anchor_first,
     find,
-    find_factor,
     find_setting,
     spellings,
 )
@@ -77,7 +75,6 @@ class BlockSpec:
 
     # The heads.
     draft_vocab_size: int
-    logit_scale: float  # multiplies the base logits, before the decoder's `logit_cap`
     selector: SelectorSpec | None  # DFlash2's
     markov_rank: int  # 0 if there is no Markov head
     markov_type: str
@@ -116,7 +113,6 @@ def read_block_spec(route: Route, options: DFlashDecodingConfig, target: TargetS
         target_hidden_size=target.hidden_size,
         convolution=read_convolution(config, decoder),
         draft_vocab_size=config.draft_vocab_size(decoder),
-        logit_scale=find_factor(config, LOGIT_SCALE_KEYS),
         selector=read_selector(config, decoder),
         mask_token=_read_mask_token(config, options, decoder),
         anchor_first=anchor_first,
@@ -364,7 +360,7 @@ def _check_markov_head_stands_alone(route: Route, block: BlockSpec) -> None:
     is_gemma = route.variant is DSparkVariant.GEMMA4  # its cap comes before the Markov bias
     other_changes = {
         "a candidate selector": block.selector is not None,
-        "an output_multiplier or logit_scale": block.logit_scale != 1,
+        "an output_multiplier or logit_scale": block.decoder.logit_scale is not None,
         "final_logit_softcapping": block.decoder.logit_cap is not None and not is_gemma,
     }
     for change, is_present in other_changes.items():

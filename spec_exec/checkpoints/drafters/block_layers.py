@@ -3,12 +3,19 @@
 from dataclasses import replace
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.drafters.block_keys import SINK_KEYS, find, find_factor, find_setting, spellings
+from spec_exec.checkpoints.drafters.block_keys import (
+    LOGIT_SCALE_KEYS,
+    SINK_KEYS,
+    find,
+    find_factor,
+    find_setting,
+    spellings,
+)
 from spec_exec.checkpoints.drafters.config import DrafterConfig
 
 
 def qwen3_block_layers(config: DrafterConfig) -> DecoderSpec:
-    """Returns the drafter's layers, with the scale of its embedding and the cap on its logits."""
+    """Returns the drafter's layers, with the scale of its embedding, and the scale and the cap of its logits."""
     _check_rotary_base(config)
     all_slide = find_setting(config, spellings("use_swa"), bool, default=False)
     window = find_setting(config, spellings("swa_window_size"), int, default=0)
@@ -16,14 +23,18 @@ def qwen3_block_layers(config: DrafterConfig) -> DecoderSpec:
 
     has_sinks = find_setting(config, SINK_KEYS, bool, default=False)
     value_scale = find_factor(config, spellings("attention_value_scale"))
-    if has_sinks or value_scale != 1:
-        raise config.refusal("attention_sink_bias and attention_value_scale are not supported.")
+    decoder = decoder.with_layers(
+        layer.with_attention(sinks=has_sinks, sinks_name="attention_sink_bias", value_scale=value_scale)
+        for layer in decoder.layers
+    )
 
     embedding_scale = find_factor(config, spellings("input_embedding_scale"))
+    logit_scale = find_factor(config, LOGIT_SCALE_KEYS)
     logit_cap = find_setting(config, spellings("final_logit_softcapping"), float, default=0.0)
     return replace(
         decoder,
         embedding_scale=None if embedding_scale == 1 else embedding_scale,
+        logit_scale=None if logit_scale == 1 else logit_scale,
         logit_cap=logit_cap if logit_cap > 0 else None,
     )
 

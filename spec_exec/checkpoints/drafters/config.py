@@ -150,6 +150,9 @@ class DrafterConfig:
 
     def _gqa_layers(self, interleaved: bool) -> DecoderSpec:
         """Returns Llama's or Qwen3's layers. Unlike those models, a drafter may have any head size and partial RoPE."""
+        activation = self.get("hidden_act", str, "silu")
+        if activation != "silu":
+            raise self.refusal(f"hidden_act is {activation}, and only silu is supported.")
         whole = self._layers_with_heads_of(self.get("head_dim", int))
         head_dim = whole.layers[0].attention.head_dim
         rotary_dim = self._rotary_dim(head_dim)

@@ -1,7 +1,7 @@
 """Reads an Eagle3 drafter's config into one description, from the layout of its authors, speculators or DeepSpec."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
@@ -33,7 +33,6 @@ class EagleSpec:
 
     decoder: DecoderSpec  # its own layers
     draft_vocab_size: int  # how many tokens its head scores
-    logit_scale: float  # multiplies its logits
     trained_len: int | None  # the draft length that it was trained for, if the config says
 
     # How it reads the target.
@@ -55,6 +54,9 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetS
     route.checkpoint.check_readable()
     check_eagle_settings(config)
     decoder = _read_decoder(config, target)
+    logit_scale = config.factor("logit_scale")
+    if logit_scale != 1:
+        decoder = replace(decoder, logit_scale=logit_scale)
 
     norm_before_fc = _flag(config, "norm_before_fc")
     fc_norm = _flag(config, "fc_norm")
@@ -75,7 +77,6 @@ def read_eagle_spec(route: Route, options: Eagle3DecodingConfig, target: TargetS
     return EagleSpec(
         decoder=decoder,
         draft_vocab_size=config.draft_vocab_size(decoder),
-        logit_scale=config.factor("logit_scale"),
         trained_len=config.get("ttt_length", int) or config.speculative_tokens(),
         taps=taps,
         target_hidden_size=target.hidden_size,

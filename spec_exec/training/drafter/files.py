@@ -51,8 +51,10 @@ def _untrainable_features(spec: BlockSpec) -> dict[str, bool]:
         "DFlash2's convolutions": spec.convolution is not None,
         "DFlash2's candidate selector": spec.selector is not None,
         "an input_embedding_scale": spec.decoder.embedding_scale is not None,
-        "an output_multiplier or logit_scale": spec.logit_scale != 1,
+        "an output_multiplier or logit_scale": spec.decoder.logit_scale is not None,
         "final_logit_softcapping": spec.decoder.logit_cap is not None,
+        "attention sinks": attention.sinks,
+        "an attention_value_scale": attention.value_scale != 1,
         "a partial_rotary_factor": 2 * len(attention.rope.inv_freq) < attention.head_dim,
     }
 
