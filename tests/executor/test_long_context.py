@@ -25,12 +25,13 @@ def test_a_one_layer_model_speculates_at_its_last_positions(make_llm, tmp_path, 
     options = {"dtype": "float32", "max_num_tokens": 8192, "max_batch_size": 1}
     llm, rng = make_llm(model, speculative_config=self_drafting(4, model), **options), random.Random(0)
     reference, first = oracle(model), rng.choices(range(300), k=positions - NEW)
-    for hit in 0, 0.9, 0.5:
+    for hit in 0, 0.99, 0.5:
         shared = int(hit * len(first))
         prompt = first[:shared] + rng.choices(range(300), k=len(first) - shared) if hit else first
         result = llm.generate(prompt, SamplingParams(max_tokens=NEW, ignore_eos=True))
         output = result.outputs[0]
-        assert result.cached_tokens == shared // 32 * 32
+        has_left_window = window and hit == 0.5  # so long ago that its pages have been used again
+        assert result.cached_tokens == (0 if has_left_window else shared // 32 * 32)
         assert output.speculative_decoding.acceptance_rate == 1
         assert output.token_ids == continuation(reference, prompt + output.token_ids[:-1])
 

@@ -13,7 +13,7 @@ from tiny_models import DEEPSEEK, PROMPTS, copy_model, self_drafting, write_mode
 
 BROKEN = 255
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True)
-FAMILIES = {"llama": {}, "deepseek_v3": DEEPSEEK, "granite": {}}  # the last runs on transformers
+FAMILIES = {"llama": {}, "deepseek_v3": DEEPSEEK, "cohere": {}}  # the last runs on transformers
 
 
 def with_broken_embedding(source, folder, features=slice(None)):
@@ -47,7 +47,7 @@ def models(tmp_path_factory):
         ("llama", {"quantization": "int4", "backend_kernels": "reference"}),
         ("deepseek_v3", {}),
         ("deepseek_v3", {"backend_kernels": "reference"}),
-        ("granite", {}),
+        ("cohere", {}),
     ],
     ids=str,
 )
@@ -66,7 +66,7 @@ def test_only_a_request_that_holds_the_token_fails(make_llm, models, family, opt
         output = llm.generate(prompt, PARAMS.model_copy(update={"prediction": prediction}))
         assert ids([output]) == [expected]
         assert output.outputs[0].speculative_decoding.rejected_prediction_tokens > 0
-        assert output.cached_tokens == (0 if family == "granite" else 6)
+        assert output.cached_tokens == (0 if family == "cohere" else 6)
 
     with pytest.raises(RequestError, match="NaN"):
         llm.generate(prompt, SamplingParams(logit_bias={BROKEN: 100}, prediction=[BROKEN] * 4, max_tokens=2))

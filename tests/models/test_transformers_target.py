@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import DynamicCache
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-from spec_exec import CheckpointError, ConfigError, InsufficientMemoryError, SamplingParams, host, models
+from spec_exec import CheckpointError, ConfigError, InsufficientMemoryError, SamplingParams, host
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.weights import Weights
 from spec_exec.models.transformers import decoder, trials
@@ -30,7 +30,8 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block
 
 @pytest.fixture
 def load(make_llm):
-    return lambda folder, **options: make_llm(folder, **{"skip_tokenizer_init": True, "dtype": "float32"} | options)
+    defaults = {"skip_tokenizer_init": True, "dtype": "float32", "model_impl": "transformers"}
+    return lambda folder, **options: make_llm(folder, **defaults | options)
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +144,7 @@ def test_options_preemption_and_overlap(load, gemma, caplog):
     ]
     tight = {"kv_cache_config": {"tokens_per_block": 4, "max_tokens": 56}, "enable_iter_perf_stats": True}
     llm = load(folder, speculative_config=SA, disable_overlap_scheduler=False, **tight)
-    assert caplog.text.count("runs on transformers, as it has no native code. That gives up") == 1
+    assert caplog.text.count("runs on transformers, as model_impl asks for that. That gives up") == 1
     prompts = [*PROMPTS, PROMPTS[0]]
     outputs = llm.generate(prompts, params)
     assert ids(outputs) == ids(load(folder).generate(prompts, params))
@@ -160,8 +161,7 @@ def test_options_preemption_and_overlap(load, gemma, caplog):
 
 @pytest.mark.parametrize("name", ["dspark-speculators", "eagle3-original", "pard"])
 @pytest.mark.sampled(3)
-def test_the_conformance_drafters_cannot_tell_the_two_kinds_of_target_apart(load, monkeypatch, name):
-    monkeypatch.setattr(models, "is_native", lambda _: False)
+def test_the_conformance_drafters_cannot_tell_the_two_kinds_of_target_apart(load, name):
     cases, (target, speculation) = TRACES[name]["cases"][:2], pair(name)
     llm = load(target, speculative_config=speculation)
     drafts, confidences = record_proposals(llm)

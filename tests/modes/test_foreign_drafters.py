@@ -1,4 +1,4 @@
-"""The drafters of the families that run on transformers, against plain statements of their maths."""
+"""The drafters of Gemma 4, Qwen3.5, DeepSeek-V4 and Kimi K3, against plain statements of their maths."""
 
 import random
 from functools import partial

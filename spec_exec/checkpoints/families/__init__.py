@@ -98,6 +98,6 @@ def decoder_spec(raw: dict[str, Any], name: str) -> DecoderSpec:
     """Returns the spec for a raw config.json. It goes by `model_type` alone, so it also serves a drafter's layers."""
     with reading_config(name):
         config = parse_config(raw)
-        if not hasattr(config, "hidden_activation") and config.hidden_act != "silu":  # Gemma's reader checks its own
+        if not config.model_type.startswith("gemma") and config.hidden_act != "silu":  # Gemma's readers check theirs
             raise ValueError(f"hidden_act is {config.hidden_act}, and only silu is supported.")
         return NATIVE_FAMILIES[raw["model_type"]].read(config)

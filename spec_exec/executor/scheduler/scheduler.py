@@ -107,6 +107,8 @@ class Scheduler:
                 weight = self._prompt_row_weight(progress, has_decodes)
                 chunks.append(self._context_entry(progress, ceil_div(rows_left, weight)))
                 rows_left -= weight * chunks[-1].num_rows
+        if chunks and arrival:  # they may have taken a window page or a snapshot that it was to start from
+            arrival = self._capacity.next_arrival(has_decodes=has_decodes)
         num_admitted = 0
         while rows_left > 0 and not num_preempted and arrival and self._capacity.may_start(arrival, rows_left):
             running.append(progress_now(self._capacity.admit(arrival)))

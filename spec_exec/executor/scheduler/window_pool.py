@@ -83,7 +83,8 @@ class WindowPool:
         held = self._held[allocation]
         for page in allocation.pages[held.stop : end]:
             if page not in self._lent:
-                self._lent[page] = self._newly_lent[page] = self._take_window_page()
+                self._lent[page] = self._take_window_page()
+                self._newly_lent[page] = self._lent[page]
             self._idle.pop(page, None)
             self._holders[page] += 1
         self._held[allocation] = range(held.start, max(held.stop, end))

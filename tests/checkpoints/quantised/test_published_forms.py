@@ -163,7 +163,8 @@ def test_gpt_oss_experts_equal_what_transformers_reads(make_llm, tmp_path):
         ("fp4", 32),
         ("none", None),
     ]
-    assert logit_error(make_llm(tmp_path, **FLOAT32), model) < BOUND
+    for options in {"backend_kernels": "reference"}, {"model_impl": "transformers"}:
+        assert logit_error(make_llm(tmp_path, **FLOAT32 | options), model) < BOUND
 
 
 def test_a_native_mixture_of_experts(make_llm, tmp_path):
