@@ -64,8 +64,15 @@ def has_finite_scales(matrix: QuantisedMatrix) -> bool:
 @cache
 def format_of(ggml_type: GGMLQuantizationType) -> WeightFormat:
     """Returns the format that a matrix of this type has once it is unpacked."""
+    block_weights, _ = GGML_QUANT_SIZES[ggml_type]
+    return zero_row(ggml_type, block_weights).format
+
+
+def zero_row(ggml_type: GGMLQuantizationType, num_columns: int) -> QuantisedMatrix:
+    """Returns a matrix of this type with one row, whose codes and tables are all zero."""
     block_type = BLOCK_TYPES[ggml_type]
-    return _as_matrix(block_type, _zero_fields(block_type, num_blocks=1), num_rows=1).format
+    block_weights, _ = GGML_QUANT_SIZES[ggml_type]
+    return _as_matrix(block_type, _zero_fields(block_type, num_columns // block_weights), num_rows=1)
 
 
 def _zero_fields(block_type: BlockType, num_blocks: int) -> _Fields:

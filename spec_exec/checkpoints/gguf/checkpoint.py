@@ -8,11 +8,13 @@ from typing import Any
 from gguf import LlamaFileType
 
 from spec_exec.checkpoints.gguf import tokenizer
+from spec_exec.checkpoints.gguf.architectures import architecture_of
 from spec_exec.checkpoints.gguf.blocks import BLOCK_TYPES
-from spec_exec.checkpoints.gguf.config import read_config, read_generation_config
+from spec_exec.checkpoints.gguf.config import read_config
 from spec_exec.checkpoints.gguf.file_names import locate
+from spec_exec.checkpoints.gguf.generation_config import read_generation_config
 from spec_exec.checkpoints.gguf.header import read_header
-from spec_exec.checkpoints.gguf.tensors import gguf_name, map_tensors
+from spec_exec.checkpoints.gguf.sources import Paths, TensorSource, WideTable
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.tokenizer import Tokenizer
@@ -32,8 +34,10 @@ class GgufCheckpoint(Checkpoint):
         self.name = name
         self.files, self._parts = locate(name, revision)
         self._header = read_header(name, self.files, self._parts)
-        self.config = read_config(self._header)
-        self._sources = map_tensors(self._header, self.config)
+        architecture = architecture_of(self._header.metadata)
+        self.config = read_config(self._header, architecture)
+        self._mapper = architecture.mapper(self._header, self.config)
+        self._sources = self._mapper.map_tensors()
 
     def check_readable(self) -> None:
         """Does nothing, since opening the model has refused every type that cannot be read."""
@@ -56,11 +60,11 @@ class GgufCheckpoint(Checkpoint):
         return self._sources[key].format if key in self._sources else UNQUANTISED
 
     def stored_name(self, name: str) -> str:
-        return gguf_name(name, self._header)
+        return self._mapper.stored_name(name)
 
     def tensors(self) -> dict[str, StoredTensor]:
         paths = dict(zip(self._parts, self.weight_files(), strict=True))
-        return {key: StoredTensor(source.shape, partial(source.read, paths)) for key, source in self._sources.items()}
+        return {key: _stored_tensor(source, paths) for key, source in self._sources.items()}
 
     def listed_tensors(self) -> list[str]:
         return [key.removeprefix("model.") for key in self._sources]
@@ -88,3 +92,8 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
         return read_generation_config(self._header.metadata)
+
+
+def _stored_tensor(source: TensorSource, paths: Paths) -> StoredTensor:
+    read_columns = partial(source.read_columns, paths) if isinstance(source, WideTable) else None
+    return StoredTensor(source.shape, partial(source.read, paths), read_columns=read_columns)

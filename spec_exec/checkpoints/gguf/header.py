@@ -18,6 +18,7 @@ from spec_exec.errors import CheckpointError
 
 _FIRST_FETCH = 2 << 20  # bytes; a large vocabulary takes a few times as many
 _LARGEST_HEADER = 128 << 20
+_ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _DOWNLOAD_AGAIN = "Delete it and download it again."
 
 
@@ -61,8 +62,8 @@ class Header:
 
     metadata: Metadata
     tensors: dict[str, TensorEntry]  # by name
-    # What each of RoPE's frequencies is divided by, as in Llama 3. It is stored as a tensor, but is a setting.
-    rope_divisors: list[float] | None = None
+    # What each of RoPE's frequencies is divided by, by name. These are stored as tensors, but are settings.
+    rope_tensors: dict[str, list[float]]
 
 
 def read_header(model_name: str, files: ModelFiles, parts: list[str]) -> Header:
@@ -84,8 +85,8 @@ def read_header(model_name: str, files: ModelFiles, parts: list[str]) -> Header:
             f"The parts of {model_name} should hold {num_expected} tensors, but hold {len(tensors)} different ones. "
             "Download them all again."
         )
-    divisors = tensors.pop("rope_freqs.weight", None)
-    return Header(metadata, tensors, None if divisors is None else _read_vector(model_name, files, divisors))
+    rope_entries = [tensors.pop(name) for name in _ROPE_TENSORS if name in tensors]
+    return Header(metadata, tensors, {entry.name: _read_vector(model_name, files, entry) for entry in rope_entries})
 
 
 def _read_vector(model_name: str, files: ModelFiles, entry: TensorEntry) -> list[float]:
@@ -113,7 +114,7 @@ def _read_part(model_name: str, files: ModelFiles, filename: str) -> Header:
     except (ValueError, KeyError, OverflowError) as error:
         raise CheckpointError(f"{described} is damaged, or is not a GGUF file ({error}). {_DOWNLOAD_AGAIN}") from None
     _check_layout(entries, size, described)
-    return Header(Metadata(model_name, values), {entry.name: entry for entry in entries})
+    return Header(Metadata(model_name, values), {entry.name: entry for entry in entries}, rope_tensors={})
 
 
 def _read_start(files: ModelFiles, filename: str, size: int) -> "_HeaderReader":

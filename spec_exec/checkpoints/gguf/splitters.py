@@ -42,6 +42,25 @@ _DEEPSEEK_V3_WORDS = _any_of(
     _LINE_ENDS,
     _SPACES,
 )
+_QWEN35_WORDS = _any_of(  # Qwen2's, but a combining mark counts as a letter
+    _ANY_CASE_CONTRACTION,
+    _LEAD + r"[\p{L}\p{M}]+",
+    _DIGIT,
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+    _LINE_ENDS,
+    _SPACES,
+)
+_KIMI_UPPER = rf"[{_UPPER}&&[^\p{{Han}}]]"
+_KIMI_LOWER = rf"[{_LOWER}&&[^\p{{Han}}]]"
+_KIMI_WORDS = _any_of(
+    r"\p{Han}+",
+    f"{_LEAD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_ANY_CASE_CONTRACTION}?",
+    f"{_LEAD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_ANY_CASE_CONTRACTION}?",
+    _THREE_DIGITS,
+    _SIGNS + r"[\r\n]*",
+    _LINE_ENDS,
+    _SPACES,
+)
 
 
 def _gpt4_words(number: str) -> str:
@@ -68,11 +87,13 @@ SPLITTERS = {
     "glm4": Splitter(patterns=_GPT4.patterns, prefers_whole_words=True),
     "gpt-2": Splitter(patterns=(_GPT2_WORDS,)),
     "gpt-4o": Splitter(patterns=(_cased_words(f"(?:{_CASED_WORD}){_ANY_CASE_CONTRACTION}?", _THREE_DIGITS),)),
+    "kimi-k2": Splitter(patterns=(_KIMI_WORDS,), prefers_whole_words=True),
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
+    "qwen35": Splitter(patterns=(_QWEN35_WORDS,), composes=True),
     "refact": _STARCODER,
     "smaug-bpe": _GPT4,
     "smollm": _STARCODER,

@@ -1,4 +1,4 @@
-"""Builds the tokenizer that a GGUF file describes: byte-level BPE, or SentencePiece's BPE."""
+"""Builds the tokenizer that a GGUF file describes: byte-level BPE, or SentencePiece's BPE by scores or by merges."""
 
 import re
 from typing import Any
@@ -20,6 +20,11 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _UNSUPPORTED_FLAGS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED_TYPES = (*_SPECIAL_TYPES, TokenType.USER_DEFINED)
+# These are special in Gemma 4's own tokenizer. The converter makes them ordinary, for the sake of llama.cpp's parser.
+_GEMMA4_MARKERS = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+)
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def has_tokenizer(metadata: Metadata) -> bool:
@@ -32,7 +37,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
 
     if not has_tokenizer(metadata):
         raise CheckpointError(f"{metadata.model_name} holds no tokenizer. {_REMEDY}")
-    vocabulary = _Vocabulary(metadata.under("tokenizer.ggml"))
+    vocabulary = _Vocabulary(metadata)
     # It starts empty and is filled in place, since transformers copies what it is given, through JSON. It gets no
     # `name_or_path`, which transformers would look up on the hub.
     tokenizer = PreTrainedTokenizerFast(
@@ -54,7 +59,12 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
 
 def read_token_types(settings: Metadata, num_tokens: int) -> list[int]:
     """Returns the `TokenType` of each token. `settings` are those under `tokenizer.ggml`."""
-    return _read_for_each_token(settings, "token_type", num_tokens, default=TokenType.NORMAL)
+    types = _read_for_each_token(settings, "token_type", num_tokens, default=TokenType.NORMAL)
+    if settings.get("model", str) == "gemma4":
+        for token, piece in enumerate(settings.require("tokens", StringArray)):
+            if piece in _GEMMA4_MARKERS:
+                types[token] = TokenType.CONTROL
+    return types
 
 
 def _read_for_each_token(settings: Metadata, key: str, num_tokens: int, default: float) -> list[Any]:
@@ -84,10 +94,17 @@ def _read_chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
 class _Vocabulary:
     """The tokens of a file, and the settings that say how a text becomes them. A *piece* is a token's spelling."""
 
-    def __init__(self, settings: Metadata) -> None:
+    def __init__(self, metadata: Metadata) -> None:
+        settings = metadata.under("tokenizer.ggml")
         self._settings = settings
+        is_sentencepiece = settings.get("model", str) == "llama"
+        # No key says so, but Phi-3 drops the white space after its markers, and then starts a text anew.
+        self._is_phi3 = is_sentencepiece and metadata.get("general.architecture", str) == "phi3"
+
         self._pieces = list(settings.require("tokens", StringArray))
         self._types = read_token_types(settings, len(self._pieces))
+        if is_sentencepiece:  # the converter spells Gemma 3's runs of spaces plainly, and the original does not
+            self._pieces = [piece if piece.strip(" ") else piece.replace(" ", _SPACE) for piece in self._pieces]
         self._ids: dict[str, int] = {}
         for token, piece in enumerate(self._pieces):
             is_filler = self._types[token] != TokenType.NORMAL and _FILLER.fullmatch(piece)
@@ -112,17 +129,24 @@ class _Vocabulary:
             case "gpt2":
                 self._fill_byte_level(tokenizer)
             case "llama":
-                self._fill_sentencepiece(tokenizer)
+                self._fill_characters(tokenizer, self._merges_by_score(), adds_space_by_default=True)
+            case "gemma4":
+                self._fill_characters(tokenizer, self._listed_merges(), adds_space_by_default=False)
             case _:
                 raise self._settings.unsupported("model", _REMEDY)
 
-        # These are matched in the text before it is cut into words. Only the special ones are left out of an output.
-        added = [
-            AddedToken(piece, special=self._types[token] in _SPECIAL_TYPES, normalized=False)
-            for piece, token in self._ids.items()
-            if self._types[token] in _ADDED_TYPES
-        ]
+        added = [self._added_token(token) for token in self._ids.values() if self._types[token] in _ADDED_TYPES]
         tokenizer.add_tokens(added)
+
+    def _added_token(self, token: int) -> AddedToken:
+        """Returns a token that is matched before a text is cut into words. A special one is left out of an output."""
+        piece = self._pieces[token]
+        return AddedToken(
+            piece,
+            special=self._types[token] in _SPECIAL_TYPES,
+            normalized=not piece.strip(_SPACE),  # a run of spaces is matched once the text's are respelt
+            rstrip=self._is_phi3 and piece not in _PHI3_KEEPS_SPACE_AFTER,
+        )
 
     def _fill_byte_level(self, tokenizer: tokenizers.Tokenizer) -> None:
         splitter = SPLITTERS.get(self._settings.get("pre", str, ""))
@@ -131,11 +155,7 @@ class _Vocabulary:
         if self._settings.get("add_space_prefix", bool):
             raise self._settings.unsupported("add_space_prefix", _REMEDY)
 
-        # The merges share these strings, which saves much memory.
-        pieces = {piece: piece for piece in self._ids}
-        pairs = (merge.split(" ") for merge in self._settings.require("merges", StringArray))
-        merges = [(pieces[left], pieces[right]) for left, right in pairs]
-        tokenizer.model = models.BPE(self._ids, merges, ignore_merges=splitter.prefers_whole_words)
+        tokenizer.model = models.BPE(self._ids, self._listed_merges(), ignore_merges=splitter.prefers_whole_words)
         if self._settings.get("normalizer.nfc", bool, splitter.composes):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), behavior="isolated") for pattern in splitter.patterns]
@@ -144,20 +164,25 @@ class _Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.post_processor = self._ends(adds_bos_by_default=splitter.adds_bos)
 
-    def _fill_sentencepiece(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def _fill_characters(
+        self, tokenizer: tokenizers.Tokenizer, merges: list[tuple[str, str]], *, adds_space_by_default: bool
+    ) -> None:
+        """Fills in SentencePiece's kind, which merges characters, and spells in bytes those that have no token."""
         unknown = self.pieces_by_role.get("unk_token")
-        merges = self._merges_by_score()
         tokenizer.model = models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         normalising = [normalizers.NFC()] if self._settings.get("normalizer.nfc", bool) else []
         tokenizer.normalizer = normalizers.Sequence([*normalising, normalizers.Replace(" ", _SPACE)])
 
         scheme = self._settings.get("metaspace.prepend_scheme", str)  # it is there if the original was a Metaspace
-        adds_space = self._settings.get("add_space_prefix", bool, True) if scheme is None else scheme != "never"
+        adds_space = self._settings.get("add_space_prefix", bool, adds_space_by_default)
+        if scheme is not None:
+            adds_space = scheme != "never"
         splits = [pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme or "never", split=False)]
         if scheme is None and adds_space:
             # SentencePiece puts a space before a text even if one is there, which Metaspace never does. So this step
-            # adds a plain space, of which none is left, and the next respells it. None goes after a special token.
-            splits.insert(0, pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False))
+            # adds a plain space, of which none is left, and the next respells it.
+            where = "always" if self._is_phi3 else "first"  # the former is after each special token too
+            splits.insert(0, pre_tokenizers.Metaspace(" ", prepend_scheme=where, split=False))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
 
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -165,6 +190,11 @@ class _Vocabulary:
             steps.append(decoders.Strip(" ", left=1))
         tokenizer.decoder = decoders.Sequence(steps)
         tokenizer.post_processor = self._ends(adds_bos_by_default=True)
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        pieces = {piece: piece for piece in self._ids}  # the merges share these strings, which saves much memory
+        pairs = (merge.split(" ") for merge in self._settings.require("merges", StringArray))
+        return [(pieces[left], pieces[right]) for left, right in pairs]
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """Returns SentencePiece's rule as merges: of all adjacent pairs, join the one whose piece scores highest."""

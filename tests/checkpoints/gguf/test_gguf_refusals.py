@@ -35,7 +35,7 @@ def ones(*shape):
     ("metadata", "message"),
     [
         ({"general.type": "adapter"}, "is a GGUF adapter.*PEFT"),
-        ({"llama.expert_count": 8}, "Mixtral cannot run from GGUF"),
+        ({"llama.expert_count": 8}, r"lacks the key llama\.expert_used_count"),
         ({"llama.block_count": None}, r"lacks the key llama\.block_count"),
         ({"llama.block_count": 3}, r"should have 3 layers, but lacks the tensor blk\.2\.attn_norm\.weight"),
         ({"llama.feed_forward_length": [96, 96]}, r"sets llama\.feed_forward_length to \[96 96\]"),
@@ -67,8 +67,8 @@ def test_a_file_takes_no_tag_and_is_no_adapter(path):
 
 
 def test_another_architecture_is_refused_by_name(tmp_path):
-    path = write_file(tmp_path / "model.gguf", {}, architecture="gemma3")
-    with pytest.raises(CheckpointError, match=r"GGUF architecture gemma3, and only llama, qwen2.*safetensors"):
+    path = write_file(tmp_path / "model.gguf", {}, architecture="gemma2")
+    with pytest.raises(CheckpointError, match=r"GGUF architecture gemma2, and only deepseek2, gemma3.*safetensors"):
         open_checkpoint(str(path))
 
 
@@ -81,6 +81,7 @@ def test_another_architecture_is_refused_by_name(tmp_path):
         ({"blk.1.ffn_down.weight": ones(64, 64)}, r"blk\.1\.ffn_down\.weight as \[64, 64\], but its metadata implies"),
         ({"blk.2.ffn_norm.weight": ones(64)}, r"its metadata does not explain \(blk\.2\.ffn_norm\.weight\)"),
         ({"blk.0.attn_sinks.weight": ones(4)}, r"blk\.0\.attn_sinks\.weight, for which llama has no use"),
+        ({"rope_factors_long.weight": ones(8)}, r"rope_factors_long\.weight, for which llama has no use"),
         ({"rope_freqs.weight": ones(5)}, r"8 positive numbers in rope_freqs\.weight"),
         ({"output.weight": (np.zeros((300, 84), "u1"), Type.Q2_K)}, r"output\.weight in the GGUF type Q2_K"),
         ({"blk.0.attn_q.bias": (np.zeros(68, "u1"), Type.Q8_0)}, r"blk\.0\.attn_q\.bias of type Q8_0 cannot be \[64\]"),

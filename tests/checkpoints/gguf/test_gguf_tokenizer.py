@@ -4,21 +4,25 @@ import json
 import random
 from itertools import pairwise
 
+import llguidance.hf
 import pytest
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-from transformers import GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from spec_exec import CheckpointError, GuidedDecodingParams, SamplingParams
+from spec_exec.checkpoints.gguf.file_names import locate
+from spec_exec.checkpoints.gguf.header import read_header
 from spec_exec.checkpoints.gguf.splitters import SPLITTERS
+from spec_exec.checkpoints.gguf.tokenizer import build_tokenizer
 from spec_exec.checkpoints.opening import open_checkpoint
 from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
 
-from gguf_files import write_gguf
+from gguf_files import write_file, write_gguf
 from tiny_models import CHATML, copy_model, with_chat_template
 
-FRAGMENTS = [*"ab Z17.'\n\r\t/é寿司٣²😀", "e\u0301", "  ", "the", "Tea", "'s", "'LL", "2024", " (", "!!"]
+FRAGMENTS = [*"ab Z17.'\n\r\t/é寿司٣²😀", "e\u0301", "कि", "  ", "the", "Tea", "'s", "'LL", "2024", " (", "!!"]
 
 
 def random_texts(seed, count=100):
@@ -74,7 +78,13 @@ def byte_level_values(vocab, merges):
 
 @pytest.mark.parametrize(
     ("pre", "original"),
-    [("gpt-2", GPT2Tokenizer), ("qwen2", Qwen2Tokenizer), ("smollm", digits_then_gpt2), ("llama-bpe", llama3)],
+    [
+        ("gpt-2", GPT2Tokenizer),
+        ("qwen2", Qwen2Tokenizer),
+        ("qwen35", Qwen3_5Tokenizer),
+        ("smollm", digits_then_gpt2),
+        ("llama-bpe", llama3),
+    ],
 )
 def test_byte_level_ids_are_the_originals(open_with, unbounded_bpe, pre, original):
     tokenizer = open_with(pre=pre, **byte_level_values(*unbounded_bpe)).load_tokenizer()
@@ -82,6 +92,13 @@ def test_byte_level_ids_are_the_originals(open_with, unbounded_bpe, pre, origina
     expected = original(*unbounded_bpe)(texts, add_special_tokens=False).input_ids
     assert tokenizer(texts, add_special_tokens=False).input_ids == expected
     assert tokenizer.encode("") == ([0] if pre == "llama-bpe" else [])
+
+
+def test_kimi_cuts_chinese_from_other_letters(open_with, unbounded_bpe):
+    splitter = open_with(pre="kimi-k2", **byte_level_values(*unbounded_bpe)).load_tokenizer().backend_tokenizer
+    text = "Tea's寿司theTea 2024/\n"
+    words = [text[start:end] for _, (start, end) in splitter.pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["Tea's", "寿司", "the", "Tea", " ", "202", "4", "/\n"]
 
 
 @pytest.mark.parametrize("pre", SPLITTERS)
@@ -139,6 +156,43 @@ def test_a_stated_scheme_places_spaces_as_transformers_does(open_with, sentencep
         assert tokenizer.tokenize(text) == original.tokenize(text)
 
 
+def test_gemma4_has_the_ids_of_its_original_and_special_markers(open_with, sentencepiece):
+    merges = [("h", "e"), ("t", "h"), ("t", "he"), ("▁", "▁"), ("▁", "the"), ("1", "7"), ("▁▁", "▁"), ("a", "▁")]
+    values = with_piece(sentencepiece, "<|tool_response>", TokenType.USER_DEFINED)
+    checkpoint = open_with(**values | {"model": "gemma4", "merges": [" ".join(merge) for merge in merges]})
+    tokenizer = checkpoint.load_tokenizer()
+    original = GemmaTokenizer({piece: token for token, piece in enumerate(values["tokens"])}, merges)
+    for text in random_texts(seed=4):
+        assert tokenizer.encode(text) == [1, *original.encode(text, add_special_tokens=False)]
+        assert tokenizer.decode(tokenizer.encode(text + "<|tool_response>"), skip_special_tokens=True) == text
+    assert end_of_sequence_ids(checkpoint, None) == {2, len(values["tokens"]) - 1}
+
+
+def with_piece(values, piece, token_type):
+    """Replaces the last token."""
+    return values | {
+        "tokens": [*values["tokens"][:-1], piece],
+        "token_type": [*values["token_type"][:-1], token_type.value],
+    }
+
+
+def test_gemma3s_runs_of_spaces_are_spelt_as_in_its_original(open_with, sentencepiece):
+    values = with_piece(sentencepiece, "    ", TokenType.USER_DEFINED)
+    tokenizer = open_with(add_space_prefix=False, **values).load_tokenizer()
+    assert tokenizer.tokenize("a     b") == ["a", "▁▁▁▁", "▁b"]
+    assert tokenizer.decode(tokenizer.encode("a     b"), skip_special_tokens=True) == "a     b"
+    run = len(values["tokens"]) - 1
+    assert llguidance.hf.from_tokenizer(tokenizer).decode_bytes([run]) == b"    "
+
+
+def test_phi3_starts_a_text_anew_after_a_marker(sentencepiece, tmp_path):
+    values = with_piece(sentencepiece, "<|user|>", TokenType.CONTROL)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
+    path = str(write_file(tmp_path / "model.gguf", metadata, architecture="phi3"))
+    tokenizer = build_tokenizer(read_header(path, *locate(path, None)).metadata)
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode("<|user|>\na")) == ["<s>", "<|user|>", "▁a"]
+
+
 def test_a_grammar_works_on_a_sentencepiece_vocabulary(make_llm, open_with, sentencepiece):
     llm = make_llm(open_with(**sentencepiece).name)
     params = SamplingParams(max_tokens=40, guided_decoding=GuidedDecodingParams(regex="the Tea is 寿司"))
@@ -165,16 +219,22 @@ def test_added_tokens_are_whole_and_only_control_tokens_are_hidden(open_with):
 
 
 def test_a_text_ends_at_the_stated_tokens_and_at_control_tokens_that_are_spelt_so(open_with):
-    tokens = ["a", "<eos>", "<eot>", "<eom>", "<|im_end|>", "<|im_start|>", "</s>"]
+    tokens = ["a", "<stop>", "<eot>", "<eom>", "<|im_end|>", "<|im_start|>", "</s>"]
     types = [TokenType.NORMAL] + [TokenType.CONTROL] * 5 + [TokenType.NORMAL]
     ends = {"eos_token_id": 1, "eot_token_id": 2, "eom_token_id": 3}
     checkpoint = open_with(tokens=tokens, token_type=[each.value for each in types], **ends)
     assert end_of_sequence_ids(checkpoint, None) == {1, 2, 3, 4}
 
 
+def test_the_end_of_a_message_does_not_end_an_answer_of_gpt_oss(open_with):
+    tokens = ["<|return|>", "<|call|>", "<|end|>"]
+    checkpoint = open_with(tokens=tokens, token_type=[TokenType.CONTROL.value] * 3, eos_token_id=0)
+    assert end_of_sequence_ids(checkpoint, None) == {0, 1}
+
+
 def test_the_files_advice_on_sampling_is_its_generation_config(open_with):
-    checkpoint = open_with({"general.sampling.temp": 0.6, "general.sampling.top_k": 20}, eos_token_id=7)
-    assert checkpoint.read_json("generation_config.json") == {"temperature": 0.6, "top_k": 20, "eos_token_id": [7]}
+    checkpoint = open_with({"general.sampling.temp": 0.6, "general.sampling.top_k": 20}, eos_token_id=280)
+    assert checkpoint.read_json("generation_config.json") == {"temperature": 0.6, "top_k": 20, "eos_token_id": [280]}
 
 
 def test_the_files_own_chat_templates_apply_and_not_one_beside_it(random_model, open_with, tmp_path):
