@@ -25,7 +25,7 @@ NUM_TOKENS = 17
 
 
 def open_model(folder: Path, **options: Any) -> LLM:
-    defaults = {"max_seq_len": 1024, "max_batch_size": 8, "max_prediction_len": VERIFIED_ROWS - 1}
+    defaults: dict[str, Any] = {"max_seq_len": 1024, "max_batch_size": 8, "max_prediction_len": VERIFIED_ROWS - 1}
     return LLM(folder, device="cpu", skip_tokenizer_init=True, enable_iter_perf_stats=True, **defaults | options)
 
 

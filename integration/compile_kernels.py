@@ -21,6 +21,8 @@ from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.kernels.indexer import Lengths
 from spec_exec.kernels.options import RowHistories
 from spec_exec.kernels.recurrence import DeltaWeights, Recurrence
+from spec_exec.kernels.sparse import Reading, Source
+from spec_exec.kernels.streams import StreamProjection
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from random_matrices import FORMS, random_matrix
@@ -165,6 +167,37 @@ def hybrids(kernels):
     queries = kernels.rope_and_cache(x, torch.zeros(8, 512), cache, batch, (norm(512), norm(512)), True)
     kernels.attention(queries, cache, batch, 1.0, None)
     kernels.rotate(kernels.rms_norm(x, norm(256), x), torch.zeros(8, 256), 256)
+
+
+def sparse(kernels):
+    """GLM-5.2 and DeepSeek-V4-Flash, with a rank's 8 heads as they decode, and with all 64 on a prompt."""
+    for batch, heads in (layout(*DECODE), 8), (layout(*PREFILL), 64):
+        rows = len(batch.sequence)
+
+        def filled(width, value_dim, ratio=1, batch=batch, rows=rows):
+            source = Source(kernels.allocate_kv(KvShape(1, width, value_dim, ratio), PAGES, 32), batch)
+            kernels.sparse.cache_entries(torch.zeros(rows, width), source)
+            return source
+
+        kernels.sparse.layer_norm(torch.zeros(rows, 128), norm(128), torch.zeros(128))
+        queries = torch.zeros(rows, heads * 512)
+        chosen = kernels.sparse.select(torch.zeros(rows, 32 * 128), torch.zeros(rows, 32), filled(128, 128), 2048)
+        reading = Reading(distant=filled(576, 512), selection=chosen)
+        kernels.sparse.attend(queries, torch.zeros(rows, heads * 64), reading, 0.1, None)
+
+        kernels.sparse.compress(filled(2048, 2048), torch.zeros(4, 1024), 512)
+        kernels.sparse.compress(filled(1024, 1024), torch.zeros(128, 512), 512)
+        kernels.rotate(queries, torch.zeros(rows, 64), 512, last_pairs=True)
+        chosen = kernels.sparse.select(torch.zeros(rows, 64 * 128), torch.zeros(rows, 64), filled(128, 128, 4), 512)
+        for distant in (None, None), (filled(512, 512, 4), chosen), (filled(512, 512, 128), None):
+            kernels.sparse.attend(queries, None, Reading(filled(512, 512), 128, *distant), 0.1, torch.zeros(heads))
+
+    streams = torch.zeros(8, 4 * 4096)
+    projection = StreamProjection(torch.zeros(24, 4 * 4096), torch.zeros(24), torch.zeros(24), 1e-6)
+    logits = kernels.streams.project(streams, projection)
+    kernels.streams.write(streams, logits, kernels.streams.read(streams, logits, 4, 1e-6), 20, 1e-6)
+    router = Router(6, 1, 1, False, None, True, 1.5, sqrt_softplus=True)
+    kernels.route(torch.zeros(8, 256), router, ints(8, 6))
 
 
 def others(kernels):

@@ -12,7 +12,7 @@ import spec_exec.kernels
 pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # sm_80 has 163 KB, but sm_86 and sm_89 get the same tiles
-QUICK = ["quantised", "invariant_with_fp8_cache", "hybrids"]
+QUICK = ["quantised", "invariant_with_fp8_cache", "hybrids", "sparse"]
 
 
 @pytest.mark.timeout(900)

@@ -12,12 +12,14 @@ from spec_exec import LLM, ConfigError, SamplingParams
 
 import mpi_jobs
 from conformance import EVERY_MODE, MTP, TRACES, pair
+from family_models import write_family
 from gguf_files import write_gguf
 from mpi_jobs import HOLD, LOOPBACK_TCP, MARK, altered_second_rank, launcher, standing_ranks
 from probes import ids, parts, record_proposals
 from random_drafters import write_dflash2
 from rotation import orthogonal, rotate
-from tiny_models import PROMPTS, TARGET, self_drafting, unplanned, write_model
+from sparse_models import write_with_drafter
+from tiny_models import PROMPTS, TARGET, byte_tokenizer, self_drafting, unplanned, write_model
 
 PARAMS = [SamplingParams(max_tokens=40), SamplingParams(max_tokens=40, temperature=1.2, top_p=0.95, seed=7)] * 2
 FLOAT32 = {"dtype": "float32", "max_batch_size": 4}
@@ -100,6 +102,30 @@ def test_speculation_changes_no_bit(request, ranks, target, speculation, options
     assert ours[0].outputs[0].logprobs == expected[0].outputs[0].logprobs
     assert ours[0].outputs[0].prompt_logprobs == expected[0].outputs[0].prompt_logprobs
     assert sum(output.outputs[0].speculative_decoding.total_accepted_draft_tokens for output in ours) > 10
+
+
+@pytest.mark.parametrize(("name", "decoding_type"), [("deepseek-v4", "DSpark"), ("glm-5.2", "MTP")])
+@pytest.mark.parametrize(
+    ("ranks", "sets"),
+    [
+        ("two", 1),
+        ("four", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("two", 2), ("four", 1), ("four", 4)]),
+    ],
+)
+def test_sparse_attention_over_ranks_and_sets_of_experts(request, tmp_path, ranks, sets, name, decoding_type):
+    speculation = write_with_drafter(tmp_path, name, decoding_type)
+    byte_tokenizer().save_pretrained(tmp_path)
+    options = FLOAT32 | {"speculative_config": speculation}
+    make = request.getfixturevalue(ranks)
+    assert run(make(tmp_path, moe_expert_parallel_size=sets, **options)) == run(alone(tmp_path, **options))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-moe", "gpt-oss"])
+def test_two_ranks_keep_states_and_windows(two, tmp_path, name):
+    write_family(tmp_path, name)
+    options = FLOAT32 | {"speculative_config": self_drafting(3, tmp_path), "kv_cache_config": {"tokens_per_block": 4}}
+    assert run(two(tmp_path, **options)) == run(alone(tmp_path, **options))
 
 
 def test_two_ranks_speculate_on_a_file_of_mixed_formats(two, tmp_path):

@@ -38,12 +38,11 @@ from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.config.drafters import DFlashDecodingConfig, DSparkDecodingConfig
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
-from spec_exec.kernels import KvShape
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.sizes import embedding_matrix
 from spec_exec.models.target import Target
 from spec_exec.modes.common.block_backbone import BlockBackbone, DenseBackbone
-from spec_exec.modes.common.deepseek_v4 import DeepseekV4Backbone, floats_per_page
+from spec_exec.modes.common.deepseek_v4 import DeepseekV4Backbone
 from spec_exec.modes.common.dflash2 import CandidateSelector
 from spec_exec.modes.common.dspark_heads import ConfidenceHead, MarkovHead
 from spec_exec.modes.common.neural import NeuralMode
@@ -154,18 +153,11 @@ class DFlashMode(NeuralMode):
         self._check_quarot()
 
         self._plan = self.plan_drafter(block.decoder)
-        if block.decoder.has_hyper_connections:  # DeepSeek-V4's layers keep their cache in the page state
-            kv_layers: tuple[KvShape, ...] = ()
-            page_state = floats_per_page(block.decoder, setup.page_size)
-        else:
-            kv_layers = self._plan.kv_layers
-            page_state = 0
         self.needs = ModeNeeds(
             max_draft_len=draft_len,
             max_total_draft_tokens=draft_len,
             taps=block.taps,
-            kv_layers=kv_layers,
-            page_state=page_state,
+            kv_layers=self._plan.kv_layers,
             draft_width=block.draft_width,
             weight_bytes=self._weight_bytes(),
         )

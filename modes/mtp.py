@@ -19,10 +19,9 @@ from spec_exec.checkpoints.drafters.routing import DrafterKind
 from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.config.drafters import MTPDecodingConfig
 from spec_exec.errors import ConfigError
-from spec_exec.kernels import KvShape
 from spec_exec.models.sizes import embedding_matrix
 from spec_exec.models.target import Target
-from spec_exec.modes.common.deepseek_v4 import DeepseekV4MtpDrafter, floats_per_page
+from spec_exec.modes.common.deepseek_v4 import DeepseekV4MtpDrafter
 from spec_exec.modes.common.dynamic_tree import DraftShape
 from spec_exec.modes.common.mtp_drafters import MtpEagleDrafter, MtpModule, VanillaMtpDrafter
 from spec_exec.modes.common.neural import NeuralMode
@@ -54,23 +53,17 @@ class MTPMode(NeuralMode):
             self._check_vanilla(config)
 
         self._plan = self.plan_drafter(decoder)
-        if decoder.has_hyper_connections:  # DeepSeek-V4's layer keeps its cache in the page state
-            kv_layers: tuple[KvShape, ...] = ()
-            page_state = floats_per_page(decoder, setup.page_size)
-        else:
-            num_stages = self._shape.depth if self._is_vanilla else 1
-            kv_layers = self._plan.kv_layers * num_stages
-            page_state = (num_stages - 1) * decoder.hidden_size  # an output of each stage that another one reads
+        num_stages = self._shape.depth if self._is_vanilla else 1
         self.needs = ModeNeeds(
             max_draft_len=self._shape.depth,
             max_total_draft_tokens=self._shape.nodes,
             tree=self._shape.is_tree,
             relaxed=_relaxed_acceptance(config, decoder.vocab_size),
             taps=(setup.spec.num_layers,),
-            kv_layers=kv_layers,
+            kv_layers=self._plan.kv_layers * num_stages,
             draft_width=self._shape.cached_rows,
             lookahead=1,
-            page_state=page_state,
+            page_state=(num_stages - 1) * decoder.hidden_size,  # an output of each stage that another one reads
             weight_bytes=sum(self._module_bytes(names) for names in self._used_modules),
         )
 
@@ -96,10 +89,11 @@ class MTPMode(NeuralMode):
                 f"speculative_config.use_dynamic_tree needs one MTP layer that is run repeatedly, but there are "
                 f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
             )
-        if self._decoder.has_hyper_connections:
+        if self._decoder.caches_entries:
             raise ConfigError(
-                f"DeepSeek-V4 drafts with one MTP layer that is run repeatedly, but there are {self._num_modules} and "
-                f"speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. Remove that, or draft with SA."
+                "A model with sparse attention drafts with one MTP layer that is run repeatedly, but there are "
+                f"{self._num_modules} and speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. "
+                "Remove that, or draft with SA."
             )
 
     def _module_bytes(self, names: MtpNames) -> int:

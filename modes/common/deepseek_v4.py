@@ -1,9 +1,10 @@
 """DeepSeek-V4's two drafters, which live in the target's own files: a DSpark backbone, or else one MTP module.
 
-Their layers have hyper-connections, so a row's state is `hc_mult` vectors of `hidden_size`, and so is each tap. A
-layer caches one vector for each position. These are kept in the mode's page state, and not in a KV cache.
+Their layers have hyper-connections, so a row's state is `hc_mult` vectors of `hidden_size`, and so is each tap. They
+are the target's own layers without a compressor, so each has one cache.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,37 +14,19 @@ from torch import Tensor
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.block import BlockSpec
 from spec_exec.checkpoints.drafters.mtp import MtpNames
-from spec_exec.kernels import AttentionLayout, Norm
+from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.hyper_connections import HyperConnectionLayer, HyperHead
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
-from spec_exec.models.layers.shared_kv_attention import Window
 from spec_exec.models.target import Target
 from spec_exec.modes.common.autoregressive import AutoregressiveDrafter
 from spec_exec.modes.common.block_backbone import BlockBackbone, BlockStates
 from spec_exec.modes.common.vocabulary import DraftVocabulary
 from spec_exec.modes.interface import DraftBatch
 from spec_exec.samplers import SpecSampler
-
-
-def floats_per_page(spec: DecoderSpec, page_size: int) -> int:
-    """Returns the `ModeNeeds.page_state` that holds the caches of these layers."""
-    return page_size * sum(layer.attention.head_dim for layer in spec.layers)
-
-
-class _PageState:
-    """The page state, as a constant of a fused pass. A bare tensor would be an input, of which a pass sees a copy."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _PageState) and other.tensor is self.tensor
-
-    def __hash__(self) -> int:
-        return id(self.tensor)
 
 
 class _Decoder:
@@ -55,8 +38,6 @@ class _Decoder:
         assert last.hyper_connections is not None
         self.kernels = load.kernels
         self.hc_mult = last.hyper_connections.hc_mult
-        self.head_dim = last.attention.head_dim
-        self.window = last.attention.window or 0
 
         self.rope = RotaryEmbedding(load.kernels, spec.layers)
         self.layers = [
@@ -66,10 +47,10 @@ class _Decoder:
         self.hc_head = HyperHead(load, f"{last_name}.hc_head", last.hyper_connections, hidden_size)
         self.norm = load.norm(f"{last_name}.norm", hidden_size)
 
-    def stores(self, page_state: _PageState) -> tuple[Tensor, ...]:
-        """Returns each layer's cache, a `[pages + 1, page size, head_dim]` view of the page state."""
-        pages = page_state.tensor
-        return pages.view(len(pages), len(self.layers), -1, self.head_dim).unbind(1)
+    def run(self, streams: Tensor, caches: Sequence[KvCache], shared: LayerPass) -> Tensor:
+        for layer, cache in zip(self.layers, caches, strict=True):
+            streams = layer.run(streams, [cache], shared)
+        return streams
 
 
 class DeepseekV4Backbone(BlockBackbone):
@@ -82,22 +63,20 @@ class DeepseekV4Backbone(BlockBackbone):
             load.weights.skip(f"mtp.{index}.emb.", f"mtp.{index}.head.")
 
         self.hc_mult = decoder.hc_mult
-        self.window = decoder.window
         self._context_pass = load.kernels.fuse(partial(_context_pass, decoder, self.fc, self.context_norm))
         self._block_pass = load.kernels.fuse(partial(_block_pass, decoder))
 
     def cache_context(self, batch: DraftBatch) -> None:
         means = [tap.unflatten(1, (self.hc_mult, -1)).mean(1) for tap in batch.taps]  # each [rows, hidden]
-        self._context_pass(torch.cat(means, dim=1), batch.rows.layout, _PageState(batch.page_state))
+        self._context_pass(torch.cat(means, dim=1), batch.rows.layout, tuple(batch.caches))
 
     def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
         rows = self._block_rows(batch)
-        layout = replace(rows.causal.layout, key_end=rows.block_ends())
-        first_seen = rows.anchors - self.window
-        num_seen = self.window + self.block.draft_width
-
-        x = embedded.flatten(0, 1)[:, None].expand(-1, self.hc_mult, -1)  # [rows, hc_mult, hidden]
-        collapsed, normed = self._block_pass(x, layout, first_seen, num_seen, _PageState(batch.page_state))
+        causal = rows.causal.layout
+        window_ends = (rows.anchors - 1).clamp(min=0)
+        layout = replace(causal, positions=window_ends, key_end=rows.block_ends())
+        streams = embedded.flatten(0, 1).repeat(1, self.hc_mult)
+        collapsed, normed = self._block_pass(streams, layout, causal.positions, tuple(batch.caches))
 
         # Unlike a dense drafter's, the confidence head reads the states before the final norm.
         return BlockStates(
@@ -106,22 +85,25 @@ class DeepseekV4Backbone(BlockBackbone):
 
 
 def _context_pass(
-    decoder: _Decoder, fc: Linear, context_norm: Norm, taps: Tensor, layout: AttentionLayout, page_state: _PageState
+    decoder: _Decoder, fc: Linear, context_norm: Norm, taps: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
 ) -> tuple[()]:
     """Caches each layer's vectors for the rows of `taps`, which holds all taps side by side. It is a fused pass."""
-    context = fc(taps)
-    for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(page_state), strict=True):
-        layer.attention.fill_cache(context, context_norm, store, layout, rotary)
+    shared = LayerPass(decoder.kernels, decoder.rope, layout)
+    context = decoder.kernels.rms_norm(fc(taps), context_norm)
+    for layer, cache in zip(decoder.layers, caches, strict=True):
+        layer.attention.fill_window(context, cache, shared)
     return ()
 
 
 def _block_pass(
-    decoder: _Decoder, x: Tensor, layout: AttentionLayout, first_seen: Tensor, num_seen: int, page_state: _PageState
+    decoder: _Decoder, streams: Tensor, layout: AttentionLayout, positions: Tensor, caches: Sequence[KvCache]
 ) -> tuple[Tensor, Tensor]:
-    """Returns a block's `[rows, hidden]` states, before the final norm and after it. It is a fused pass."""
-    for layer, rotary, store in zip(decoder.layers, decoder.rope(layout), decoder.stores(page_state), strict=True):
-        x = layer(x, Window(store, layout, rotary, first=first_seen, size=num_seen))
-    collapsed = decoder.hc_head(x)
+    """Returns a block's `[rows, hidden]` states, before the final norm and after it. It is a fused pass.
+
+    The layout's positions place the window, and `positions` are the true ones.
+    """
+    shared = LayerPass(decoder.kernels, decoder.rope, layout, rope_positions=positions)
+    collapsed = decoder.hc_head(decoder.run(streams, caches, shared))
     return collapsed, decoder.kernels.rms_norm(collapsed, decoder.norm)
 
 
@@ -147,15 +129,13 @@ class DeepseekV4MtpDrafter(AutoregressiveDrafter):
         return self.advance(batch, rows, batch.taps[0])[batch.last_rows]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        collapsed = self.decoder.hc_head(hidden.unflatten(1, (self.decoder.hc_mult, -1)))
-        return self.vocabulary.logits(collapsed, self.decoder.norm)
+        return self.vocabulary.logits(self.decoder.hc_head(hidden), self.decoder.norm)
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
         embedded = self.vocabulary.embed(rows.tokens)
         vectors = hidden.view(-1, embedded.shape[1])  # [rows * hc_mult, hidden]
-        first_seen = rows.layout.key_end - self.decoder.window
-        (states,) = self._run_layers(embedded, vectors, rows.layout, first_seen, _PageState(batch.page_state))
-        return states.flatten(1)
+        (states,) = self._run_layers(embedded, vectors, rows.layout, tuple(batch.caches))
+        return states
 
 
 class _MtpLayers:
@@ -170,22 +150,18 @@ class _MtpLayers:
         self.state_projection = load.linear(names.projection, hidden_size, hidden_size)
 
     def __call__(
-        self, embedded: Tensor, vectors: Tensor, layout: AttentionLayout, first_seen: Tensor, page_state: _PageState
+        self, embedded: Tensor, vectors: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
     ) -> tuple[Tensor]:
-        """Returns `[rows, hc_mult, hidden]` states, for incoming ones that are `[rows * hc_mult, hidden]` vectors."""
+        """Returns `[rows, hc_mult * hidden]` states, for incoming ones that are `[rows * hc_mult, hidden]` vectors."""
         decoder = self.decoder
         num_rows, hidden_size = embedded.shape
         tokens = self.token_projection(embedded, norm=self.token_norm)
         vectors = self.state_projection(vectors, norm=self.state_norm)
-        x = self.kernels.torch_call(_add_tokens, vectors, tokens, shape=(num_rows, decoder.hc_mult, hidden_size))
-
-        (layer,) = decoder.layers
-        (rotary,) = decoder.rope(layout)
-        (store,) = decoder.stores(page_state)
-        return (layer(x, Window(store, layout, rotary, first=first_seen, size=decoder.window)),)
+        streams = self.kernels.torch_call(_add_tokens, vectors, tokens, shape=(num_rows, decoder.hc_mult * hidden_size))
+        return (decoder.run(streams, caches, LayerPass(self.kernels, decoder.rope, layout)),)
 
 
 def _add_tokens(vectors: Tensor, tokens: Tensor) -> Tensor:
-    """Adds each row's token to all of its vectors, and returns them as `[rows, hc_mult, hidden]`."""
+    """Adds each row's token to all of its vectors, and returns them as `[rows, hc_mult * hidden]`."""
     num_rows, hidden_size = tokens.shape
-    return vectors.view(num_rows, -1, hidden_size) + tokens[:, None]
+    return (vectors.view(num_rows, -1, hidden_size) + tokens[:, None]).flatten(1)

@@ -1,4 +1,4 @@
-"""The multi-token prediction module of DeepSeek-V3, GLM-4.5 and Qwen, and the two ways to draft with it."""
+"""The multi-token prediction module of DeepSeek-V3 and V3.2, GLM and Qwen, and the two ways to draft with it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from spec_exec.checkpoints.drafters.mtp import MtpNames
 from spec_exec.kernels import AttentionLayout, KvCache, TreeMask
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.target import Target
@@ -33,9 +34,9 @@ class MtpModule:
         )
         load.weights.check_all_read(f"{names.layer}.")
 
-    def __call__(self, rows: Batch, states: Tensor, cache: KvCache) -> Tensor:
+    def __call__(self, rows: Batch, states: Tensor, caches: Sequence[KvCache]) -> Tensor:
         """Returns the `[rows, hidden]` states that follow `states`, and caches the rows."""
-        (next_states,) = self._run_layers(self.vocabulary.embed(rows.tokens), states, rows.layout, cache)
+        (next_states,) = self._run_layers(self.vocabulary.embed(rows.tokens), states, rows.layout, tuple(caches))
         return next_states
 
     def logits(self, states: Tensor) -> Tensor:
@@ -55,12 +56,13 @@ class _MtpLayers:
         self.projection = load.linear(names.projection, 2 * hidden_size, hidden_size)
         self.layer = DecoderLayer(load, names.layer, spec.layers[0], hidden_size)
 
-    def __call__(self, embedded: Tensor, states: Tensor, layout: AttentionLayout, cache: KvCache) -> tuple[Tensor]:
+    def __call__(
+        self, embedded: Tensor, states: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
+    ) -> tuple[Tensor]:
         normed_tokens = self.kernels.rms_norm(embedded, self.token_norm)
         normed_states = self.kernels.rms_norm(states, self.state_norm)
         joined = self.kernels.concat([normed_tokens, normed_states])
-        (rotary,) = self.rope(layout)
-        x = self.layer(self.projection(joined), rotary, cache, layout)
+        x = self.layer.run(self.projection(joined), caches, LayerPass(self.kernels, self.rope, layout))
         return (self.kernels.rms_norm(x, self.norm),)
 
 
@@ -81,7 +83,7 @@ class MtpEagleDrafter(AutoregressiveDrafter):
         return self.module.logits(hidden)
 
     def advance(self, batch: DraftBatch, rows: Batch, hidden: Tensor) -> Tensor:
-        return self.module(rows, hidden, batch.caches[0])
+        return self.module(rows, hidden, batch.caches)
 
 
 class VanillaMtpDrafter(Drafter[list[Tensor]]):
@@ -109,7 +111,7 @@ class VanillaMtpDrafter(Drafter[list[Tensor]]):
         """Runs every stage over the new rows, and returns each stage's newest output, as `[requests, hidden]`."""
         rows = Batch(batch.next_tokens(), batch.rows.layout)
         target_states = self.target.final_norm(batch.taps[0])
-        outputs = [self.stages[0](rows, target_states, batch.caches[0])]  # by stage, each [rows, hidden]
+        outputs = [self.stages[0](rows, target_states, batch.caches[:1])]  # by stage, each [rows, hidden]
 
         if len(self.stages) > 1:
             start = batch.start[rows.layout.sequence]  # [rows]
@@ -150,7 +152,7 @@ class VanillaMtpDrafter(Drafter[list[Tensor]]):
         hidden_positions = torch.arange(stage, device=positions.device)
         mask = TreeMask(tree_start, ancestors=positions[:, None] == hidden_positions)
         masked_rows = Batch(rows.tokens, replace(rows.layout, tree=mask))
-        return self.stages[stage](masked_rows, states, batch.caches[stage])
+        return self.stages[stage](masked_rows, states, [batch.caches[stage]])
 
     def _stored_outputs(self, batch: DraftBatch, start: Tensor) -> tuple[Tensor, ...]:
         """Returns, for each stage but the last, its output just before each row's `start`: zeros if that is 0."""

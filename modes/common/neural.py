@@ -55,13 +55,12 @@ class DrafterPlan:
 
         It may be less, because a table that turns out to be the target's is shared.
         """
-        return self._sizes().held_bytes(matrices) // self.group.size
+        return self._sizes().held_bytes(matrices)
 
     def language_model_bytes(self) -> int:
         """Returns the size of what `load_language_model` loads, on each rank."""
         sizes = self._sizes()
-        total = sizes.borrower_bytes(self.spec) if self.is_in_target_checkpoint else sizes.drafter_bytes(self.spec)
-        return total // self.group.size
+        return sizes.borrower_bytes(self.spec) if self.is_in_target_checkpoint else sizes.drafter_bytes(self.spec)
 
     def load_language_model(self, target: Target | None) -> CausalLM:
         """Loads a drafter that is a whole language model. A copy of the `target` shares its tables."""
@@ -82,7 +81,9 @@ class DrafterPlan:
 
     def _sizes(self) -> WeightSizes:
         dtype = self.kernels.weight_dtype(self.spec.dtype)
-        return WeightSizes(checkpoint=self.checkpoint, dtype=dtype, weight_format=self.weight_format)
+        return WeightSizes(
+            checkpoint=self.checkpoint, dtype=dtype, weight_format=self.weight_format, ranks=self.group.size
+        )
 
 
 class NeuralMode(Mode):

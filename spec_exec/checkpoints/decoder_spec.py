@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from spec_exec.checkpoints.layer_spec import DeltaNetSpec, LayerSpec, MatrixSpec
+from spec_exec.checkpoints.layer_spec import CacheSpec, DeltaNetSpec, LayerSpec, MatrixSpec
 from spec_exec.checkpoints.released_fields import ReleasedFields
 from spec_exec.checkpoints.target_spec import TargetSpec
 from spec_exec.kernels import KvShape, StateShape
@@ -18,6 +18,8 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     norm_eps: float
     norm_offset: float = 0.0  # a norm's gain is its stored weight plus this
     tied_embeddings: bool
+    embedding_name: str = "embed_tokens"
+    head_name: str = "lm_head"
     embedding_scale: float | None = None
     logit_scale: float | None = None
     logit_cap: float | None = None  # logits become `cap * tanh(logits / cap)`
@@ -25,6 +27,7 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     num_mtp_layers: int = 0
     mtp_layer: LayerSpec | None = None
     other_parts: tuple[str, ...] = ()  # prefixes of tensors that are not the language model's, such as a vision tower
+    respellings: tuple[tuple[str, str], ...] = ()  # as `Weights` takes them
     # These two follow from the layers.
     windows: tuple[int | None, ...] = field(init=False)
     streams: int = field(init=False)
@@ -37,6 +40,11 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     @property
     def has_hyper_connections(self) -> bool:
         return any(layer.hyper_connections for layer in self.layers)
+
+    @property
+    def caches_entries(self) -> bool:
+        """Whether its attention is sparse, and so caches the entries of `kernels/sparse.py`."""
+        return any(shape.ratio for shape in self.kv_layers(ranks=1))
 
     @property
     def layer_parameters(self) -> int:
@@ -71,28 +79,37 @@ class DecoderSpec(ReleasedFields, TargetSpec):
         return all(layer.attention.shards_over(ranks) for layer in self.layers)
 
     def kv_layers(self, ranks: int) -> tuple[KvShape, ...]:
-        """Returns what each layer with a KV cache holds there for a token, on each of this many ranks."""
-        return tuple(self.layers[index].attention.kv_shape(ranks) for index in self._kv_owners)
+        """Returns what each paged cache holds on each of this many ranks. A layer may have none, one or several."""
+        return tuple(cache.shape for cache in self._caches(ranks))
 
     @property
     def kv_windows(self) -> tuple[int | None, ...]:
         """The sliding window of each of `kv_layers`."""
-        return tuple(self.windows[index] for index in self._kv_owners)
+        return tuple(cache.window for cache in self._caches(ranks=1))
 
     def state_layers(self, ranks: int) -> tuple[StateShape, ...]:
         """Returns what each recurrent layer keeps for a request, on each of this many ranks."""
         attentions = [layer.attention for layer in self.layers]
         return tuple(each.state_shape(ranks) for each in attentions if isinstance(each, DeltaNetSpec))
 
-    def cache_indices(self) -> list[int]:
-        """Returns the cache that each layer uses, if those of `kv_layers` are followed by those of `state_layers`."""
-        owners = self._kv_owners + [index for index, layer in enumerate(self.layers) if layer.is_recurrent]
-        sources = [index if layer.kv_source is None else layer.kv_source for index, layer in enumerate(self.layers)]
-        return [owners.index(source) for source in sources]
+    def cache_slices(self) -> list[slice]:
+        """Returns the caches that each layer uses, if those of `kv_layers` are followed by those of `state_layers`."""
+        next_cache = 0
+        next_state = len(self.kv_windows)
+        slices: list[slice] = []
+        for layer in self.layers:
+            if layer.is_recurrent:
+                slices.append(slice(next_state, next_state + 1))
+                next_state += 1
+            elif layer.kv_source is not None:
+                slices.append(slices[layer.kv_source])
+            else:
+                slices.append(slice(next_cache, next_cache + len(layer.attention.caches(ranks=1))))
+                next_cache = slices[-1].stop
+        return slices
 
-    @property
-    def _kv_owners(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if layer.kv_source is None and not layer.is_recurrent]
+    def _caches(self, ranks: int) -> list[CacheSpec]:
+        return [cache for layer in self.layers for cache in layer.attention.caches(ranks)]
 
     def with_layers(self, layers: Iterable[LayerSpec]) -> Self:
         return replace(self, layers=tuple(layers))

@@ -5,7 +5,7 @@ give them. The files in `families/` build these specs, and those in `models/laye
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from spec_exec.kernels import KvShape, Router, StateShape
 from spec_exec.kernels.combinations import SWIGLU, Combination
@@ -23,6 +23,7 @@ class MatrixSpec:
     active_count: int = 1  # how many of them one token is multiplied by
     may_be_rounded: bool = True  # false if its floats stay floats when the model is quantised as it loads
     is_transposed: bool = False  # it is multiplied the other way round, which stored codes do not allow
+    is_replicated: bool = False  # every rank holds all of it
 
     def within(self, module: str) -> Self:
         """Returns a copy whose name starts with that of the module around it."""
@@ -37,9 +38,21 @@ class RopeSpec:
     scale: float = 1.0  # of the cosines and sines
     interleaved: bool = False  # a pair is two adjacent features, rather than two that are half a head apart
 
+    @property
+    def inverse(self) -> Self:
+        """The embedding that turns each pair by the same angle, the other way."""
+        return replace(self, inv_freq=tuple(-frequency for frequency in self.inv_freq))
+
 
 NO_ROPE = RopeSpec(inv_freq=(0.0,))
 """The embedding of a layer without positions: its one pair of features turns by no angle."""
+
+
+class CacheSpec(NamedTuple):
+    """One paged cache of a layer."""
+
+    shape: KvShape
+    window: int | None = None  # how many of the latest positions are ever read; None for all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +85,14 @@ class AttentionSpec:
     def kv_shape(self, ranks: int) -> KvShape:
         """Returns what each rank caches for a token. With fewer KV heads than ranks, several ranks hold each head."""
         return KvShape(max(1, self.num_key_value_heads // ranks), self.head_dim)
+
+    def caches(self, ranks: int) -> list[CacheSpec]:
+        """Returns the paged caches that the layer writes on each rank, in the order in which it takes them."""
+        return [CacheSpec(self.kv_shape(ranks), self.window)]
+
+    def ropes(self) -> list[RopeSpec]:
+        """Returns every embedding that the layer rotates by."""
+        return [self.rope]
 
 
 @dataclass(frozen=True)
@@ -111,6 +132,9 @@ class GqaSpec(AttentionSpec):
             return [replace(part, name="qkv_proj") for part in (query, key, value)] + [output]
         return [query, key, key if self.value_is_key else value, output]
 
+    def caches(self, ranks: int) -> list[CacheSpec]:
+        return super().caches(ranks) if self.kv_source is None else []
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec(AttentionSpec):
@@ -136,6 +160,9 @@ class DeltaNetSpec(AttentionSpec):
 
     def shards_over(self, ranks: int) -> bool:
         return self.num_key_value_heads % ranks == 0
+
+    def caches(self, ranks: int) -> list[CacheSpec]:
+        return []
 
     def state_shape(self, ranks: int) -> StateShape:
         """Returns what each rank keeps for a request."""
@@ -173,12 +200,12 @@ class MlaSpec(AttentionSpec):
         queries = [MatrixSpec("q_proj", hidden_size * query_size)]
         if self.q_lora_rank:
             queries = [
-                MatrixSpec("q_a_proj", hidden_size * self.q_lora_rank),
+                MatrixSpec("q_a_proj", hidden_size * self.q_lora_rank, is_replicated=True),
                 MatrixSpec("q_b_proj", self.q_lora_rank * query_size),
             ]
         return [
             *queries,
-            MatrixSpec("kv_a_proj_with_mqa", hidden_size * (self.kv_lora_rank + self.qk_rope_head_dim)),
+            MatrixSpec("kv_a_proj_with_mqa", hidden_size * self.kv_shape(ranks=1).head_dim, is_replicated=True),
             MatrixSpec("kv_b_proj", self.kv_lora_rank * heads * self.qk_nope_head_dim, is_transposed=True),  # for keys
             MatrixSpec("kv_b_proj", self.kv_lora_rank * heads * self.v_head_dim),  # for values
             MatrixSpec("o_proj", hidden_size * heads * self.v_head_dim),
@@ -192,31 +219,6 @@ class MlaSpec(AttentionSpec):
         return KvShape(1, self.kv_lora_rank + self.qk_rope_head_dim, latent_dim=self.kv_lora_rank)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SharedKvSpec(AttentionSpec):
-    """Windowed attention with sinks, over one vector for each position that is both key and value for all heads.
-
-    The queries and the output are projected at low rank.
-    """
-
-    q_lora_rank: int
-    o_groups: int  # the heads' outputs are projected down in this many groups
-    o_lora_rank: int  # of each group
-
-    def matrices(self, hidden_size: int) -> list[MatrixSpec]:
-        query_size = self.num_attention_heads * self.head_dim
-        return [
-            MatrixSpec("wq_a", hidden_size * self.q_lora_rank),
-            MatrixSpec("wq_b", self.q_lora_rank * query_size),
-            MatrixSpec("wkv", hidden_size * self.head_dim),
-            MatrixSpec("wo_a", query_size * self.o_lora_rank),
-            MatrixSpec("wo_b", self.o_groups * self.o_lora_rank * hidden_size),
-        ]
-
-    def shards_over(self, ranks: int) -> bool:
-        return ranks == 1
-
-
 @dataclass(frozen=True)
 class MlpSpec:
     """A dense MLP: `down(activation(gate(x)) * up(x))`."""
@@ -225,10 +227,12 @@ class MlpSpec:
     bias: bool = False
     activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
     is_fused: bool = False  # the gate and the up projection are stored as one `gate_up_proj`
+    swiglu_limit: float | None = None  # at which SiLU's gate and up projection are clamped
+    projections: tuple[str, ...] = _MLP_PROJECTIONS  # what the checkpoint calls its matrices
 
     def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         """Returns the matrices, by their names within the MLP's module."""
-        names = ("gate_up_proj", "gate_up_proj", "down_proj") if self.is_fused else _MLP_PROJECTIONS
+        names = ("gate_up_proj", "gate_up_proj", "down_proj") if self.is_fused else self.projections
         return [MatrixSpec(name, hidden_size * self.intermediate_size) for name in names]
 
 
@@ -239,20 +243,31 @@ class MoeSpec:
     num_experts: int
     moe_intermediate_size: int
     router: Router  # without its bias, which is a weight
+    is_hashed: bool = False  # a stored table gives each token its experts, and the router only weighs them
     shared_expert_intermediate_size: int = 0  # of the MLP that every token takes as well; 0 for none
     shared_expert_gate: bool = False  # a sigmoid of the input scales that MLP's output
     shared_expert_name: str = "shared_experts"
     activation: Combination = SWIGLU  # of the gate and the up projection
     bias: bool = False  # on the router and on the experts' matrices
     interleaves_gate_up: bool = False  # in a stack of all experts, the rows of the two alternate
-    # What the checkpoint calls the router, the bias that a sigmoid router has, and an expert's matrices.
+    # What the checkpoint calls the router, the bias that its scores may have, and an expert's matrices.
     router_name: str = "gate"
     score_bias_name: str = "gate.e_score_correction_bias"
     projections: tuple[str, ...] = _MLP_PROJECTIONS
 
+    @property
+    def has_score_bias(self) -> bool:
+        return (self.router.sigmoid or self.router.sqrt_softplus) and not self.is_hashed
+
+    @property
+    def shared_expert(self) -> MlpSpec:
+        limit = None if self.activation == SWIGLU else self.activation.constant
+        return MlpSpec(self.shared_expert_intermediate_size, swiglu_limit=limit, projections=self.projections)
+
     def matrices(self, hidden_size: int) -> list[MatrixSpec]:
         """Returns the matrices, by their names within the mixture's module."""
-        matrices = [MatrixSpec(self.router_name, hidden_size * self.num_experts, may_be_rounded=False)]
+        router_weights = hidden_size * self.num_experts
+        matrices = [MatrixSpec(self.router_name, router_weights, may_be_rounded=False, is_replicated=True)]
         for projection in self.projections:
             routed = MatrixSpec(
                 name=f"experts.0.{projection}",
@@ -265,14 +280,6 @@ class MoeSpec:
                 shared_weights = hidden_size * self.shared_expert_intermediate_size
                 matrices.append(MatrixSpec(f"{self.shared_expert_name}.{projection}", shared_weights))
         return matrices
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClampedMoeSpec(MoeSpec):
-    """A mixture whose experts clamp the inputs of SwiGLU, and whose router scores with `sqrt(softplus(logit))`."""
-
-    swiglu_limit: float
-    projections: tuple[str, ...] = ("w1", "w3", "w2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -327,6 +334,10 @@ class LayerSpec:
     @property
     def is_recurrent(self) -> bool:
         return isinstance(self.attention, DeltaNetSpec)
+
+    @property
+    def experts(self) -> MoeSpec | None:
+        return self.mlp if isinstance(self.mlp, MoeSpec) else self.parallel_experts
 
     def with_attention(self, **changes: Any) -> Self:
         """Returns a copy whose attention has these fields changed."""

@@ -13,7 +13,7 @@ _WITHHELD = (
     "experts_implementation",
 )
 # The families that transformers knows only under another's name.
-_KNOWN_AS = {"kimi_k2": "deepseek_v3"}
+_KNOWN_AS = {"deepseek_ref": "deepseek_v4", "kimi_k2": "deepseek_v3"}
 
 
 def parse_config(raw: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,12 +26,15 @@ class Weights:
     can refuse a checkpoint with tensors left over.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, respellings: Sequence[tuple[str, str]] = ()) -> None:
+        """Opens the files. `respellings` are patterns in names, each with what replaces it, in order."""
         self.name = checkpoint.name
         self._config_name = checkpoint.config_name
         self._stored_name = checkpoint.stored_name
         tensors_by_key = checkpoint.tensors()
         self._keys = {_MODEL_PREFIX.sub("", key): key for key in tensors_by_key}  # each name's key in the files
+        for pattern, replacement in respellings:
+            self._keys = {re.sub(pattern, replacement, name): key for name, key in self._keys.items()}
         self._tensors = {name: tensors_by_key[key] for name, key in self._keys.items()}
         self._unread = {name for name in self._tensors if not name.endswith(_DERIVED_SUFFIX)}
 
@@ -103,13 +107,13 @@ class Weights:
         """Returns a float32 copy of a vector, such as a bias or a norm's weight."""
         return self.read(name, size).to(torch.float32, copy=True)
 
-    def read_integers(self, name: str, size: int) -> Tensor:
-        """Returns an int64 copy of a vector of integers, such as a map between vocabularies."""
+    def read_integers(self, name: str, *shape: int) -> Tensor:
+        """Returns an int64 copy of a tensor of integers, such as a map between vocabularies."""
         tensor = self._stored(name).read()
         if isinstance(tensor, QuantisedMatrix) or tensor.is_floating_point():
             kind = tensor.dtype if isinstance(tensor, Tensor) else "a quantised matrix"
             raise CheckpointError(f"{self.name} stores {name} as {kind}, not as integers. Export it again.")
-        self._mark_read(name, (size,))
+        self._mark_read(name, shape)
         return tensor.to(torch.int64, copy=True)
 
     def skip(self, *prefixes: str) -> None:

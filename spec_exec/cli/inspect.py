@@ -1,5 +1,6 @@
 """The `spec-exec inspect` command: shows how a target and its drafter would be run, and optionally how well."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _DEFAULT_PROBE_TOKENS = 64
 
 _model = Panel("Model").flag
+_plan = Panel("Planning").flag
 _probe = Panel("Probe").flag
 
 
@@ -54,6 +56,10 @@ def inspect(
     max_tokens: Annotated[Integer, _probe("max-tokens", "The most tokens for each prompt; by default 64.")] = None,
     raw: Annotated[bool, _probe("raw", "Do not apply the chat template.")] = False,
     chat_template_kwargs: Annotated[Text, _probe("chat-template-kwargs", "The template's variables, as JSON.")] = None,
+    # Planning
+    tp_size: Annotated[Integer, _plan("tp-size", "Tensor-parallel ranks.", "--tensor_parallel_size")] = None,
+    ep_size: Annotated[Integer, _plan("ep-size", "Sets of experts.", "--moe_expert_parallel_size")] = None,
+    device_gb: Annotated[Integer, _plan("device-gb", "The gigabytes of each rank's device, if not this one.")] = None,
 ) -> None:
     """Show how a target and its drafter are read, or why they are refused. Fetches no weights without --probe."""
     report = InspectReport(model, as_json=as_json)
@@ -63,6 +69,8 @@ def inspect(
         template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
         if raw and template_kwargs:
             raise ConfigError("--chat-template-kwargs has no effect with --raw. Remove one of the two.")
+        if device_gb is not None and device_gb < 1:
+            raise ConfigError(f"--device-gb should be at least 1, but is {device_gb}.")
         options = llm_options(
             config,
             DrafterFlags(),
@@ -71,6 +79,8 @@ def inspect(
             lora=lora,
             dtype=dtype,
             quantization=quantization,
+            tensor_parallel_size=tp_size,
+            moe_expert_parallel_size=ep_size,
         )
         # With no drafter, the report goes on to show what `--draft auto` would add.
         assumes_auto = draft is None and options.get("speculative_config") is None
@@ -82,7 +92,7 @@ def inspect(
         options = drafter.lay_over(options)
 
         print_status(f"Reading {model}...")  # before torch is imported, which takes seconds
-        resolved = _resolve(options, report, assumes_auto=assumes_auto)
+        resolved = _resolve(options, report, assumes_auto=assumes_auto, device_gb=device_gb)
         report.print_progress()
 
         if probe:
@@ -102,7 +112,9 @@ def inspect(
         report.finish()
 
 
-def _resolve(options: dict[str, Any], report: InspectReport, *, assumes_auto: bool) -> "ResolvedConfig":
+def _resolve(
+    options: dict[str, Any], report: InspectReport, *, assumes_auto: bool, device_gb: int | None
+) -> "ResolvedConfig":
     """Goes through the executor's start-up as far as config files allow, and returns the result.
 
     It adds to `report` step by step, so that a refusal comes with all that was found before it.
@@ -133,7 +145,7 @@ def _resolve(options: dict[str, Any], report: InspectReport, *, assumes_auto: bo
         draft_format=summary.draft_format,
         lookup_joins=summary.lookup_joins,
     )
-    _add_memory(report, resolved)
+    _add_memory(report, resolved, device_bytes=None if device_gb is None else device_gb * 10**9)
     as_given = RunSummary.of(resolved.without_mode()) if assumes_auto else summary
     report.add(suggested_drafts=list(as_given.suggestions), runs=str(as_given))
     return resolved
@@ -169,14 +181,15 @@ def _add_drafting(report: InspectReport, resolved: "ResolvedConfig") -> None:
     )
 
 
-def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
-    """Adds the memory that the weights and the KV cache would take, and how much this machine has available."""
+def _add_memory(report: InspectReport, resolved: "ResolvedConfig", device_bytes: int | None) -> None:
+    """Adds the memory that the weights and the KV cache would take on each rank, and how much it has available."""
+    if device_bytes is not None:  # it is planned as a GPU is, whose pool takes most of what is left
+        resolved = replace(resolved, args=resolved.args.model_copy(update={"device": "cuda"}))
     try:
-        capacity = resolved.capacity()
+        capacity = resolved.capacity(device_bytes)
         capacity.announce()
-        kv_pool_bytes = capacity.total_bytes
     except InsufficientMemoryError:
-        kv_pool_bytes = None  # this is no error, since the model may well be meant for another machine
+        capacity = None  # this is no error, since the model may well be meant for another machine
 
     # This process has by now what one that runs the model has before its weights: the libraries and the tokenizer.
     program_bytes = host.resident_memory()
@@ -192,8 +205,11 @@ def _add_memory(report: InspectReport, resolved: "ResolvedConfig") -> None:
         "kv_bytes_per_token": resolved.page_bytes // page_size,
         "window_bytes_per_token": resolved.cache_costs.window_page // page_size,
         "state_bytes_per_request": resolved.cache_costs.slot,
-        "kv_pool_bytes": kv_pool_bytes,
-        "available_bytes": resolved.available_bytes(),
+        "kv_pool_bytes": capacity.total_bytes if capacity else None,
+        "kv_pool_tokens": capacity.num_pages * page_size if capacity else None,
+        "max_seq_len": capacity.max_seq_len if capacity else None,
+        "ranks": resolved.group.size,
+        "available_bytes": device_bytes or resolved.available_bytes(),
         "program_bytes": program_bytes,
         "peak_bytes": peak_bytes,
     }

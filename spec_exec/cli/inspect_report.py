@@ -76,11 +76,16 @@ def _format_memory(memory: dict[str, Any]) -> str:
         available += ", which is too little"
 
     lines = [_format_line("weights", weights), _format_line("KV cache", kv_cache)]
+    if memory["ranks"] > 1:
+        lines.insert(0, _format_line("ranks", f"{memory['ranks']}, and each has the sizes below"))
+    if memory["max_seq_len"]:
+        context = f"{memory['max_seq_len']:,} tokens, in a pool of {memory['kv_pool_tokens']:,}"
+        lines.append(_format_line("longest context", context))
     if memory["peak_bytes"] is not None:
         program = f"Python and its libraries take {format_bytes(memory['program_bytes'])} of it"
         peak = f"about {format_bytes(memory['peak_bytes'])} plus the KV in use; {program}"
         lines.append(_format_line("peak memory", peak))
-    lines.append(_format_line("available here", available))
+    lines.append(_format_line("available", available))
     return "\n".join(lines)
 
 

@@ -106,6 +106,9 @@ def serve(
     quantization: Annotated[Text, _model("quantization", QUANTIZATION_HELP)] = None,
     device: Annotated[Text, _model("device", "auto, cpu or cuda.")] = None,
     tensor_parallel_size: Annotated[Integer, _model("tensor_parallel_size", "Number of ranks.", "--tp_size")] = None,
+    moe_expert_parallel_size: Annotated[
+        Integer, _model("moe_expert_parallel_size", "Sets of experts, each on ranks of its own.", "--ep_size")
+    ] = None,
     num_threads: Annotated[Integer, _model("num_threads", "By default, one per core.")] = None,
     max_batch_size: Annotated[Integer, _model("max_batch_size", "Requests that run at once.")] = None,
     max_num_tokens: Annotated[Integer, _model("max_num_tokens", "Tokens in one step, drafts included.")] = None,
@@ -124,7 +127,6 @@ def serve(
     max_beam_width: Annotated[Integer, hidden_flag("max_beam_width")] = None,
     pipeline_parallel_size: Annotated[Integer, hidden_flag("pipeline_parallel_size", "--pp_size")] = None,
     context_parallel_size: Annotated[Integer, hidden_flag("context_parallel_size", "--cp_size")] = None,
-    moe_expert_parallel_size: Annotated[Integer, hidden_flag("moe_expert_parallel_size", "--ep_size")] = None,
     moe_cluster_parallel_size: Annotated[Integer, hidden_flag("moe_cluster_parallel_size", "--cluster_size")] = None,
     gpus_per_node: Annotated[Integer, hidden_flag("gpus_per_node")] = None,
     num_postprocess_workers: Annotated[Integer, hidden_flag("num_postprocess_workers")] = None,

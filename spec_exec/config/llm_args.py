@@ -101,6 +101,9 @@ class LlmArgs(Options):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=1024)] = 1
+    # The ranks are so many sets of so many, and each set holds experts of its own. None and -1 leave either open.
+    moe_expert_parallel_size: int | None = None
+    moe_tensor_parallel_size: int | None = None
     num_threads: Annotated[int, Field(ge=1, le=1024)] | None = None  # for each rank
     model_impl: Literal["auto", "transformers"] = "auto"  # the latter passes over a family's native code
     backend_kernels: Literal["auto", "cpu", "reference", "triton"] = "auto"

@@ -17,8 +17,6 @@ LLM_TUNING_KEYS = frozenset(
         "enable_lm_head_tp_in_adp",
         "gpus_per_node",
         "moe_cluster_parallel_size",
-        "moe_expert_parallel_size",
-        "moe_tensor_parallel_size",
         "num_postprocess_workers",
         "num_serve_frontends",
         "pp_partition",

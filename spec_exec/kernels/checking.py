@@ -12,17 +12,19 @@ from torch import Tensor
 
 from spec_exec.errors import SpecExecError
 from spec_exec.kernels.combinations import Combination
-from spec_exec.kernels.indexer import Indexer, Lengths
+from spec_exec.kernels.indexer import Lengths
 from spec_exec.kernels.interface import AttentionLayout, KvCache
 from spec_exec.kernels.options import TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.reference import ReferenceKernels
+from spec_exec.kernels.sparse import Reading, Source
 
 Arguments = dict[str, Any]  # of one call, by name
 
 # The most by which a result may differ, as a share of its norm. Rounding makes a tenth of it, and a fault far more.
 _TOLERANCE = 0.05
+_MAX_COMPARED_ENTRIES = 1 << 13
 _KERNELS = (
     "embed",
     "linear",
@@ -50,6 +52,8 @@ _KERNELS = (
     "walk_tree",
 )
 _INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places", "append_tokens", "advance")
+_SPARSE_KERNELS = ("layer_norm", "cache_entries", "compress", "select", "attend")
+_STREAM_KERNELS = ("project", "read", "write")
 _MATMULS = ("linear", "grouped_linear")
 _CACHE_WRITERS = ("rope_and_cache", "cache_latent")
 _STATE_WRITERS = ("short_convolution", "delta_rule")
@@ -68,7 +72,12 @@ def checked_against_reference(kernels: ReferenceKernels) -> Iterator[set[str]]:
     """
     reference = ReferenceKernels(kernels.dtype, 1, kernels.device, has_fp8_cache=kernels.has_fp8_cache)
     checker = _Checker()
-    owners = [(kernels, reference, _KERNELS), (kernels.indexer, Indexer(), _INDEXER_METHODS)]
+    owners = [
+        (kernels, reference, _KERNELS),
+        (kernels.indexer, reference.indexer, _INDEXER_METHODS),
+        (kernels.sparse, reference.sparse, _SPARSE_KERNELS),
+        (kernels.streams, reference.streams, _STREAM_KERNELS),
+    ]
     for own, expected, names in owners:
         for name in names:
             setattr(own, name, partial(checker.call, name, getattr(own, name), getattr(expected, name)))
@@ -133,6 +142,10 @@ def _kind_of(argument: object) -> str | None:
         return f"{argument.out_features} x {argument.in_features} in {weight_format}"
     if isinstance(argument, KvCache):
         return str(argument.shape)
+    if isinstance(argument, Source):
+        return _kind_of(argument.cache)
+    if isinstance(argument, Reading):
+        return " and ".join(filter(None, map(_kind_of, argument)))
     if isinstance(argument, AttentionLayout):
         return "a tree" if argument.tree else None
     if isinstance(argument, Combination):
@@ -151,6 +164,10 @@ def _copies_of_outputs(name: str, arguments: Arguments) -> Arguments:
         slots = layout.recurrence.slots
         by_sequence = replace(layout.recurrence, slots=torch.arange(len(slots), device=slots.device))
         return {"cache": arguments["cache"].copy_of(slots), "layout": replace(layout, recurrence=by_sequence)}
+    if name == "cache_entries":
+        cache, layout = arguments["source"]
+        entries = torch.cat([cache.keys[:-1][:_MAX_COMPARED_ENTRIES], cache.keys[-1:]])
+        return {"source": Source(replace(cache, keys=entries, values=entries), layout)}
     if name not in _CACHE_WRITERS:
         return {}
 
@@ -173,6 +190,10 @@ def _effects(name: str, arguments: Arguments, result: Any) -> list[Tensor]:
         return [result - arguments["residual"]]
     if name == "edit_logits":
         return [arguments["logits"]]
+    if name == "cache_entries":  # the made-up request has the first pages
+        return [arguments["source"].cache.keys[:-1][:_MAX_COMPARED_ENTRIES]]
+    if name == "select":  # rounding may swap the last of the chosen for the first of the rest
+        return [(result >= 0).sum(1), result.float().mean(1)]
     if name == "append_tokens":  # the last slot and the last column belong to padding
         return [arguments["token_table"][:-1, :-1]]
     if name == "advance":

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import options, philox, rounding, walks
 from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
@@ -23,6 +24,8 @@ from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, are_alike
 from spec_exec.kernels.recurrence import DeltaWeights, Recurrence, StateCache, StateShape
+from spec_exec.kernels.sparse import SparseKernels
+from spec_exec.kernels.streams import StreamKernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,7 @@ class Router:
     bias: Tensor | None  # added to the scores for the choice, but not for the weights
     normalise: bool  # the chosen weights sum to 1 before they are scaled
     scale: float
+    sqrt_softplus: bool = False  # the scores are `sqrt(softplus(logit))`, whatever `sigmoid` says
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,10 @@ class KvShape:
     num_heads: int
     head_dim: int
     latent_dim: int | None = None  # for MLA, whose value is the first so many features of its key
+    ratio: int = 0  # if it is not 0, the cache holds the entries of `sparse.py`: one for so many positions
+
+    def entries_per_page(self, page_size: int) -> int:
+        return ceil_div(page_size, self.ratio)
 
     @property
     def value_dim(self) -> int:
@@ -138,6 +146,8 @@ class Kernels(ABC):
     dtype: torch.dtype  # the model's; the inputs of matmuls may be rounded to it
     has_fp8_cache: bool = False  # whether the KV cache is in FP8, and not in `dtype`
     indexer: Indexer = Indexer()
+    sparse: SparseKernels = SparseKernels()
+    streams: StreamKernels = StreamKernels()
     torch_threads: int  # how many threads torch's own operations should use beside this back end
     multiplies_quantised: bool = False  # whether quantised weights save time here, and not only memory
     is_row_invariant: bool = False  # whether a row's results have the same bits in any batch
@@ -266,12 +276,29 @@ class Kernels(ABC):
     def kv_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.has_fp8_cache else self.dtype
 
+    def kv_bytes_per_page(self, shape: KvShape, page_size: int) -> int:
+        if shape.ratio:
+            return shape.entries_per_page(page_size) * shape.head_dim * self.dtype.itemsize
+        return page_size * self.kv_bytes_per_token(shape)
+
     def kv_bytes_per_token(self, shape: KvShape) -> int:
         return shape.num_heads * (shape.head_dim + shape.value_dim) * self.kv_dtype.itemsize
 
     @abstractmethod
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
         """Returns one layer's cache, filled with zeros."""
+
+    def _allocate_entries(
+        self, shape: KvShape, num_pages: int, page_size: int, *, alignment: int = 1, slack: int = 1
+    ) -> KvCache:
+        """Returns a cache whose keys are `[entries, features]`, with at least `slack` elements after the last page's.
+
+        The features are padded to a multiple of `alignment`. The very last entry takes the writes that are masked.
+        """
+        width = ceil_div(shape.head_dim, alignment) * alignment
+        num_entries = num_pages * shape.entries_per_page(page_size) + ceil_div(slack, width)
+        entries = self.zeros((num_entries, width), self.dtype)
+        return KvCache(entries, entries, shape, num_pages, page_size)
 
     def allocate_states(self, shape: StateShape, num_slots: int, max_unsettled: int, num_snapshots: int) -> StateCache:
         """Returns one recurrent layer's cache, in which a pass may end `max_unsettled` positions past the state."""
@@ -301,16 +328,21 @@ class Kernels(ABC):
         """Returns `residual + norm(x) @ weight.T + bias`. A gated weight yields `residual + silu(gate) * up`."""
 
     @abstractmethod
-    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None, may_skip: bool = False
+    ) -> Tensor:
         """Returns a grouped GEMM, `[rows, k * out]`, in which a row's part j comes from matrix `choices[row, j]`.
 
         Without `choices`, part j comes from matrix j. `x` holds one input for all parts, `[rows, in]`, or one for
-        each, `[rows, k * in]`.
+        each, `[rows, k * in]`. With `may_skip`, a choice of one past the last matrix yields zeros.
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        """Returns each row's experts in rising order, and their weights. Both are `[rows, top_k]`."""
+    def route(self, logits: Tensor, router: Router, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns each row's experts in rising order, and their weights. Both are `[rows, top_k]`.
+
+        If the experts are `given`, which must be distinct, only their weights are computed.
+        """
 
     @abstractmethod
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
@@ -338,8 +370,11 @@ class Kernels(ABC):
         """Returns each row's scaled cosines, then its sines. RoPE rotates that many leading features of a head."""
 
     @abstractmethod
-    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
-        """Returns `x` with RoPE applied to each of its heads. It is for queries and keys that are not cached."""
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int, last_pairs: bool = False) -> Tensor:
+        """Returns `x` with RoPE applied to each of its heads. It is for queries and keys that are not cached.
+
+        With `last_pairs`, it rotates adjacent features at the end of a head.
+        """
 
     @abstractmethod
     def rope_and_cache(

@@ -17,6 +17,8 @@ from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCac
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
 from spec_exec.kernels.recurrence import DeltaWeights, StateCache
+from spec_exec.kernels.sparse import SparseKernels
+from spec_exec.kernels.streams import StreamKernels
 
 
 class ReferenceKernels(Kernels):
@@ -29,6 +31,8 @@ class ReferenceKernels(Kernels):
     ) -> None:
         self.has_fp8_cache = has_fp8_cache
         self.indexer = Indexer()
+        self.sparse = SparseKernels()
+        self.streams = StreamKernels()
         self.device = device or torch.device("cpu")
         self.dtype = dtype
         self.torch_threads = num_threads
@@ -51,6 +55,8 @@ class ReferenceKernels(Kernels):
         return bias.to(self.device, torch.float32, copy=True)
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
+        if shape.ratio:
+            return self._allocate_entries(shape, num_pages, page_size)
         num_cache_slots = num_pages * page_size + 1  # padding rows, whose write slot is -1, write to the extra one
         keys = self.zeros((num_cache_slots, shape.num_heads, shape.head_dim), self.kv_dtype)
         values = self.zeros((num_cache_slots, shape.num_heads, shape.value_dim), self.kv_dtype)
@@ -81,7 +87,9 @@ class ReferenceKernels(Kernels):
             y = _swiglu(y)
         return y if residual is None else residual + y
 
-    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None, may_skip: bool = False
+    ) -> Tensor:
         inputs = x.view(len(x), -1, weight.in_features).to(self.dtype)  # [rows, 1 or k, in]
         count = len(weight.data)
         if choices is not None:  # every matrix is applied, since which of them are needed is data
@@ -98,13 +106,15 @@ class ReferenceKernels(Kernels):
             y = _swiglu(y)
         return y.flatten(1)
 
-    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, router: Router, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+        if router.sqrt_softplus:
+            scores = F.softplus(logits).sqrt()
         ranks = scores if router.bias is None else scores + router.bias
         if router.top_groups < router.num_groups:
             ranks = _drop_weak_groups(ranks, router)
         best_first = ranks.argsort(descending=True, stable=True)
-        choices = best_first[:, : router.top_k].sort().values
+        choices = (best_first[:, : router.top_k] if given is None else given).sort().values
         weights = scores.gather(1, choices)
         if router.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -129,8 +139,13 @@ class ReferenceKernels(Kernels):
         angles = positions[:, None] * inv_freq
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
-    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
-        return _rotate(x.unflatten(1, (-1, head_dim)), rotary).flatten(1)
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int, last_pairs: bool = False) -> Tensor:
+        heads = x.reshape(len(x), -1, head_dim)
+        if not last_pairs:
+            return _rotate(heads, rotary).flatten(1)
+        kept, turned = heads.tensor_split([head_dim - rotary.shape[1]], dim=-1)
+        halves = _rotate(torch.cat([turned[..., 0::2], turned[..., 1::2]], dim=-1), rotary).chunk(2, dim=-1)
+        return torch.cat([kept, torch.stack(halves, dim=-1).flatten(2)], dim=-1).flatten(1)
 
     def rope_and_cache(
         self,

@@ -1,25 +1,22 @@
 """The native language model. It runs any family that a `DecoderSpec` describes, as a target or as a drafter."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.distributed.group import ALONE, Group
-from spec_exec.kernels import UNQUANTISED, AttentionLayout, Cache, Kernels, KvCache, WeightFormat
+from spec_exec.kernels import UNQUANTISED, Cache, Kernels, KvCache, WeightFormat
 from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.models import window_pages
 from spec_exec.models.batch import Batch
-from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.decoder_stack import DecoderStack
 from spec_exec.models.layers.embedding import VocabParallelEmbedding
 from spec_exec.models.layers.loader import WeightLoader
-from spec_exec.models.layers.per_layer_input import PerLayerInput
-from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.tables import TablesLoader, load_head, load_target_tables
 from spec_exec.models.target import Forward, Target
 
@@ -36,6 +33,7 @@ class CausalLM(Target):
         *,
         weight_format: WeightFormat = UNQUANTISED,
         load_tables: TablesLoader = load_target_tables,
+        expert_parallel_size: int = 1,
     ) -> None:
         """Loads the weights. Floats are rounded to `weight_format`, and quantised matrices stay as they are stored."""
         self.spec = spec
@@ -48,6 +46,7 @@ class CausalLM(Target):
         self.state_layers = spec.state_layers(group.size)
         self._checkpoint = checkpoint
         load = WeightLoader.open(checkpoint, spec, kernels, group, weight_format)
+        load = replace(load, expert_parallel_size=expert_parallel_size)
 
         # The two tables go first, while there is most room for the copy that is being read.
         self.embedding, self.head = load_tables(load, spec)
@@ -63,9 +62,7 @@ class CausalLM(Target):
         logit_edits = ((Formula.SCALE, spec.logit_scale), (Formula.SOFT_CAP, spec.logit_cap))
         self._logit_edits = [Combination(formula, constant) for formula, constant in logit_edits if constant]
 
-        self._run_layers = kernels.fuse(_Layers(load, spec))
-        mtp_layers = [f"layers.{spec.num_layers + module}." for module in range(spec.num_mtp_layers)]
-        load.weights.skip(*mtp_layers, *spec.other_parts)
+        self._run_layers = kernels.fuse(DecoderStack(load, spec))
         load.weights.check_all_read()
 
     def forward(self, batch: Batch, caches: Sequence[Cache], taps: Sequence[int] = ()) -> Forward:
@@ -99,39 +96,3 @@ class CausalLM(Target):
 
     def move_kv(self, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:
         window_pages.copy_kv(self.kernels, caches, sources, destinations)
-
-
-class _Layers:
-    """The stack of decoder layers, as a fused pass.
-
-    The back end may only queue the kernels of such a pass, so no torch operation may touch their results.
-    """
-
-    def __init__(self, load: WeightLoader, spec: DecoderSpec) -> None:
-        self._kernels = load.kernels
-        self._rope = RotaryEmbedding(load.kernels, spec.layers)
-        self._cache_indices = spec.cache_indices()
-        self._layers = []
-        self._inputs = {}  # by the index of each layer that has one
-        with tqdm(spec.layers, f"Loading {load.weights.name}", unit="layer", leave=False, disable=None) as progress:
-            for index, layer in enumerate(progress):
-                self._layers.append(DecoderLayer(load, f"layers.{index}", layer, spec.hidden_size))
-                if layer.per_layer_input_size:
-                    self._inputs[index] = PerLayerInput(load, spec, index)
-
-    def __call__(
-        self, embedded: Tensor, tokens: Tensor, layout: AttentionLayout, caches: Sequence[Cache], taps: Sequence[int]
-    ) -> tuple[Tensor, ...]:
-        """Returns the last layer's output, and then the taps."""
-        layouts = window_pages.layouts_for(self._kernels, layout, caches)
-        x = embedded
-        tapped = {0: x}
-        for index, (layer, rotary) in enumerate(zip(self._layers, self._rope(layout), strict=True)):
-            add_input = None
-            if index in self._inputs:
-                add_input = partial(self._inputs[index], tokens=tokens, embedded=embedded)
-            cache_index = self._cache_indices[index]
-            x = layer(x, rotary, caches[cache_index], layouts[cache_index], add_input)
-            if index + 1 in taps:
-                tapped[index + 1] = x
-        return x, *(tapped[tap] for tap in taps)

@@ -10,27 +10,31 @@ from spec_exec.checkpoints.layer_spec import MatrixSpec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.kernels import UNQUANTISED, WeightFormat
 from spec_exec.kernels.formats import head_format
-from spec_exec.models.tables import EMBEDDING, HEAD
 
 _MATRICES_IN_FLIGHT = 5  # an MLP's three, and the copy in which its gate and its up projection are joined
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSizes:
-    """The sizes of one checkpoint's matrices, over all ranks. The few that several ranks hold are counted once."""
+    """The sizes of one checkpoint's matrices, on each of the ranks that share them."""
 
     checkpoint: Checkpoint
     dtype: torch.dtype  # of the matrices that stay floats
     weight_format: WeightFormat  # to which floats are rounded
+    ranks: int = 1
 
     def held_bytes(self, matrices: Iterable[MatrixSpec]) -> int:
         """Returns the memory that these matrices take."""
-        return sum(matrix.count * self._bytes_of_one(matrix) for matrix in matrices)
+        total = 0
+        for matrix in matrices:
+            copies = self.ranks if matrix.is_replicated else 1
+            total += copies * matrix.count * self._bytes_of_one(matrix)
+        return total // self.ranks
 
     def target_bytes(self, spec: DecoderSpec) -> int:
         """Returns the size of a `CausalLM` whose tables come from `load_target_tables`."""
         total = self.held_bytes([embedding_matrix(spec), *spec.layer_matrices()])
-        is_rounded = self.weight_format.is_quantised and not self._is_stored_quantised(EMBEDDING)
+        is_rounded = self.weight_format.is_quantised and not self._is_stored_quantised(spec.embedding_name)
         if is_rounded or not spec.tied_embeddings:
             total += self._target_head_bytes(spec)
         return total
@@ -83,11 +87,11 @@ class WeightSizes:
         return held_format.weight_bytes(matrix.num_weights, self.dtype)
 
 
-def embedding_matrix(spec: DecoderSpec, name: str = EMBEDDING) -> MatrixSpec:
+def embedding_matrix(spec: DecoderSpec, name: str | None = None) -> MatrixSpec:
     """Describes an embedding that is held as it is stored."""
-    return MatrixSpec(name, spec.vocab_size * spec.hidden_size, may_be_rounded=False)
+    return MatrixSpec(name or spec.embedding_name, spec.vocab_size * spec.hidden_size, may_be_rounded=False)
 
 
 def _head_matrix(spec: DecoderSpec) -> MatrixSpec:
-    name = EMBEDDING if spec.tied_embeddings else HEAD
+    name = spec.embedding_name if spec.tied_embeddings else spec.head_name
     return MatrixSpec(name, spec.vocab_size * spec.hidden_size)

@@ -83,6 +83,7 @@ class TargetPlan(ABC):
     is_native: bool = True  # native code can round weights as they load, and can be a drafter too
     supports_trees: bool = True
     supports_graphs: bool = True
+    supports_fp8_cache: bool = False
     why_no_rollback: str | None = None  # as in `Target`, but only as far as the config shows
     notice: str | None = None  # a warning to log at start-up
 
@@ -95,11 +96,16 @@ class TargetPlan(ABC):
         """Returns how many bytes of weights one token's pass reads, or 0 if that is not known."""
 
     @abstractmethod
-    def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
-        """Returns the size of one token's KV in all layers, on each rank."""
+    def page_bytes(self, kernels: Kernels, group: Group, page_size: int) -> int:
+        """Returns the size of one page of KV in all layers, on each rank."""
 
-    def window_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
-        """Returns the part of `kv_bytes_per_token` that is in window layers, which can give their pages back."""
+    def window_page_bytes(self, kernels: Kernels, group: Group, page_size: int) -> int:
+        """Returns the part of `page_bytes` that is in window layers, which can give their pages back."""
+        return 0
+
+    @property
+    def window(self) -> int:
+        """The most positions that a window layer looks back over, or 0 if there is none."""
         return 0
 
     def state_layers(self, group: Group) -> tuple[StateShape, ...]:

@@ -18,17 +18,13 @@ def is_mapped(cache: Cache) -> bool:
     return isinstance(cache, KvCache) and cache.page_map is not None
 
 
-def layouts_for(kernels: Kernels, layout: AttentionLayout, caches: Sequence[Cache]) -> list[AttentionLayout]:
-    """Returns the layout to use with each cache. It may be part of a fused pass."""
-    mapped = next(filter(is_mapped, caches), None)
-    if not isinstance(mapped, KvCache):
-        return [layout] * len(caches)
-    translated = replace(
+def translate(kernels: Kernels, layout: AttentionLayout, mapped: KvCache) -> AttentionLayout:
+    """Returns the layout to use with the caches in the window layers' pool. It may be part of a fused pass."""
+    return replace(
         layout,
         page_table=kernels.torch_call(partial(_window_pages, mapped), layout.page_table, dtype=torch.int64),
         write_slots=kernels.torch_call(partial(_window_slots, mapped), layout.write_slots, dtype=torch.int64),
     )
-    return [translated if is_mapped(cache) else layout for cache in caches]
 
 
 def copy_kv(kernels: Kernels, caches: Sequence[KvCache], sources: Tensor, destinations: Tensor) -> None:

@@ -16,9 +16,10 @@ from family_models import write_family
 from foreign_models import add_qwen_mtp
 from form_models import FAMILIES, MIXED, opening_forms, write_random
 from probes import assert_all_pages_free, ids, runner_of
-from random_drafters import write_eagle3, write_mtp_model
+from random_drafters import write_block_drafter, write_eagle3, write_mtp_model
 from random_matrices import FORMS
-from tiny_models import EXPERTS, GROUPED, PROMPTS, TARGET, self_drafting, write_model
+from sparse_models import write_sparse, write_with_drafter
+from tiny_models import EXPERTS, GROUPED, PROMPTS, TARGET, byte_tokenizer, self_drafting, write_model
 
 MAX_SEQ_LEN = 96
 
@@ -208,6 +209,41 @@ def test_tokens_of_windows_and_states_equal_plain_decoding(tmp_path, baseline_of
         seen += check_one(seed, baseline_of, cases, overlap=seed % 3 == 0, is_crowded=seed % 7 < 4)
     assert all(seen[event] for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), seen
     assert bool(seen["window pools"]) == bool(NEWER_FAMILIES[name][1].get("sliding_window"))
+
+
+SPARSE_CASES = [("deepseek-v4", "DSpark"), ("glm-5.2", "MTP"), ("deepseek-v4", "MTP"), ("deepseek-v3.2", "MTP")]
+
+
+@pytest.mark.parametrize(
+    ("name", "decoding_type", "num_seeds"),
+    [
+        *((*case, 8) for case in SPARSE_CASES[:2]),
+        *(pytest.param(*case, 100, marks=pytest.mark.slow) for case in SPARSE_CASES),
+    ],
+)
+@pytest.mark.timeout(2400)
+def test_tokens_of_sparse_attention_equal_plain_decoding(tmp_path, baseline_of, name, decoding_type, num_seeds):
+    """Entries pool 4 and 8 positions, so most rounds that reject a draft have made one that must not be read."""
+    own_drafter = write_with_drafter(tmp_path, name, decoding_type)
+    write_sparse(copy := tmp_path / "copy", name)
+    for folder in tmp_path, copy:
+        byte_tokenizer().save_pretrained(folder)
+    cases = [
+        (tmp_path, own_drafter),
+        (tmp_path, self_drafting(8, copy, draft_quantization="int4")),
+        (tmp_path, {"speculative_model": "self", "max_draft_len": 8}),
+    ]
+    if name == "glm-5.2":
+        cases.append(
+            (
+                tmp_path,
+                {"speculative_model": write_block_drafter(tmp_path / "dspark", 300, 8), "max_draft_len": 3},
+            )
+        )
+    seen = Counter()
+    for seed in range(num_seeds):
+        seen += check_one(seed, baseline_of, cases, overlap=seed % 5 == 0, is_crowded=seed % 7 < 4)
+    assert all(seen[event] for event in ("prefix hits", "preemptions", "mixed steps", "accepted", "rejected")), seen
 
 
 ROUNDED = ("int4", "int8")  # while they load, as `quantization` asks

@@ -33,7 +33,7 @@ def test_the_opcodes_are_those_that_the_runtime_dispatches_on():
     listed = re.search(r"dispatch<([\w\s,]+)>\(opcode, program", (SOURCES / "runtime.cpp").read_text())[1]
     names = [command.__name__ for command in get_args(commands.Command)]
     assert names == re.findall(r"\w+", listed)
-    assert {*names, "KvCache", "StateCache", "RecurrentRows", "Table", "Weight"} == set(STRUCTS)
+    assert {*names, "KvCache", "StateCache", "RecurrentRows", "Entries", "EntryRows", "Table", "Weight"} == set(STRUCTS)
 
 
 def test_the_formats_and_sizes_agree():

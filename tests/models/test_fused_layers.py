@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from spec_exec.checkpoints.layer_spec import (
-    ClampedMoeSpec,
     GqaSpec,
     HyperConnectionSpec,
     LayerSpec,
@@ -15,16 +14,17 @@ from spec_exec.checkpoints.layer_spec import (
     MlpSpec,
     MoeSpec,
     RopeSpec,
-    SharedKvSpec,
 )
+from spec_exec.checkpoints.sparse_spec import CompressorSpec, IndexerSpec, SharedKvSpec, SparseMlaSpec
 from spec_exec.checkpoints.weights import ALL
 from spec_exec.distributed.group import ALONE
 from spec_exec.kernels import UNQUANTISED, AttentionLayout, Router, create_kernels
+from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.models.layers.decoder_layer import DecoderLayer
 from spec_exec.models.layers.hyper_connections import HyperConnectionLayer, HyperHead
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
-from spec_exec.models.layers.shared_kv_attention import Window
 
 HIDDEN = 64
 PAGE_SIZE = 16
@@ -36,6 +36,7 @@ GQA = GqaSpec(num_key_value_heads=2, **HEADS)
 MLA = MlaSpec(
     num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=32, qk_nope_head_dim=16, v_head_dim=16, norm_eps=1e-6, **HEADS
 )
+INDEXER = IndexerSpec(num_heads=3, head_dim=24, top_k=5, rope=HEADS["rope"])
 MLP = MlpSpec(96)
 ROUTER = Router(top_k=2, num_groups=1, top_groups=1, sigmoid=False, bias=None, normalise=True, scale=1.5)
 EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32, "router": ROUTER, "shared_expert_intermediate_size": 32}
@@ -48,13 +49,21 @@ DECODER_LAYERS = {
     "output norms and scalar": LayerSpec(attention=GQA, mlp=MLP, output_norms=True, layer_scalar=True),
     "output gate": LayerSpec(attention=replace(GQA, output_gate=True), mlp=MLP),
     "latent attention and experts": LayerSpec(attention=MLA, mlp=MoeSpec(**EXPERTS)),
+    "sparse latent attention": LayerSpec(attention=SparseMlaSpec(**vars(MLA), indexer=INDEXER), mlp=MLP),
     "shared expert gate": LayerSpec(attention=GQA, mlp=MoeSpec(shared_expert_gate=True, **EXPERTS)),
 }
 DEEPSEEK_V4 = LayerSpec(
     attention=SharedKvSpec(
-        num_key_value_heads=1, q_lora_rank=32, o_groups=2, o_lora_rank=16, **{**HEADS, "head_dim": 32}
+        num_key_value_heads=1,
+        q_lora_rank=32,
+        o_groups=2,
+        o_lora_rank=16,
+        window=WINDOW,
+        compressor=CompressorSpec(ratio=4, overlaps=True),
+        indexer=INDEXER,
+        **{**HEADS, "head_dim": 32},
     ),
-    mlp=ClampedMoeSpec(swiglu_limit=0.2, **EXPERTS),
+    mlp=MoeSpec(activation=Combination(Formula.SWIGLU, 0.2), **EXPERTS),
     hyper_connections=HyperConnectionSpec(hc_mult=3, hc_sinkhorn_iters=3, hc_eps=1e-6),
 )
 
@@ -76,11 +85,17 @@ class RandomWeights:
 def load(request):
     kernels = create_kernels("cpu", request.param, 1)
     return WeightLoader(
-        weights=RandomWeights(), kernels=kernels, group=ALONE, weight_format=UNQUANTISED, norm_eps=1e-6, norm_offset=1.0
+        weights=RandomWeights(),
+        kernels=kernels,
+        group=ALONE,
+        weight_format=UNQUANTISED,
+        norm_eps=1e-6,
+        norm_offset=1.0,
+        vocab_size=8,
     )
 
 
-def steps(*row_shape):
+def steps(width):
     """Yields one sequence's passes: a prompt too long to record, then three of one shape, each with a padding row."""
     generator = torch.Generator().manual_seed(0)
     pages = torch.randperm(PAGES, generator=generator)
@@ -90,13 +105,21 @@ def steps(*row_shape):
         positions = torch.arange(start, start + count + 1) * live
         write_slots = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         layout = AttentionLayout(pages[None], positions * 0, positions, write_slots.where(live, -1), positions + live)
-        yield torch.randn(count + 1, *row_shape, generator=generator), layout
+        yield torch.randn(count + 1, width, generator=generator), layout
         start += count
 
 
-def check_fused_equals_unfused(kernels, run, new_cache, row_shape):
-    fused_cache = new_cache()
-    unfused_cache = new_cache()
+def check_fused_equals_unfused(kernels, spec, run_layer, width):
+    rope = RotaryEmbedding(kernels, [spec])
+
+    def new_caches():
+        return [kernels.allocate_kv(cache.shape, PAGES, PAGE_SIZE) for cache in spec.attention.caches(1)]
+
+    def run(x, layout, caches):
+        return run_layer(x, caches, LayerPass(kernels, rope, layout))
+
+    fused_cache = new_caches()
+    unfused_cache = new_caches()
     described = []
 
     def layers(x, layout):
@@ -104,7 +127,7 @@ def check_fused_equals_unfused(kernels, run, new_cache, row_shape):
         return (run(x, layout, fused_cache),)
 
     fused = kernels.fuse(layers)
-    for x, layout in steps(*row_shape):
+    for x, layout in steps(width):
         assert torch.equal(fused(x, layout)[0], run(x, layout, unfused_cache))
     assert described == [41, 5]  # the last two passes were replayed
 
@@ -112,27 +135,11 @@ def check_fused_equals_unfused(kernels, run, new_cache, row_shape):
 @pytest.mark.parametrize("spec", DECODER_LAYERS.values(), ids=DECODER_LAYERS)
 def test_a_decoder_layer(load, spec):
     layer = DecoderLayer(load, "layer", spec, HIDDEN)
-    rope = RotaryEmbedding(load.kernels, [spec])
-
-    def run(x, layout, cache):
-        return layer(x, rope(layout)[0], cache, layout)
-
-    def new_cache():
-        return load.kernels.allocate_kv(spec.attention.kv_shape(1), PAGES, PAGE_SIZE)
-
-    check_fused_equals_unfused(load.kernels, run, new_cache, [HIDDEN])
+    check_fused_equals_unfused(load.kernels, spec, layer.run, HIDDEN)
 
 
 def test_a_layer_with_hyper_connections(load):
     layer = HyperConnectionLayer(load, "layer", DEEPSEEK_V4, HIDDEN)
     head = HyperHead(load, "head", DEEPSEEK_V4.hyper_connections, HIDDEN)
-    rope = RotaryEmbedding(load.kernels, [DEEPSEEK_V4])
-
-    def run(streams, layout, store):
-        first = load.kernels.torch_call(lambda key_end: key_end - WINDOW, layout.key_end, dtype=torch.int64)
-        return head(layer(streams, Window(store, layout, rope(layout)[0], first, WINDOW)))
-
-    def new_store():
-        return torch.zeros(PAGES + 1, PAGE_SIZE, DEEPSEEK_V4.attention.head_dim)
-
-    check_fused_equals_unfused(load.kernels, run, new_store, [DEEPSEEK_V4.hyper_connections.hc_mult, HIDDEN])
+    width = DEEPSEEK_V4.hyper_connections.hc_mult * HIDDEN
+    check_fused_equals_unfused(load.kernels, DEEPSEEK_V4, lambda *inputs: head(layer.run(*inputs)), width)

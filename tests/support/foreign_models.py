@@ -62,6 +62,7 @@ QWEN_MOE = QWEN | EXPERTS | {"num_experts": 5, "shared_expert_intermediate_size"
 CONFIGS = {
     "deepseek_v4": V4,
     "glm_moe_dsa": TINY | DEEPSEEK | {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 16},
+    "deepseek_v32": TINY | DEEPSEEK | {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 16},
     "gemma4_text": GEMMA,
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN_MOE,

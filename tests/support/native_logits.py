@@ -14,11 +14,13 @@ from spec_exec.models.causal_lm import CausalLM
 TOKENS = torch.randint(300, (70,), generator=torch.Generator().manual_seed(0))
 
 
-def our_logits(folder, backend="cpu", group=ALONE, chunks=(40, 1, 1, 28)):
+def our_logits(folder, backend="cpu", group=ALONE, chunks=(40, 1, 1, 28), expert_parallel_size=1):
     """In chunks, so that the cache is read back."""
     checkpoint = open_checkpoint(str(folder))
     kernels = create_kernels(backend, torch.float32, 2 // group.size or 1)
-    model = CausalLM(checkpoint, read_decoder_spec(checkpoint), kernels, group)
+    model = CausalLM(
+        checkpoint, read_decoder_spec(checkpoint), kernels, group, expert_parallel_size=expert_parallel_size
+    )
     caches = [kernels.allocate_kv(shape, 5, 16) for shape in model.kv_layers]
     caches += [kernels.allocate_states(shape, 1, 1, 0) for shape in model.state_layers]
     state = SlotState(kernels, 1, 80, 16)

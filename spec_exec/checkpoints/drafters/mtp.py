@@ -10,7 +10,7 @@ from spec_exec.checkpoints.drafters.routing import Route, count_mtp_layers, is_d
 from spec_exec.checkpoints.families import decoder_spec, qwen3_next
 from spec_exec.checkpoints.target_spec import TargetSpec
 
-_NATIVE_MODEL_TYPES = ("deepseek_v3", "glm4_moe")
+_NATIVE_MODEL_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa")
 
 
 class MtpNames(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from spec_exec.checkpoints.drafters import dflash2, speculators
 from spec_exec.checkpoints.drafters.block_keys import projector_type, spellings
 from spec_exec.checkpoints.drafters.config import DrafterConfig
+from spec_exec.checkpoints.families import deepseek_v4
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.errors import ConfigError
 
@@ -128,7 +129,9 @@ def count_mtp_layers(config: DrafterConfig) -> int:
 def is_deepseek_v4(config: DrafterConfig) -> bool:
     """Returns whether a config is DeepSeek-V4's, as published or as other engines rewrite it for MTP."""
     family = config.raw.get("model_type")
-    return family == "deepseek_v4" or (family == "deepseek_mtp" and _V4_MTP_ARCHITECTURE in config.architectures)
+    return family in deepseek_v4.MODEL_TYPES or (
+        family == "deepseek_mtp" and _V4_MTP_ARCHITECTURE in config.architectures
+    )
 
 
 def _detect(config: DrafterConfig, checkpoint: Checkpoint, is_target: bool, requested: DrafterKind | None) -> _Match:

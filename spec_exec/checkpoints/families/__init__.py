@@ -1,7 +1,6 @@
 """The model families. Each has one file, which turns its config into a `DecoderSpec`.
 
-To run another family natively, add its file and a line in `NATIVE_FAMILIES`. DeepSeek-V4 is not in that table: its
-targets run on transformers, and its file describes only the layers of its drafters.
+To run another family natively, add its file and a line in `NATIVE_FAMILIES`.
 """
 
 from collections.abc import Callable
@@ -11,6 +10,8 @@ from typing import Any, NamedTuple
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.families import (
     deepseek_v3,
+    deepseek_v4,
+    deepseek_v32,
     gemma3,
     gemma4,
     glm,
@@ -39,11 +40,15 @@ class Family(NamedTuple):
 
 # By `model_type`.
 NATIVE_FAMILIES = {
+    "deepseek_ref": Family("DeepseekV4ForCausalLM", deepseek_v4.read_deepseek_v4),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek_v3.read_deepseek_v3, falls_back=False),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek_v32.read_deepseek_v32),
+    "deepseek_v4": Family("DeepseekV4ForCausalLM", deepseek_v4.read_deepseek_v4),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.read_gemma3),
     "gemma4_text": Family("Gemma4ForCausalLM", gemma4.read_gemma4),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4.read_gemma4),
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.read_glm4_moe, falls_back=False),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek_v32.read_glm_moe_dsa),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.read_gpt_oss),
     "granite": Family("GraniteForCausalLM", llama.read_granite),
     "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek_v3.read_deepseek_v3, falls_back=False),

@@ -12,14 +12,18 @@ _LATENT_NORM_EPS = 1e-6  # whatever `rms_norm_eps` says
 
 
 def read_deepseek_v3(config: Config) -> DecoderSpec:
+    return read_moe_decoder(config, read_mla(config, interleaved=bool(config.rope_interleave)))
+
+
+def read_mla(config: Config, *, interleaved: bool) -> MlaSpec:
     qk_rope_head_dim = read_head_dim(config)
     rope = read_rope(config, qk_rope_head_dim)
-    attention = MlaSpec(
+    return MlaSpec(
         num_attention_heads=config.num_attention_heads,
         num_key_value_heads=config.num_key_value_heads,
         head_dim=qk_rope_head_dim,
         scale=_attention_scale(config),
-        rope=replace(rope, interleaved=bool(config.rope_interleave)),
+        rope=replace(rope, interleaved=interleaved),
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank,
         qk_nope_head_dim=config.qk_nope_head_dim,
@@ -27,19 +31,18 @@ def read_deepseek_v3(config: Config) -> DecoderSpec:
         norm_eps=_LATENT_NORM_EPS,
         bias=config.attention_bias,
     )
-    return read_moe_decoder(config, attention)
 
 
 def read_moe_decoder(config: Config, attention: AttentionSpec) -> DecoderSpec:
     """Returns a decoder whose first `first_k_dense_replace` layers are dense. The rest, and MTP's, have experts."""
     dense = LayerSpec(attention=attention, mlp=MlpSpec(config.intermediate_size))
-    sparse = LayerSpec(attention=attention, mlp=_read_moe(config))
+    sparse = LayerSpec(attention=attention, mlp=read_moe(config))
     num_dense = config.first_k_dense_replace or 0
     layers = [dense if index < num_dense else sparse for index in range(config.num_hidden_layers)]
     return read_decoder(config, layers, mtp_layer=sparse)
 
 
-def _read_moe(config: Config) -> MoeSpec:
+def read_moe(config: Config) -> MoeSpec:
     scoring_func = getattr(config, "scoring_func", "sigmoid")
     if scoring_func != "sigmoid":
         raise ValueError(f"scoring_func is {scoring_func}, and only sigmoid is supported.")

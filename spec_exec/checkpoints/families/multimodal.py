@@ -48,4 +48,6 @@ def text_config(raw: dict[str, Any]) -> dict[str, Any]:
         text |= {key: raw[key] for key in _DTYPE_KEYS if key in raw}
     if raw.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
+    elif "tie_word_embeddings" in raw:
+        text.setdefault("tie_word_embeddings", False)
     return text

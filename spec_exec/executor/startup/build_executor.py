@@ -99,7 +99,7 @@ def _build_pool(resolved: ResolvedConfig, info: RunnerInfo) -> PagePool:
         windows = WindowPool(
             capacity.num_window_pages,
             config.tokens_per_block,
-            window=resolved.window,
+            window=resolved.target.window,
             pages_per_request=costs.window_pages_per_request,
         )
     return PagePool(

@@ -183,9 +183,9 @@ class ResolvedConfig:
     @property
     def page_bytes(self) -> int:
         """The size of one page: the target's KV, the drafter's, and the drafter's own state."""
-        target_per_token = self.target.kv_bytes_per_token(self.kernels, self.group)
-        drafter_per_token = sum(self.kernels.kv_bytes_per_token(shape) for shape in self.needs.kv_layers)
-        kv_bytes = (target_per_token + drafter_per_token) * self.args.kv_cache_config.tokens_per_block
+        page_size = self.args.kv_cache_config.tokens_per_block
+        kv_bytes = self.target.page_bytes(self.kernels, self.group, page_size)
+        kv_bytes += sum(self.kernels.kv_bytes_per_page(shape, page_size) for shape in self.needs.kv_layers)
         return kv_bytes + self.needs.page_state * torch.float32.itemsize
 
     @property
@@ -195,21 +195,17 @@ class ResolvedConfig:
         return num_verified + (self.needs.draft_width if self.needs.shares_target_kv else 0)
 
     @property
-    def window(self) -> int:
-        """The longest of the target's sliding windows, or 0 if it has none."""
-        return max((window or 0 for window in self.spec.windows), default=0)
-
-    @property
     def cache_costs(self) -> CacheCosts:
         page_size = self.args.kv_cache_config.tokens_per_block
         needs = self.needs
         # Beyond its window, a request has the rows of a step in flight, those of the next, and the drafter's.
-        span = self.window + 2 * (1 + needs.max_total_draft_tokens) + self.args.max_prediction_len + needs.draft_width
+        in_flight = 2 * (1 + needs.max_total_draft_tokens) + self.args.max_prediction_len + needs.draft_width
+        span = self.target.window + in_flight
         state_layers = self.target.state_layers(self.group)
         target_slot = sum(shape.slot_bytes(self.max_unsettled) for shape in state_layers)
         return CacheCosts(
             page=max(1, self.page_bytes),
-            window_page=self.target.window_bytes_per_token(self.kernels, self.group) * page_size,
+            window_page=self.target.window_page_bytes(self.kernels, self.group, page_size),
             window_pages_per_request=ceil_div(span, page_size) + 1,
             slot=target_slot + sum(shape.slot_bytes(needs.draft_width) for shape in needs.state_layers),
             snapshot=sum(shape.snapshot_bytes for shape in state_layers),
@@ -219,10 +215,10 @@ class ResolvedConfig:
         """Returns the memory that is free right now, and that the target can use."""
         return self.target.reachable_bytes(devices.available_memory(self.args.device, self.group.local_size))
 
-    def capacity(self) -> KvCapacity:
-        """Returns the KV cache that will fit beside the weights, in the memory that is free right now."""
+    def capacity(self, device_bytes: int | None = None) -> KvCapacity:
+        """Returns the KV cache that will fit beside the weights, in `device_bytes` or else in what is free now."""
         weight_bytes = self.target_bytes + self.needs.weight_bytes
-        available = min(self.group.exchange(self.available_bytes()))
+        available = device_bytes or min(self.group.exchange(self.available_bytes()))
         spare = available - weight_bytes - _WORKING_BYTES
         if spare < self.page_bytes:
             where = " on each rank" if self.group.size > 1 else ""
@@ -291,14 +287,13 @@ def _choose_kernels(args: LlmArgs, target: TargetPlan, dtype: torch.dtype, num_t
         dtype,
         num_threads,
         devices.torch_device(args.device),
-        prefers_fp8_cache=wants_fp8 and target.is_native,
+        prefers_fp8_cache=wants_fp8 and target.supports_fp8_cache,
         batch_invariant=args.batch_invariant,
     )
     runs_on = f"the {kernels.name} kernels" if target.is_native else target.runs_on
     if wants_fp8 and not kernels.has_fp8_cache:
-        logger.warning(
-            "kv_cache_config.dtype is fp8, but on %s the KV cache is kept at the model's precision.", runs_on
-        )
+        cause = runs_on if target.supports_fp8_cache else target.runs_on
+        logger.warning("kv_cache_config.dtype is fp8, but on %s the KV cache is kept at the model's precision.", cause)
     if args.batch_invariant and not (target.is_native and kernels.is_row_invariant):
         raise ConfigError(
             f"batch_invariant: cannot be kept on {runs_on}, where rounding varies with the batch. It needs a native "

@@ -11,8 +11,10 @@ from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import rounding
 from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.cpu import commands, library, packing
-from spec_exec.kernels.cpu.commands import NULL, Format
+from spec_exec.kernels.cpu.commands import FORMATS, NULL, Format
 from spec_exec.kernels.cpu.replay import FusedPass
+from spec_exec.kernels.cpu.sparse import CpuSparseKernels
+from spec_exec.kernels.cpu.streams import CpuStreamKernels
 from spec_exec.kernels.interface import (
     AttentionLayout,
     Filters,
@@ -31,16 +33,7 @@ from spec_exec.kernels.quantised import SUPER_TABLES, Matrix, QuantisedMatrix
 from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 
 _KV_SLACK = 64  # elements that a vector load may read past the last page
-
-_FORMATS = {
-    torch.float32: Format.F32,
-    torch.bfloat16: Format.BF16,
-    torch.float16: Format.F16,
-    torch.uint8: Format.UINT8,
-    torch.int8: Format.INT8,
-    torch.float8_e4m3fn: Format.E4M3,
-    torch.float8_e8m0fnu: Format.E8M0,
-}
+_MAX_LANES = 16
 
 
 class CpuKernels(Kernels):
@@ -58,6 +51,8 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({runtime.isa})"
         self.device = torch.device("cpu")
         self.dtype = dtype
+        self.sparse = CpuSparseKernels(runtime)
+        self.streams = CpuStreamKernels(runtime)
         self._runtime = runtime
         self._arena = Arena()
         self._allocate = runtime.allocate
@@ -133,12 +128,12 @@ class CpuKernels(Kernels):
         data = self._address(weight.data)
         quantisation = weight.quantisation
         if quantisation is None:
-            return commands.Weight(data, NULL, _FORMATS[weight.data.dtype], weight.in_features)
+            return commands.Weight(data, NULL, FORMATS[weight.data.dtype], weight.in_features)
         tables = {}
         for name, table in quantisation.tables.items():
             tables[name] = commands.Table(
                 entries=self._address(table),
-                format=_FORMATS[table.dtype],
+                format=FORMATS[table.dtype],
                 entries_per_panel=table.shape[-2],
                 columns_per_entry=quantisation.super_size if name in SUPER_TABLES else quantisation.group_size,
             )
@@ -153,6 +148,8 @@ class CpuKernels(Kernels):
         )
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
+        if shape.ratio:
+            return self._allocate_entries(shape, num_pages, page_size, alignment=_MAX_LANES, slack=_KV_SLACK)
         keys = self._zeros_with_slack((num_pages, shape.num_heads, shape.head_dim, page_size))
         values = self._zeros_with_slack((num_pages, shape.num_heads, page_size, shape.value_dim))
         return KvCache(keys, values, shape, num_pages, page_size)
@@ -223,7 +220,9 @@ class CpuKernels(Kernels):
         self._submit(command)
         return output
 
-    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None, may_skip: bool = False
+    ) -> Tensor:
         rows, width = x.shape
         num_matrices = weight.data.shape[0]
         num_parts = num_matrices if choices is None else choices.shape[1]
@@ -250,17 +249,19 @@ class CpuKernels(Kernels):
             num_parts=num_parts,
             shared_input=shared_input,
             num_matrices=num_matrices,
+            may_skip=may_skip,
         )
         self._submit(command)
         return output
 
-    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, logits: Tensor, router: Router, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         choices = self._allocate((rows, router.top_k), int64)
         weights = self._allocate((rows, router.top_k))
         command = commands.Route(
             logits=self._checked(logits, float32, rows, experts),
             bias=self._checked(router.bias, float32, experts),
+            given=self._checked(given, int64, rows, router.top_k),
             choices=self._address(choices),
             weights=self._address(weights),
             rows=rows,
@@ -269,6 +270,7 @@ class CpuKernels(Kernels):
             groups=router.num_groups,
             top_groups=router.top_groups,
             sigmoid=router.sigmoid,
+            sqrt_softplus=router.sqrt_softplus,
             normalise=router.normalise,
             scale=router.scale,
         )
@@ -357,7 +359,7 @@ class CpuKernels(Kernels):
         self._submit(command)
         return output
 
-    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int, last_pairs: bool = False) -> Tensor:
         rows, width = x.shape
         num_heads = width // head_dim
         rotary_dim = rotary.shape[1]
@@ -370,6 +372,7 @@ class CpuKernels(Kernels):
             heads=num_heads,
             head_dim=head_dim,
             rotary_dim=rotary_dim,
+            last_pairs=last_pairs,
         )
         self._submit(command)
         return output
@@ -479,7 +482,7 @@ class CpuKernels(Kernels):
             page_size=cache.page_size,
             head_dim=cache.shape.head_dim,
             value_dim=cache.shape.value_dim,
-            format=_FORMATS[cache.keys.dtype],
+            format=FORMATS[cache.keys.dtype],
         )
 
     # Recurrent layers.

@@ -9,6 +9,8 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple, NewType, get_args, get_type_hints
 
+import torch
+
 Address = NewType("Address", int)
 NULL = Address(0)
 
@@ -27,6 +29,17 @@ class Format(IntEnum):
     E4M3 = 8
     INT8 = 9
     E8M0 = 10
+
+
+FORMATS = {
+    torch.float32: Format.F32,
+    torch.bfloat16: Format.BF16,
+    torch.float16: Format.F16,
+    torch.uint8: Format.UINT8,
+    torch.int8: Format.INT8,
+    torch.float8_e4m3fn: Format.E4M3,
+    torch.float8_e8m0fnu: Format.E8M0,
+}
 
 
 class Table(NamedTuple):
@@ -82,6 +95,7 @@ class GroupedLinear(NamedTuple):
     num_parts: int
     shared_input: bool
     num_matrices: int
+    may_skip: bool
 
 
 class Embed(NamedTuple):
@@ -123,6 +137,7 @@ class Route(NamedTuple):
 
     logits: Address
     bias: Address
+    given: Address
     choices: Address
     weights: Address
     rows: int
@@ -131,6 +146,7 @@ class Route(NamedTuple):
     groups: int
     top_groups: int
     sigmoid: bool
+    sqrt_softplus: bool
     normalise: bool
     scale: float
 
@@ -193,6 +209,7 @@ class Rotate(NamedTuple):
     heads: int
     head_dim: int
     rotary_dim: int
+    last_pairs: bool
 
 
 class Rotary(NamedTuple):
@@ -337,6 +354,124 @@ class DeltaRule(NamedTuple):
     layout: RecurrentRows
 
 
+class LayerNorm(NamedTuple):
+    """A layer norm of each row."""
+
+    input: Address
+    gain: Address
+    bias: Address
+    output: Address
+    rows: int
+    width: int
+    eps: float
+
+
+class Entries(NamedTuple):
+    """A cache of entries, with its page table. It is a part of other commands, and not one itself."""
+
+    data: Address
+    page_table: Address
+    pages: int
+    page_size: int
+    table_width: int
+    ratio: int
+    dim: int
+    stride: int
+    format: Format
+
+
+class EntryRows(NamedTuple):
+    """The rows that read entries. It is a part of other commands."""
+
+    sequence: Address
+    positions: Address
+    key_end: Address
+    rows: int
+    sequences: int
+
+
+class CacheEntries(NamedTuple):
+    """The write of each row that is the last position of an entry."""
+
+    input: Address
+    write_slots: Address
+    positions: Address
+    rows: int
+    entries: Entries
+
+
+class Compress(NamedTuple):
+    """The pooling of the group of positions that each row ends."""
+
+    position_bias: Address
+    output: Address
+    ratio: int
+    halves: int
+    dim: int
+    inputs: Entries
+    layout: EntryRows
+
+
+class SelectEntries(NamedTuple):
+    """An indexer's choice of each row's entries."""
+
+    queries: Address
+    weights: Address
+    selection: Address
+    heads: int
+    top_k: int
+    keys: Entries
+    layout: EntryRows
+
+
+class AttendEntries(NamedTuple):
+    """Attention over recent and distant entries."""
+
+    queries: Address
+    extra_queries: Address
+    sinks: Address
+    selection: Address
+    output: Address
+    heads: int
+    value_dim: int
+    extra_dim: int
+    window: int
+    top_k: int
+    scale: float
+    recent: Entries
+    distant: Entries
+    layout: EntryRows
+
+
+class ProjectStreams(NamedTuple):
+    """The logits of each row's residual streams."""
+
+    streams: Address
+    matrix: Address
+    scales: Address
+    biases: Address
+    logits: Address
+    rows: int
+    width: int
+    outputs: int
+    norm_eps: float
+
+
+class MixStreams(NamedTuple):
+    """The weighted sum of each row's streams, or with a sublayer's output the new streams."""
+
+    streams: Address
+    logits: Address
+    sublayer_output: Address
+    output: Address
+    rows: int
+    num_streams: int
+    hidden: int
+    num_logits: int
+    iterations: int
+    eps: float
+
+
 class FilterLogits(NamedTuple):
     """Temperature, min-p, top-k and top-p, applied to each row's logits."""
 
@@ -449,6 +584,13 @@ Command = (
     | Rotate
     | ShortConvolution
     | DeltaRule
+    | LayerNorm
+    | CacheEntries
+    | Compress
+    | SelectEntries
+    | AttendEntries
+    | ProjectStreams
+    | MixStreams
 )
 
 _STRUCT_CODES = {Address: "P", int: "q", bool: "q", Format: "q", float: "d"}  # all are 8 bytes wide

@@ -28,13 +28,13 @@ from spec_exec.kernels.triton.launch import (
     ragged_tiles,
 )
 
-_MAX_SPLITS = 32
+MAX_SPLITS = 32
 _INVARIANT_SPLITS = 8
 _KEY_BLOCK_BYTES = 16 << 10  # keeps a program within the 99 KB of shared memory that the smaller GPUs have
 _MAX_BLOCK_KEYS = 64
 _MIN_DOT = 16  # the least extent that `tl.dot` takes in any dimension
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 
 def attention(
@@ -73,7 +73,7 @@ def attention(
 
     # Split the keys until each SM has about two programs with work to do.
     num_busy_programs = max(num_sequences, pairs_per_kv // block_pairs) * num_kv_heads
-    programs_per_tile = min(_MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
+    programs_per_tile = min(MAX_SPLITS, max(1, 2 * num_processors // num_busy_programs))
     num_splits = programs_per_tile
     if is_row_invariant:
         num_splits = _INVARIANT_SPLITS
@@ -129,11 +129,12 @@ def attention(
         enable_fp_fusion=not is_row_invariant,  # it could fuse other operations with `MERGES` than without
     )
     if log_sums is not None:
-        _merge_splits(split_outs, log_sums, out, block_dim)
+        merge_splits(split_outs, log_sums, out, block_dim)
     return out
 
 
-def _merge_splits(split_outs: Tensor, log_sums: Tensor, out: Tensor, block_dim: int) -> None:
+def merge_splits(split_outs: Tensor, log_sums: Tensor, out: Tensor, block_dim: int) -> None:
+    """Fills `out` from the `[pairs, splits, features]` results of the splits, and their denominators' logs."""
     num_pairs, num_splits, value_dim = split_outs.shape
     block_pairs = max(1, 128 // block_dim)
     _merge[(ceil_div(num_pairs, block_pairs),)](
@@ -144,7 +145,7 @@ def _merge_splits(split_outs: Tensor, log_sums: Tensor, out: Tensor, block_dim: 
         num_splits=num_splits,
         DIM=value_dim,
         BLOCK_PAIRS=block_pairs,
-        MAX_SPLITS=_INVARIANT_SPLITS if num_splits <= _INVARIANT_SPLITS else _MAX_SPLITS,
+        BLOCK_SPLITS=_INVARIANT_SPLITS if num_splits <= _INVARIANT_SPLITS else MAX_SPLITS,
         BLOCK_DIM=block_dim,
         enable_fp_fusion=False,
     )
@@ -218,7 +219,7 @@ def _attend(
     stride = num_splits * BLOCK_KEYS
     origin = low // stride * stride
 
-    top_log_sum = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)  # these three are the state of `_add_split`
+    top_log_sum = tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32)  # these three are the state of `_add_split`
     total_weight = tl.zeros([BLOCK_PAIRS], tl.float32)
     total = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
     result = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
@@ -226,12 +227,12 @@ def _attend(
     # A split without keys would change nothing, so merging stops at the last that has some.
     for turn in range(tl.minimum(num_splits, tl.cdiv(high - origin, BLOCK_KEYS)) if MERGES else 1):
         # The online softmax keeps each pair's largest score so far, and two sums that are relative to it.
-        max_score = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)
+        max_score = tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32)
         weight_sum = tl.zeros([BLOCK_PAIRS], tl.float32)
         value_sum = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
         if sinks is not None:  # a sink counts as the first key of the first split
             has_sink = exists & (own_split + turn == 0)
-            max_score = tl.where(has_sink, tl.load(sinks + pairs % (KV_HEADS * HEADS_PER_KV)) * _LOG2_E, max_score)
+            max_score = tl.where(has_sink, tl.load(sinks + pairs % (KV_HEADS * HEADS_PER_KV)) * LOG2_E, max_score)
             weight_sum = has_sink.to(tl.float32)
         for start in range(origin + (own_split + turn) * BLOCK_KEYS, high, stride):
             # Score a block of keys.
@@ -267,12 +268,12 @@ def _attend(
             max_score = new_max
             weight_sum = weight_sum * rescale + tl.sum(weights, 1)
 
-        log_sum = tl.where(weight_sum == 0, _NO_SCORE, max_score + tl.log2(weight_sum))
-        result = _divided(value_sum, weight_sum)
+        log_sum = tl.where(weight_sum == 0, NO_SCORE, max_score + tl.log2(weight_sum))
+        result = divided(value_sum, weight_sum)
         if MERGES:
             top_log_sum, total_weight, total = _add_split(top_log_sum, total_weight, total, log_sum, result)
     if MERGES:
-        result = _divided(total, total_weight)
+        result = divided(total, total_weight)
 
     out_rows = pairs * tl.num_programs(2) + own_split
     result = tl.where(highs[:, None] > 0, result, 0)
@@ -291,7 +292,7 @@ def _load_cached(pointers: tl.tensor, is_read: tl.tensor, DTYPE: tl.constexpr) -
 
 
 @kernel
-def _divided(sums: tl.tensor, weights: tl.tensor) -> tl.tensor:
+def divided(sums: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Returns `[pairs, features]` sums over their weights. A pair that saw no key has neither, and yields zeros."""
     return sums * (1 / tl.where(weights == 0, 1, weights))[:, None]
 
@@ -319,21 +320,21 @@ def _merge(
     num_splits: int,
     DIM: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Merges each pair's splits in order. The loop is unrolled, so that its loads do not wait for one another."""
     follow_last_kernel()
     pairs = block_of(0, BLOCK_PAIRS)
     features = tl.arange(0, BLOCK_DIM)[None, :]
-    top_log_sum = tl.full([BLOCK_PAIRS], _NO_SCORE, tl.float32)
+    top_log_sum = tl.full([BLOCK_PAIRS], NO_SCORE, tl.float32)
     total_weight = tl.zeros([BLOCK_PAIRS], tl.float32)
     total = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
-    for split in tl.static_range(MAX_SPLITS):
+    for split in tl.static_range(BLOCK_SPLITS):
         entries = pairs * num_splits + split
         exists = (pairs < num_pairs) & (split < num_splits)
-        log_sum = tl.load(log_sums + entries, exists, _NO_SCORE)
+        log_sum = tl.load(log_sums + entries, exists, NO_SCORE)
         result = tl.load(split_outs + entries[:, None] * DIM + features, exists[:, None] & (features < DIM), 0)
         top_log_sum, total_weight, total = _add_split(top_log_sum, total_weight, total, log_sum, result)
     is_stored = (pairs[:, None] < num_pairs) & (features < DIM)
-    tl.store(out + pairs[:, None] * DIM + features, _divided(total, total_weight), is_stored)
+    tl.store(out + pairs[:, None] * DIM + features, divided(total, total_weight), is_stored)

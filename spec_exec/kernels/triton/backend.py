@@ -34,6 +34,8 @@ from spec_exec.kernels.triton.indexer import TritonIndexer
 from spec_exec.kernels.triton.launch import IS_INTERPRETED, contiguous, follow_last_kernel, launched
 from spec_exec.kernels.triton.matmul import MAX_SHARED_TILES, matmul
 from spec_exec.kernels.triton.matmul_choice import MatmulChoice
+from spec_exec.kernels.triton.sparse import TritonSparseKernels
+from spec_exec.kernels.triton.streams import TritonStreamKernels
 
 Derived = TypeVar("Derived")
 
@@ -60,6 +62,8 @@ class TritonKernels(ReferenceKernels):
         super().__init__(dtype, num_threads=1, device=device, has_fp8_cache=has_fp8_cache)
         self.is_row_invariant = is_row_invariant
         self.indexer = TritonIndexer()
+        self.sparse = TritonSparseKernels(0 if is_row_invariant else num_processors)
+        self.streams = TritonStreamKernels()
         self.matmul_choice = MatmulChoice()
         self._num_processors = num_processors
         self._arrivals = self.zeros((MAX_SHARED_TILES,), torch.int32)
@@ -93,7 +97,7 @@ class TritonKernels(ReferenceKernels):
         return super().kv_bytes_per_token(shape)
 
     def allocate_kv(self, shape: KvShape, num_pages: int, page_size: int) -> KvCache:
-        if not shape.latent_dim:
+        if shape.ratio or not shape.latent_dim:
             return super().allocate_kv(shape, num_pages, page_size)
         keys = self.zeros((num_pages * page_size + 1, 1, shape.head_dim), self.kv_dtype)
         values = keys[..., : shape.latent_dim]
@@ -123,17 +127,19 @@ class TritonKernels(ReferenceKernels):
             return ours()
         return cublas()
 
-    def grouped_linear(self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, weight: GroupedWeight, choices: Tensor | None = None, may_skip: bool = False
+    ) -> Tensor:
         x = _in_column_orders(x.to(self.dtype), weight, choices).contiguous()
         grouping = None if choices is None else self._grouping(choices, len(weight.data))
-        return experts.grouped_linear(x, weight, grouping, self._result_dtype(weight))
+        return experts.grouped_linear(x, weight, grouping, self._result_dtype(weight), may_skip=may_skip)
 
     def _result_dtype(self, weight: LinearWeight | GroupedWeight) -> torch.dtype:
         """Returns the model's dtype for a SwiGLU, which only the next matmul reads, and float32 otherwise."""
         return self.dtype if weight.gated else torch.float32
 
-    def route(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        return experts.route(logits.contiguous(), router)
+    def route(self, logits: Tensor, router: Router, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return experts.route(logits.contiguous(), router, None if given is None else given.contiguous())
 
     def mix(self, parts: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor:
         if residual is not None:
@@ -154,8 +160,8 @@ class TritonKernels(ReferenceKernels):
     def rotary(self, positions: Tensor, inv_freq: Tensor, scale: float) -> Tensor:
         return look_ups.rotary(positions.contiguous(), inv_freq.contiguous(), scale)
 
-    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
-        return rope.rotate(x.contiguous(), rotary.contiguous(), head_dim)
+    def rotate(self, x: Tensor, rotary: Tensor, head_dim: int, last_pairs: bool = False) -> Tensor:
+        return rope.rotate(x.contiguous(), rotary.contiguous(), head_dim, last_pairs)
 
     def rope_and_cache(
         self,
@@ -282,7 +288,9 @@ def _in_column_orders(x: Tensor, weight: GroupedWeight, choices: Tensor | None) 
     if weight.quantisation is None or weight.quantisation.input_order is None:
         return x
     orders = weight.quantisation.input_order  # [matrices, columns]
-    orders = orders.expand(len(x), -1, -1) if choices is None else orders[choices]  # [rows, parts, columns]
+    orders = (
+        orders.expand(len(x), -1, -1) if choices is None else orders[choices % len(orders)]
+    )  # [rows, parts, columns]
     inputs = F.pad(x.reshape(len(x), -1, weight.in_features), (0, 1))  # `NO_INPUT` picks the added zero
     return inputs.expand(-1, orders.shape[1], -1).gather(2, orders % inputs.shape[2]).flatten(1)
 

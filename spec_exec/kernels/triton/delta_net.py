@@ -22,6 +22,7 @@ from spec_exec.kernels.triton.launch import (
     launched,
     next_power_of_two,
 )
+from spec_exec.kernels.triton.pointwise import softplus
 
 _BLOCK_ROWS = tl.constexpr(16)
 _BLOCK_CHANNELS = tl.constexpr(64)
@@ -198,13 +199,6 @@ def _unit_vector(pointers: tl.tensor, exists: tl.tensor) -> tl.tensor:
     return vector * tl.rsqrt(tl.sum(vector * vector) + _L2_NORM_EPS)
 
 
-@kernel
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Returns `log(1 + exp(x))`. Far below zero it takes the series, as the sum would lose its digits there."""
-    power = tl.exp(x)
-    return tl.where(x > 20, x, tl.where(x < -6, power - 0.5 * power * power, tl.log(1 + power)))
-
-
 @launched
 def _delta_rule(
     convolved: tl.tensor,  # [rows, channels]: the queries, the keys, then the values
@@ -266,7 +260,7 @@ def _delta_rule(
             value = tl.load(convolved + row * CHANNELS + 2 * KEY_SIZE + value_features, is_v, 0)
             beta = tl.sigmoid(tl.load(strengths + 2 * row * HEADS + head))
             a = tl.load(strengths + (2 * row + 1) * HEADS + head) + tl.load(decay_biases + head)
-            decay = tl.exp(-tl.load(decay_rates + head) * _softplus(a))
+            decay = tl.exp(-tl.load(decay_rates + head) * softplus(a))
             delta = beta * (value - decay * tl.sum(key[:, None] * state, 0))
         state = decay * state + key[:, None] * delta[None, :]
 

@@ -23,6 +23,7 @@ from spec_exec.kernels.triton.launch import (
     ragged_tiles,
 )
 from spec_exec.kernels.triton.matmul import choose_tile, store_outputs, sum_blocks, weight_rows_of
+from spec_exec.kernels.triton.pointwise import softplus
 from spec_exec.kernels.triton.weights import Form, Matrices
 
 _ELEMENTS_PER_PROGRAM = 1024  # in `mix`
@@ -43,7 +44,9 @@ class Grouping(NamedTuple):
         return cls(order, starts, num_parts=choices.shape[1])
 
 
-def grouped_linear(x: Tensor, weight: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: GroupedWeight, grouping: Grouping | None, dtype: torch.dtype, *, may_skip: bool
+) -> Tensor:
     """Returns `[rows, parts * out_features]`: each pair's input times the matrix that it chose.
 
     Without a grouping, part j takes matrix j. A row of `x` holds one input for all its parts, or one for each, in
@@ -67,6 +70,8 @@ def grouped_linear(x: Tensor, weight: GroupedWeight, grouping: Grouping | None, 
         num_tiles = ragged_tiles(num_pairs, num_matrices, tile.rows)
 
     out = x.new_empty(num_rows, num_parts * weight.out_features, dtype=dtype)
+    if may_skip:  # the pairs that are skipped sort after those of the last matrix, where no program looks
+        out.zero_()
     _grouped_gemm[num_tiles, ceil_div(weight.data.shape[1], tile.weight_rows)](
         x,
         Matrices.of(weight),
@@ -91,7 +96,7 @@ def grouped_linear(x: Tensor, weight: GroupedWeight, grouping: Grouping | None, 
     return out
 
 
-def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router, given: Tensor | None) -> tuple[Tensor, Tensor]:
     """Returns each row's experts in rising order, and their weights. Both are `[rows, top_k]`."""
     num_rows, num_experts = logits.shape
     choices = logits.new_empty(num_rows, router.top_k, dtype=torch.int64)
@@ -101,6 +106,7 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     _route[(num_rows,)](
         logits,
         router.bias,
+        given,
         choices,
         weights,
         scale=router.scale,
@@ -109,6 +115,7 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         GROUPS=num_groups,
         TOP_GROUPS=router.top_groups,
         SIGMOID=router.sigmoid,
+        SQRT_SOFTPLUS=router.sqrt_softplus,
         NORMALISE=router.normalise,
         BLOCK_GROUPS=next_power_of_two(num_groups),
         BLOCK_MEMBERS=next_power_of_two(num_experts // num_groups),
@@ -195,6 +202,7 @@ def _best(scores: tl.tensor, ids: tl.tensor, is_eligible: tl.tensor, COUNT: tl.c
 def _route(
     logits: tl.tensor,  # [rows, EXPERTS]
     bias: tl.tensor | None,  # [EXPERTS]
+    given: tl.tensor | None,  # [rows, TOP_K]
     choices: tl.tensor,  # out: [rows, TOP_K]
     weights: tl.tensor,  # out: [rows, TOP_K]
     scale: float,
@@ -203,6 +211,7 @@ def _route(
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SQRT_SOFTPLUS: tl.constexpr,
     NORMALISE: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
@@ -216,7 +225,9 @@ def _route(
     exists = (groups[:, None] < GROUPS) & (members < EXPERTS // GROUPS)
 
     scores = tl.load(logits + row * EXPERTS + experts, exists, -float("inf"))
-    if SIGMOID:
+    if SQRT_SOFTPLUS:
+        scores = tl.sqrt(softplus(scores))
+    elif SIGMOID:
         scores = tl.sigmoid(scores)
     else:
         scores = tl.exp(scores - tl.max(scores))
@@ -235,6 +246,10 @@ def _route(
         is_top_group = _best(best + second_best, groups, groups < GROUPS, TOP_GROUPS)
         biased = tl.where(is_top_group[:, None], biased, -float("inf"))
 
+    if given is not None:
+        biased = tl.zeros_like(biased)
+        for place in tl.static_range(TOP_K):
+            biased = tl.where(experts == tl.load(given + row * TOP_K + place), 1, biased)
     is_chosen = _best(biased, experts, exists, TOP_K)
     if NORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0)) + 1e-20

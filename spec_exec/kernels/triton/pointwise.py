@@ -67,6 +67,13 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(gate) * up
 
 
+@kernel
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Returns `log(1 + exp(x))`. Far below zero it takes the series, as the sum would lose its digits there."""
+    power = tl.exp(x)
+    return tl.where(x > 20, x, tl.where(x < -6, power - 0.5 * power * power, tl.log(1 + power)))
+
+
 @launched
 def _rms_norm(
     x: tl.tensor,  # [num_rows, SIZE]

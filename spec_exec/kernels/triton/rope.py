@@ -17,7 +17,7 @@ from spec_exec.kernels.triton.pointwise import normalised
 _ELEMENTS_PER_PROGRAM = 2048
 
 
-def rotate(x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
+def rotate(x: Tensor, rotary: Tensor, head_dim: int, last_pairs: bool) -> Tensor:
     """Returns `x` with each head rotated."""
     out = torch.empty_like(x, dtype=torch.float32)
     block_dim = next_power_of_two(head_dim)
@@ -27,6 +27,7 @@ def rotate(x: Tensor, rotary: Tensor, head_dim: int) -> Tensor:
         rotary,
         out,
         num_rows=len(x),
+        LAST_PAIRS=last_pairs,
         HEADS=x.shape[1] // head_dim,
         DIM=head_dim,
         HALF=rotary.shape[1] // 2,
@@ -173,6 +174,7 @@ def _rotate(
     rotary: tl.tensor,  # [num_rows, 2 * HALF]
     out: tl.tensor,  # out: like `x`
     num_rows: int,
+    LAST_PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HALF: tl.constexpr,
@@ -184,9 +186,17 @@ def _rotate(
     features = tl.arange(0, BLOCK_DIM)[None, :]
     rows = pairs // HEADS
     exists = (rows < num_rows) & (features < DIM)
+    # `places` is where each feature would be if the rotated ones came first, as two halves.
+    if LAST_PAIRS:
+        within = features - (DIM - 2 * HALF)
+        places = tl.where(within >= 0, within // 2 + within % 2 * HALF, DIM)
+        partners = tl.where(within >= 0, features + 1 - within % 2 * 2, features)
+    else:
+        places = features
+        partners = _partners(features, HALF)
     own = tl.load(x + pairs * DIM + features, exists, 0).to(tl.float32)
-    partner = tl.load(x + pairs * DIM + _partners(features, HALF), exists, 0).to(tl.float32)
-    rotated = _rotated(own, partner, rotary + rows * 2 * HALF, features, exists & (features < 2 * HALF), HALF)
+    partner = tl.load(x + pairs * DIM + partners, exists, 0).to(tl.float32)
+    rotated = _rotated(own, partner, rotary + rows * 2 * HALF, places, exists & (places < 2 * HALF), HALF)
     tl.store(out + pairs * DIM + features, rotated, exists)
 
 

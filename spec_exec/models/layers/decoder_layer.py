@@ -1,24 +1,27 @@
 """The decoder layer that targets and drafters share, built from a `LayerSpec`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import DeltaNetSpec, GqaSpec, LayerSpec, MlaSpec, MoeSpec
+from spec_exec.checkpoints.sparse_spec import SparseMlaSpec
 from spec_exec.kernels import AttentionLayout, Cache, KvCache, Norm, StateCache
 from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.models.layers.attention import Attention
 from spec_exec.models.layers.delta_net import GatedDeltaNet
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mla import LatentAttention
 from spec_exec.models.layers.mlp import Mlp
 from spec_exec.models.layers.moe import MixtureOfExperts, ParallelExperts
+from spec_exec.models.layers.sparse_mla import SparseLatentAttention
 
 
 class DecoderLayer:
     """Attention and then an MLP or experts, each added to the residual stream."""
 
-    attention: Attention | LatentAttention | GatedDeltaNet
+    attention: Attention | LatentAttention | SparseLatentAttention | GatedDeltaNet
     mlp: Mlp | MixtureOfExperts
 
     def __init__(
@@ -26,6 +29,7 @@ class DecoderLayer:
     ) -> None:
         """Loads the layer that is stored as `name`. `in_features` is for attention with a wider input, as in Eagle3."""
         self.kernels = load.kernels
+        self._rope = spec.attention.rope
         names = spec.names
 
         def norm_if(exists: bool, norm_name: str) -> Norm | None:
@@ -33,7 +37,9 @@ class DecoderLayer:
 
         self.attention_norm = norm_if(spec.input_norms, names.attention_norm)
         attention_name = f"{name}.{names.attention}"
-        if isinstance(spec.attention, MlaSpec):
+        if isinstance(spec.attention, SparseMlaSpec):
+            self.attention = SparseLatentAttention(load, attention_name, spec.attention, hidden_size)
+        elif isinstance(spec.attention, MlaSpec):
             self.attention = LatentAttention(load, attention_name, spec.attention, hidden_size)
         elif isinstance(spec.attention, DeltaNetSpec):
             self.attention = GatedDeltaNet(load, attention_name, spec.attention, hidden_size)
@@ -58,16 +64,22 @@ class DecoderLayer:
         if spec.layer_scalar:
             self._scale_output = Combination(Formula.SCALE, load.weights.read(f"{name}.layer_scalar", 1).item())
 
-    def __call__(
-        self,
-        x: Tensor,
-        rotary: Tensor,
-        cache: Cache,
-        layout: AttentionLayout,
-        add_input: Callable[[Tensor], Tensor] | None = None,
+    def run(
+        self, x: Tensor, caches: Sequence[Cache], shared: LayerPass, add_input: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
-        x = self.attend(x, rotary, cache, layout, norm=self.attention_norm, residual=x)
+        """Runs the layer, whatever its attention. `caches` are the layer's own, and `add_input` is as below."""
+        if isinstance(self.attention, SparseLatentAttention):
+            assert self.attention_norm is not None
+            x = self.attention(self.kernels.rms_norm(x, self.attention_norm), caches, shared, residual=x)
+        else:
+            (cache,) = caches
+            rotary = shared.rotary(self._rope)
+            x = self.attend(x, rotary, cache, shared.layout_for(cache), norm=self.attention_norm, residual=x)
         return self.feed_forward(x, add_input)
+
+    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, layout: AttentionLayout) -> Tensor:
+        """Runs a layer that has one cache, for a drafter that lays out each layer's rows itself."""
+        return self.feed_forward(self.attend(x, rotary, cache, layout, norm=self.attention_norm, residual=x))
 
     def attend(
         self, x: Tensor, rotary: Tensor, cache: Cache, layout: AttentionLayout, *, norm: Norm | None, residual: Tensor
@@ -79,6 +91,7 @@ class DecoderLayer:
             output = self.attention(x, cache, layout, norm=norm, residual=added_in_matmul)
         else:
             assert isinstance(cache, KvCache)
+            assert not isinstance(self.attention, SparseLatentAttention)
             output = self.attention(x, rotary, cache, layout, norm=norm, residual=added_in_matmul)
         return self._add(residual, output, self.attention_output_norm)
 

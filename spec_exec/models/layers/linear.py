@@ -99,9 +99,9 @@ class GroupedLinear:
         self.weight = kernels.pack_grouped(count, read, gated=gated, weight_format=weight_format)
         self.weight_format = self.weight.format
 
-    def __call__(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, choices: Tensor | None = None, may_skip: bool = False) -> Tensor:
         """Multiplies each row by the matrices that it chooses, or by all, as `Kernels.grouped_linear` describes."""
-        return self.kernels.grouped_linear(x, self.weight, choices)
+        return self.kernels.grouped_linear(x, self.weight, choices, may_skip)
 
     def __repr__(self) -> str:
         return f"GroupedLinear({self.name}, {self.weight_format.name})"
@@ -114,5 +114,5 @@ class SplitGroupedLinear:
         self.gate = gate
         self.up = up
 
-    def __call__(self, x: Tensor, choices: Tensor | None = None) -> Tensor:
-        return self.gate.kernels.combine(SWIGLU, self.gate(x, choices), self.up(x, choices))
+    def __call__(self, x: Tensor, choices: Tensor | None = None, may_skip: bool = False) -> Tensor:
+        return self.gate.kernels.combine(SWIGLU, self.gate(x, choices, may_skip), self.up(x, choices, may_skip))

@@ -58,18 +58,21 @@ class WeightLoader:
     weight_format: WeightFormat  # to which floats are rounded; a matrix that is stored quantised stays as it is
     norm_eps: float
     norm_offset: float  # a norm's gain is its stored weight plus this
+    vocab_size: int
+    expert_parallel_size: int = 1  # into how many sets the experts are divided, each on ranks of its own
 
     @classmethod
     def open(
         cls, checkpoint: Checkpoint, spec: DecoderSpec, kernels: Kernels, group: Group, weight_format: WeightFormat
     ) -> Self:
         return cls(
-            weights=Weights(checkpoint),
+            weights=Weights(checkpoint, spec.respellings),
             kernels=kernels,
             group=group,
             weight_format=weight_format,
             norm_eps=spec.norm_eps,
             norm_offset=spec.norm_offset,
+            vocab_size=spec.vocab_size,
         )
 
     @property

@@ -16,8 +16,8 @@ from spec_exec.models.layers.parallel import head_features
 from spec_exec.models.layers.rotary import rope_feature_order
 
 
-class LatentAttention:
-    """MLA in its absorbed form, for prefill and decode alike: all heads attend over one cached latent.
+class LatentProjections:
+    """The weights of MLA in its absorbed form, for prefill and decode alike: all heads attend over one cached latent.
 
     `kv_b_proj` would expand the latent into keys and values. Its two halves are applied to the queries and to the
     outputs instead. Ranks divide the heads, and each caches the whole latent.
@@ -82,6 +82,10 @@ class LatentAttention:
             shard=head_features(heads, spec.v_head_dim),
             bias=spec.bias,
         )
+
+
+class LatentAttention(LatentProjections):
+    """MLA over every position that a row can see."""
 
     def __call__(
         self,

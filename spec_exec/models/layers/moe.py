@@ -2,16 +2,13 @@
 
 from dataclasses import replace
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.checkpoints.layer_spec import ClampedMoeSpec, MlpSpec, MoeSpec
+from spec_exec.checkpoints.layer_spec import MoeSpec
 from spec_exec.kernels import Norm
-from spec_exec.kernels.combinations import ADD, MULTIPLY, SIGMOID_GATE, Combination, Formula
-from spec_exec.kernels.quantised import Matrix
+from spec_exec.kernels.combinations import ADD, MULTIPLY, SIGMOID_GATE
 from spec_exec.models.layers.experts import Experts
-from spec_exec.models.layers.linear import GroupedLinear
+from spec_exec.models.layers.hash_router import HashRouter
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mlp import Mlp
 from spec_exec.models.layers.parallel import AllReduce
@@ -27,24 +24,31 @@ class MixtureOfExperts:
         router_name = f"{name}.{spec.router_name}"
         self.router_proj = load.unquantised.linear(router_name, hidden_size, spec.num_experts, bias=spec.bias)
         self.router = spec.router
-        if spec.router.sigmoid:
+        if spec.has_score_bias:
             bias = load.tensor(f"{name}.{spec.score_bias_name}", spec.num_experts)
             self.router = replace(spec.router, bias=bias)
+        self.hash_router = HashRouter(load, f"{router_name}.tid2eid", spec) if spec.is_hashed else None
 
         self.experts = Experts(load, f"{name}.experts", spec, hidden_size)
 
         shared_name = f"{name}.{spec.shared_expert_name}"
         self.shared_expert = None
         if spec.shared_expert_intermediate_size > 0:
-            self.shared_expert = Mlp(load, shared_name, MlpSpec(spec.shared_expert_intermediate_size), hidden_size)
+            self.shared_expert = Mlp(load, shared_name, spec.shared_expert, hidden_size)
         self.shared_expert_gate = None
         if spec.shared_expert_gate:
             self.shared_expert_gate = load.unquantised.linear(f"{shared_name}_gate", hidden_size, out_features=1)
 
-    def __call__(self, x: Tensor, *, norm: Norm | None, residual: Tensor | None) -> Tensor:
-        """Returns `residual + experts(norm(x))`."""
+    def __call__(
+        self, x: Tensor, *, norm: Norm | None, residual: Tensor | None, tokens: Tensor | None = None
+    ) -> Tensor:
+        """Returns `residual + experts(norm(x))`. A layer that routes by token needs the rows' `tokens`."""
         normed = x if norm is None else self.kernels.rms_norm(x, norm)
-        choices, weights = self.kernels.route(self.router_proj(normed), self.router)
+        if self.hash_router is None:
+            choices, weights = self.kernels.route(self.router_proj(normed), self.router)
+        else:
+            assert tokens is not None
+            choices, weights = self.hash_router(self.router_proj(normed), tokens)
         outputs = self.experts(normed, choices)
         unrouted = self._add_shared_expert(normed, self.all_reduce.once(residual))
         return self.all_reduce(self.kernels.mix(outputs, weights, unrouted))
@@ -85,64 +89,3 @@ class ParallelExperts:
         outputs = self.experts(kernels.rms_norm(x, self.input_norm), choices)
         routed = self.all_reduce(kernels.mix(outputs, weights, None))
         return kernels.rms_norm(routed, self.output_norm, kernels.rms_norm(dense_output, self.dense_output_norm))
-
-
-class ClampedMixtureOfExperts:
-    """Experts whose SwiGLU has clamped inputs, on one rank. The routing runs in torch.
-
-    The shared expert is as large as the others, but may be stored in another format. Every row takes it at full weight.
-    """
-
-    def __init__(self, load: WeightLoader, name: str, spec: ClampedMoeSpec, hidden_size: int) -> None:
-        self.kernels = load.kernels
-        self.spec = spec
-        self.router_proj = load.unquantised.linear(f"{name}.gate", hidden_size, spec.num_experts)
-        self.router_bias = load.tensor(f"{name}.gate.bias", spec.num_experts)
-
-        size = spec.moe_intermediate_size
-
-        def routed(projection: str, in_features: int, out_features: int) -> GroupedLinear:
-            def read(index: int) -> Matrix:
-                key = f"{name}.experts.{index}.{projection}.weight"
-                return load.weights.read_matrix(key, out_features, in_features)
-
-            return load.grouped_linear(f"{name}.experts", spec.num_experts, read)
-
-        self.gate_proj = routed("w1", hidden_size, size)
-        self.up_proj = routed("w3", hidden_size, size)
-        self.down_proj = routed("w2", size, hidden_size)
-
-        shared_name = f"{name}.{spec.shared_expert_name}"
-        self.shared_gate_proj = load.linear(f"{shared_name}.w1", hidden_size, size)
-        self.shared_up_proj = load.linear(f"{shared_name}.w3", hidden_size, size)
-        self.shared_down_proj = load.linear(f"{shared_name}.w2", size, hidden_size)
-        self._swiglu = Combination(Formula.SWIGLU, spec.swiglu_limit)
-
-    def __call__(self, x: Tensor, *, norm: Norm) -> Tensor:
-        """Returns `experts(norm(x))`, without a residual."""
-        normed = self.kernels.rms_norm(x, norm)
-        choices, weights = self._route(normed)
-        routed = self._activate(self.gate_proj(normed, choices), self.up_proj(normed, choices))
-        shared = self._activate(self.shared_gate_proj(normed), self.shared_up_proj(normed))
-        return self.kernels.mix(self.down_proj(routed, choices), weights, residual=self.shared_down_proj(shared))
-
-    def _activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.kernels.combine(self._swiglu, gate, up)
-
-    def _route(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each row's routed experts and their weights, both `[rows, top_k]`."""
-        shape = (len(normed), self.spec.router.top_k)
-        scores = self.kernels.torch_call(self._score, self.router_proj(normed))
-        choices = self.kernels.torch_call(self._choose, scores, shape=shape, dtype=torch.int64)
-        weights = self.kernels.torch_call(self._weigh, scores, choices, shape=shape)
-        return choices, weights
-
-    @staticmethod
-    def _score(logits: Tensor) -> Tensor:
-        return F.softplus(logits).sqrt()
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        return (scores + self.router_bias).topk(self.spec.router.top_k).indices
-
-    def _weigh(self, scores: Tensor, choices: Tensor) -> Tensor:
-        return F.normalize(scores.gather(1, choices), p=1, eps=1e-20) * self.spec.router.scale

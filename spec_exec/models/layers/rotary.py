@@ -14,17 +14,20 @@ class RotaryEmbedding:
 
     def __init__(self, kernels: Kernels, layers: Sequence[LayerSpec]) -> None:
         self._kernels = kernels
-        ropes = [layer.attention.rope for layer in layers]
-        distinct = list(dict.fromkeys(ropes))
-        self._index_by_layer = [distinct.index(rope) for rope in ropes]
-        self._frequencies = [
-            (torch.tensor(rope.inv_freq, dtype=torch.float32).to(kernels.device), rope.scale) for rope in distinct
-        ]
+        self._ropes = [layer.attention.rope for layer in layers]
+        distinct = dict.fromkeys(rope for layer in layers for rope in layer.attention.ropes())
+        self._inv_freqs = {
+            rope: torch.tensor(rope.inv_freq, dtype=torch.float32).to(kernels.device) for rope in distinct
+        }
 
     def __call__(self, layout: AttentionLayout) -> list[Tensor]:
         """Returns each layer's `rotary`: for every row, its cosines and then its sines."""
-        computed = [self._kernels.rotary(layout.positions, inv_freq, scale) for inv_freq, scale in self._frequencies]
-        return [computed[index] for index in self._index_by_layer]
+        computed = {rope: self.at(layout.positions, rope) for rope in dict.fromkeys(self._ropes)}
+        return [computed[rope] for rope in self._ropes]
+
+    def at(self, positions: Tensor, rope: RopeSpec) -> Tensor:
+        """Returns the `rotary` of any one of the layers' embeddings."""
+        return self._kernels.rotary(positions, self._inv_freqs[rope], rope.scale)
 
 
 def rope_feature_order(rope: RopeSpec, dim: int) -> Tensor:

@@ -1,136 +1,158 @@
-"""Windowed attention with sinks, over one vector for each position that is both key and value for all heads.
+"""The attention of DeepSeek-V4 and of its drafters, over cached vectors that are both key and value for all heads.
 
-It is the attention of DeepSeek-V4's drafters. The matmuls are the back end's, and the rest is torch: each row sees
-only a short window, which is gathered.
+A row reads a window of recent positions. Most layers add compressed entries, each of which pools a group of earlier
+positions: all of them, or those that an indexer chooses. Ranks divide the heads, and each caches everything.
 """
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.checkpoints.layer_spec import SharedKvSpec
-from spec_exec.kernels import AttentionLayout, Norm
-from spec_exec.models.layers.loader import WeightLoader
-
-_ROWS_GATHERED_AT_ONCE = 256
-
-
-class Window(NamedTuple):
-    """What each row sees: `size` positions from `first` on, but none below 0 or from the layout's `key_end` on.
-
-    In a fused pass, `store` must be a constant, as a `KvCache` is: the real tensor, and the same one at every replay.
-    A pass reads only copies of its inputs, so build the window inside it.
-    """
-
-    store: Tensor  # [pages + 1, page size, head_dim]: one layer's cached vectors; the last page is padding's
-    layout: AttentionLayout
-    rotary: Tensor
-    first: Tensor  # [rows]
-    size: int
+from spec_exec.checkpoints.layer_spec import RopeSpec
+from spec_exec.checkpoints.sparse_spec import CompressorSpec, SharedKvSpec
+from spec_exec.checkpoints.weights import ALL
+from spec_exec.distributed.group import Group
+from spec_exec.kernels import Cache, Norm
+from spec_exec.kernels.sparse import Reading, Source
+from spec_exec.models.layers.layer_pass import LayerPass
+from spec_exec.models.layers.loader import Projection, WeightLoader, heads_projection
+from spec_exec.models.layers.parallel import head_features
 
 
 class SharedKvAttention:
-    """Attention whose queries and output pass through low-rank projections. It runs on one rank."""
+    """The attention, from a layer's normalised input to its output projection."""
 
     def __init__(self, load: WeightLoader, name: str, spec: SharedKvSpec, hidden_size: int) -> None:
         self.kernels = load.kernels
         self.spec = spec
-        query_size = spec.num_attention_heads * spec.head_dim
+        num_heads = spec.num_attention_heads
+        heads = load.group.shard(num_heads)
 
         self.q_a_proj = load.linear(f"{name}.wq_a", hidden_size, spec.q_lora_rank)
         self.q_a_norm = load.norm(f"{name}.q_norm", spec.q_lora_rank)
-        self.q_b_proj = load.linear(f"{name}.wq_b", spec.q_lora_rank, query_size)
+        queries = heads_projection(f"{name}.wq_b", num_heads, spec.head_dim, heads)
+        self.q_b_proj = load.column_parallel_linear([queries], spec.q_lora_rank)
+        self.q_b_norm = Norm(torch.ones(spec.head_dim, device=load.kernels.device), load.norm_eps)
         self.kv_proj = load.linear(f"{name}.wkv", hidden_size, spec.head_dim)
         self.kv_norm = load.norm(f"{name}.kv_norm", spec.head_dim)
-        self.sinks = load.tensor(f"{name}.attn_sink", spec.num_attention_heads)  # each a score that carries no value
+        self.sinks = load.tensor(f"{name}.attn_sink", num_heads)[heads].clone()  # each a score that carries no value
 
-        o_a_size = spec.o_groups * spec.o_lora_rank
-        o_a = load.weights.read_matrix(f"{name}.wo_a.weight", o_a_size, query_size // spec.o_groups)
-        by_group = [o_a[first : first + spec.o_lora_rank] for first in range(0, o_a_size, spec.o_lora_rank)]
-        self.o_a_proj = load.grouped_linear(f"{name}.wo_a", spec.o_groups, lambda group: by_group[group])
-        self.o_b_proj = load.linear(f"{name}.wo_b", o_a_size, hidden_size)
+        self.compressor = None
+        if spec.compressor is not None:
+            self.compressor = _Compressor(
+                load, f"{name}.compressor", spec.compressor, spec.rope, hidden_size, spec.head_dim
+            )
+        self.indexer = None if spec.indexer is None else _Indexer(load, f"{name}.indexer", spec, hidden_size)
 
-    def fill_cache(self, x: Tensor, norm: Norm, store: Tensor, layout: AttentionLayout, rotary: Tensor) -> None:
-        """Writes each row's vector to `store`, which is as in `Window`."""
-        kv = self.kernels.rms_norm(self.kv_proj(x, norm=norm), self.kv_norm)
-        self.kernels.torch_call(partial(_rotate_and_cache, store), kv, rotary, layout.write_slots)
-
-    def __call__(self, x: Tensor, window: Window, *, norm: Norm) -> Tensor:
-        """Returns `attention(norm(x))`, without a residual, and caches the rows' vectors."""
-        layout = window.layout
-        self.fill_cache(x, norm, window.store, layout, window.rotary)
-        queries = self.q_b_proj(self.q_a_proj(x, norm=norm), norm=self.q_a_norm)
-
-        attend = partial(self._attend, store=window.store, window_size=window.size, norm_eps=norm.eps)
-        attended = self.kernels.torch_call(
-            attend, queries, window.rotary, window.first, layout.key_end, layout.sequence, layout.page_table
+        groups, group_inputs = _output_shard(spec, load.group)
+        rank = spec.o_lora_rank
+        o_a = load.weights.read_matrix(
+            f"{name}.wo_a.weight",
+            spec.o_groups * rank,
+            num_heads * spec.head_dim // spec.o_groups,
+            rows=head_features(groups, rank),
+            columns=group_inputs,
         )
-        return self.o_b_proj(self.o_a_proj(attended))
+        by_group = [o_a[first : first + rank] for first in range(0, len(o_a), rank)]
+        self.o_a_proj = load.grouped_linear(f"{name}.wo_a", len(by_group), lambda group: by_group[group])
+        self.o_b_proj = load.row_parallel_linear(
+            f"{name}.wo_b", spec.o_groups * rank, hidden_size, shard=head_features(groups, rank)
+        )
 
-    def _attend(
-        self,
-        queries: Tensor,
-        rotary: Tensor,
-        first: Tensor,
-        key_end: Tensor,
-        sequence: Tensor,
-        page_table: Tensor,
-        *,
-        store: Tensor,
-        window_size: int,
-        norm_eps: float,
-    ) -> Tensor:
-        """Returns what each head reads from its row's window. It is `[rows, heads * head_dim]`, as `queries` are."""
-        head_dim = self.spec.head_dim
-        queries = F.rms_norm(queries.unflatten(1, (-1, head_dim)), (head_dim,), eps=norm_eps)
-        queries = _apply_rope(queries, rotary)
+    def __call__(self, x: Tensor, caches: Sequence[Cache], shared: LayerPass) -> Tensor:
+        """Returns `attention(x)`, without a residual, and fills the caches that `SharedKvSpec.caches` lists."""
+        kernels = self.kernels
+        spec = self.spec
+        assert spec.window is not None
+        query_latent = kernels.rms_norm(self.q_a_proj(x), self.q_a_norm)
+        recent = self.fill_window(x, caches[0], shared)
+        distant = None if self.compressor is None else self.compressor(x, caches[1:3], shared)
+        selection = None if self.indexer is None else self.indexer(x, query_latent, caches[3:], shared)
 
-        chunks = []
-        for start in range(0, len(queries), _ROWS_GATHERED_AT_ONCE):
-            rows = slice(start, start + _ROWS_GATHERED_AT_ONCE)
-            positions = first[rows, None] + torch.arange(window_size, device=queries.device)  # [rows, window]
-            is_seen = (positions >= 0) & (positions < key_end[rows, None])
-            kv = _gather(store, page_table, sequence[rows], positions, is_seen)
-            chunks.append(self._weigh_values(queries[rows], kv, is_seen))
+        queries = kernels.rms_norm(self.q_b_proj(query_latent), self.q_b_norm)
+        queries = kernels.rotate(queries, shared.rotary(spec.rope), spec.head_dim, last_pairs=True)
+        reading = Reading(recent, spec.window, distant, selection)
+        attended = kernels.sparse.attend(queries, None, reading, spec.scale, self.sinks)
 
         # The values are rotated, since they are also the keys. Rotating back leaves only relative positions.
-        return _apply_rope(torch.cat(chunks), rotary, inverse=True).flatten(1)
+        attended = kernels.rotate(attended, shared.rotary(spec.rope.inverse), spec.head_dim, last_pairs=True)
+        return self.o_b_proj(self.o_a_proj(attended))
 
-    def _weigh_values(self, queries: Tensor, kv: Tensor, is_seen: Tensor) -> Tensor:
-        """Returns `[rows, heads, head_dim]` sums of `kv`, under a softmax over the seen keys and the head's sink."""
-        scores = queries @ kv.transpose(1, 2) * self.spec.scale  # [rows, heads, window]
-        scores = scores.where(is_seen[:, None], -torch.inf)
-        sinks = self.sinks.expand(len(queries), -1)[..., None]
-        probabilities = torch.cat([scores, sinks], dim=2).softmax(2)
-        return probabilities[..., :-1] @ kv
-
-
-def _rotate_and_cache(store: Tensor, kv: Tensor, rotary: Tensor, write_slots: Tensor) -> Tensor:
-    """Writes the rotated vectors to `store`, and returns them. Padding's write slot, -1, falls in the last page."""
-    rotated = _apply_rope(kv[:, None], rotary)[:, 0]
-    page_size = store.shape[1]
-    store[write_slots // page_size, write_slots % page_size] = rotated
-    return rotated
+    def fill_window(self, x: Tensor, cache: Cache, shared: LayerPass) -> Source:
+        """Caches each row's own vector, and returns where."""
+        kv = self.kernels.rms_norm(self.kv_proj(x), self.kv_norm)
+        rotated = self.kernels.rotate(kv, shared.rotary(self.spec.rope), self.spec.head_dim, last_pairs=True)
+        recent = shared.source(cache)
+        self.kernels.sparse.cache_entries(rotated, recent)
+        return recent
 
 
-def _gather(store: Tensor, page_table: Tensor, sequence: Tensor, positions: Tensor, is_seen: Tensor) -> Tensor:
-    """Returns the `[rows, window, head_dim]` vectors at each row's `positions`, with zeros for those not seen."""
-    page_size = store.shape[1]
-    positions = positions.where(is_seen, 0)
-    pages = page_table[sequence[:, None], positions // page_size]
-    return store[pages, positions % page_size].where(is_seen[..., None], 0)
+class _Compressor:
+    """The maker of compressed entries.
+
+    Its inputs are paged as keys are, and it keeps no running sum. So a rejected draft leaves nothing to undo.
+    """
+
+    def __init__(
+        self, load: WeightLoader, name: str, spec: CompressorSpec, rope: RopeSpec, hidden_size: int, dim: int
+    ) -> None:
+        self.kernels = load.kernels
+        self._rope = rope
+        self._dim = dim
+        self._ratio = spec.ratio
+        width = spec.num_groups * dim
+        candidates_and_scores = [Projection(f"{name}.{part}", width, ALL) for part in ("wkv", "wgate")]
+        self.in_proj = load.column_parallel_linear(candidates_and_scores, hidden_size)
+        self.position_bias = load.tensor(f"{name}.ape", spec.ratio, width)
+        self.norm = load.norm(f"{name}.norm", dim)
+
+    def __call__(self, x: Tensor, caches: Sequence[Cache], shared: LayerPass) -> Source:
+        """Caches the entry of each group that a row completes, and returns the cache of all entries."""
+        kernels = self.kernels
+        inputs, entries = map(shared.source, caches)
+        kernels.sparse.cache_entries(self.in_proj(x), inputs)
+        pooled = kernels.rms_norm(kernels.sparse.compress(inputs, self.position_bias, self._dim), self.norm)
+        at_group_start = shared.rotary(self._rope, earlier=self._ratio - 1)
+        kernels.sparse.cache_entries(kernels.rotate(pooled, at_group_start, self._dim, last_pairs=True), entries)
+        return entries
 
 
-def _apply_rope(heads: Tensor, rotary: Tensor, *, inverse: bool = False) -> Tensor:
-    """Rotates adjacent pairs among the last features of `[rows, heads, features]`."""
-    cos, sin = rotary[:, None].chunk(2, dim=2)
-    if inverse:
-        sin = -sin
-    rotary_dim = rotary.shape[1]
-    even = heads[..., -rotary_dim::2]
-    odd = heads[..., 1 - rotary_dim :: 2]
-    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=3).flatten(2)
-    return torch.cat([heads[..., :-rotary_dim], rotated], dim=2)
+class _Indexer:
+    """The chooser of compressed entries, whose keys come from a compressor of its own. Every rank runs all of it.
+
+    It leaves out the model's constant factors on the scores, since those change no choice.
+    """
+
+    def __init__(self, load: WeightLoader, name: str, attention: SharedKvSpec, hidden_size: int) -> None:
+        assert attention.indexer is not None
+        assert attention.compressor is not None
+        spec = attention.indexer
+        self.kernels = load.kernels
+        self.spec = spec
+        self.compressor = _Compressor(
+            load, f"{name}.compressor", attention.compressor, spec.rope, hidden_size, spec.head_dim
+        )
+        self.q_proj = load.linear(f"{name}.wq_b", attention.q_lora_rank, spec.num_heads * spec.head_dim)
+        self.weights_proj = load.unquantised.linear(f"{name}.weights_proj", hidden_size, spec.num_heads)
+
+    def __call__(self, x: Tensor, query_latent: Tensor, caches: Sequence[Cache], shared: LayerPass) -> Tensor:
+        """Returns each row's chosen entries."""
+        spec = self.spec
+        keys = self.compressor(x, caches, shared)
+        rotary = shared.rotary(spec.rope)
+        queries = self.kernels.rotate(self.q_proj(query_latent), rotary, spec.head_dim, last_pairs=True)
+        return self.kernels.sparse.select(queries, self.weights_proj(x), keys, spec.top_k)
+
+
+def _output_shard(spec: SharedKvSpec, group: Group) -> tuple[slice, slice]:
+    """Returns this rank's groups of the output projection, and which of each group's inputs are its own heads'.
+
+    With fewer groups than ranks, several ranks share one. Both projections are linear, so their parts still add up.
+    """
+    if group.size <= spec.o_groups:
+        return group.shard(spec.o_groups), ALL
+    ranks_per_group = group.size // spec.o_groups
+    own_group, place = divmod(group.rank, ranks_per_group)
+    width = spec.num_attention_heads * spec.head_dim // group.size
+    return slice(own_group, own_group + 1), slice(place * width, (place + 1) * width)

@@ -73,8 +73,8 @@ class TransformersPlan(TargetPlan):
     def streamed_bytes(self, kernels: Kernels) -> int:
         return 0  # not known
 
-    def kv_bytes_per_token(self, kernels: Kernels, group: Group) -> int:
-        return self._cached_features * kernels.dtype.itemsize
+    def page_bytes(self, kernels: Kernels, group: Group, page_size: int) -> int:
+        return page_size * self._cached_features * kernels.dtype.itemsize
 
     def reachable_bytes(self, on_device: int) -> int:
         device_map = self._args.device_map

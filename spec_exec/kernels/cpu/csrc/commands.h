@@ -66,6 +66,7 @@ struct GroupedLinear {
   int64_t num_parts;
   int64_t shared_input;  // all parts of a token read one input
   int64_t num_matrices;
+  int64_t may_skip;  // a choice of `num_matrices` yields zeros
 };
 
 // Some rows of a packed matrix, as floats.
@@ -103,6 +104,7 @@ struct SearchScales {
 struct Route {
   const float* logits;  // [rows, experts]
   const float* bias;    // optional [experts]
+  const int64_t* given;  // optional [rows, top_k]
   int64_t* choices;     // [rows, top_k]
   float* weights;       // [rows, top_k]
   int64_t rows;
@@ -111,6 +113,7 @@ struct Route {
   int64_t groups;
   int64_t top_groups;
   int64_t sigmoid;
+  int64_t sqrt_softplus;
   int64_t normalise;
   double scale;
 };
@@ -168,6 +171,7 @@ struct Rotate {
   int64_t heads;
   int64_t head_dim;
   int64_t rotary_dim;
+  int64_t last_pairs;
 };
 
 // The cosines and sines of RoPE at each row's position.
@@ -301,6 +305,115 @@ struct DeltaRule {
   double output_eps;
   StateCache cache;
   RecurrentRows layout;
+};
+
+// A layer norm of each row.
+struct LayerNorm {
+  const float* input;  // [rows, width]
+  const float* gain;
+  const float* bias;
+  float* output;
+  int64_t rows;
+  int64_t width;
+  double eps;
+};
+
+// A cache of the entries that `sparse.py` describes, with the page table that finds them.
+struct Entries {
+  char* data;  // [pages, entries in a page, stride]; null if there is no such cache
+  const int64_t* page_table;  // [sequences, table_width]
+  int64_t pages;
+  int64_t page_size;
+  int64_t table_width;
+  int64_t ratio;
+  int64_t dim;
+  int64_t stride;  // whole vectors, with zeros past `dim`
+  Format format;
+};
+
+// The rows that read entries. `AttentionLayout` explains the indices.
+struct EntryRows {
+  const int64_t* sequence;  // these three are [rows]
+  const int64_t* positions;
+  const int64_t* key_end;
+  int64_t rows;
+  int64_t sequences;
+};
+
+// The write of each row that is the last position of an entry.
+struct CacheEntries {
+  const float* input;  // [rows, dim]
+  const int64_t* write_slots;
+  const int64_t* positions;
+  int64_t rows;
+  Entries entries;
+};
+
+// The pooling of the group of positions that each row ends.
+struct Compress {
+  const float* position_bias;  // [ratio, halves * dim]
+  float* output;  // [rows, dim]
+  int64_t ratio;
+  int64_t halves;
+  int64_t dim;
+  Entries inputs;
+  EntryRows layout;
+};
+
+// An indexer's choice of each row's entries.
+struct SelectEntries {
+  const float* queries;  // [rows, heads, dim]
+  const float* weights;  // [rows, heads]
+  int64_t* selection;  // [rows, top_k]
+  int64_t heads;
+  int64_t top_k;
+  Entries keys;
+  EntryRows layout;
+};
+
+// Attention over recent and distant entries.
+struct AttendEntries {
+  const float* queries;  // [rows, heads, value_dim]
+  const float* extra_queries;  // optional [rows, heads, extra_dim]
+  const float* sinks;  // optional [heads]
+  const int64_t* selection;  // optional [rows, top_k]
+  float* output;  // [rows, heads, value_dim]
+  int64_t heads;
+  int64_t value_dim;
+  int64_t extra_dim;
+  int64_t window;
+  int64_t top_k;
+  double scale;
+  Entries recent;
+  Entries distant;
+  EntryRows layout;
+};
+
+// The logits of each row's residual streams. `streams.py` explains this and the next.
+struct ProjectStreams {
+  const float* streams;  // [rows, width]
+  const float* matrix;  // [outputs, width]
+  const float* scales;
+  const float* biases;
+  float* logits;  // [rows, outputs]
+  int64_t rows;
+  int64_t width;
+  int64_t outputs;
+  double norm_eps;
+};
+
+// The weighted sum of each row's streams, or with a sublayer's output the new streams.
+struct MixStreams {
+  const float* streams;  // [rows, num_streams, hidden]
+  const float* logits;  // [rows, num_logits]
+  const float* sublayer_output;  // optional [rows, hidden]
+  float* output;  // [rows, hidden] without that, and like `streams` with it
+  int64_t rows;
+  int64_t num_streams;
+  int64_t hidden;
+  int64_t num_logits;
+  int64_t iterations;
+  double eps;
 };
 
 // Temperature, min-p, top-k and top-p, applied to each row's logits. Each setting is [rows].

@@ -20,8 +20,13 @@ inline void keep_largest(const float* values, int64_t size, int64_t count, float
   }
 }
 
-// Writes the sigmoids or the softmax of one row's logits.
+// Writes the scores of one row's logits.
 inline void score(const Route& call, const float* logits, float* scores) {
+  if (call.sqrt_softplus) {
+    for (int64_t i = 0; i < call.experts; ++i)
+      scores[i] = std::sqrt(logits[i] > 20 ? logits[i] : std::log1p(std::exp(logits[i])));
+    return;
+  }
   const float top = *std::max_element(logits, logits + call.experts);
   float total = 0;
   for (int64_t i = 0; i < call.experts; ++i) {
@@ -58,6 +63,10 @@ inline void route_row(const Route& call, int64_t row, float* scratch) {
   score(call, call.logits + row * call.experts, scores);
   for (int64_t i = 0; i < call.experts; ++i) ranks[i] = scores[i] + (call.bias ? call.bias[i] : 0);
   if (call.top_groups < call.groups) drop_weak_groups(call, ranks, group_scores, kept);
+  if (call.given) {
+    std::fill_n(ranks, call.experts, 0.f);
+    for (int64_t j = 0; j < call.top_k; ++j) ranks[call.given[row * call.top_k + j]] = 1;
+  }
   keep_largest(ranks, call.experts, call.top_k, kept);
 
   int64_t* choices = call.choices + row * call.top_k;

@@ -8,6 +8,7 @@
 #include "combine.h"
 #include "delta_net.h"
 #include "embed.h"
+#include "entries.h"
 #include "linear.h"
 #include "rope.h"
 #include "rounding.h"
@@ -22,6 +23,11 @@ const Isa SPEC_EXEC_ISA = {
     embed_row,
     search_scales,
     rms_norm,
+    dot,
+    write_entry,
+    pool_group,
+    score_entries,
+    attend_entries,
     combine,
     convolve,
     run_delta_rule,

@@ -35,6 +35,15 @@ struct Run {
   __attribute__((always_inline)) int64_t row_at(int64_t position) const { return first_row + position - start; }
 };
 
+// Query heads that share one pass over a row's entries.
+constexpr int kTileHeads = 4;
+
+// The addresses of some cached entries.
+struct EntryList {
+  const char* const* entries;
+  int64_t count;
+};
+
 struct Isa {
   // linear.h
   int64_t (*staged_bytes)(const Linear&);
@@ -46,6 +55,14 @@ struct Isa {
   void (*search_scales)(const SearchScales&, int64_t begin, int64_t end, float* scratch);
   // norm.h
   void (*rms_norm)(const float* input, const float* gain, int64_t width, float eps, float* output);
+  float (*dot)(const float* a, const float* b, int64_t width);
+  // entries.h
+  void (*write_entry)(const Entries&, const float* input, char* entry);
+  void (*pool_group)(const Compress&, const char* const* members, float* output);
+  void (*score_entries)(const Entries&, const float* queries, const float* weights, int64_t heads, EntryList,
+                        float* scores);
+  void (*attend_entries)(const AttendEntries&, const Entries& kind, const float* queries, int64_t first_head, EntryList,
+                         float* scratch, float* output);
   // combine.h
   void (*combine)(const Combine&, int64_t row, int64_t begin, int64_t end);
   // delta_net.h

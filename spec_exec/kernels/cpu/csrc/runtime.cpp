@@ -7,10 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "checks.h"
 #include "experts.h"
 #include "isa.h"
 #include "options.h"
 #include "sampling.h"
+#include "sparse.h"
+#include "streams.h"
 #include "thread_pool.h"
 
 namespace spec_exec {
@@ -42,10 +45,6 @@ std::vector<NamedIsa> runnable_isas() {
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-void require(bool condition, const char* message) {
-  if (!condition) throw std::out_of_range(message);
-}
-
 // Cache-line-aligned memory that only grows.
 class Scratch {
  public:
@@ -71,7 +70,7 @@ struct Slab {
 // Runs programs on one instruction set and one thread pool. It has an `execute` for each command.
 class Runtime {
  public:
-  Runtime(const Isa& isa, int threads) : isa_(isa), pool_(threads) {}
+  Runtime(const Isa& isa, int threads) : isa_(isa), pool_(threads), sparse_(isa, pool_) {}
 
   // A program is a run of (opcode, size, command). An opcode is a place in the list below, and in `commands.Command`.
   void run(const char* program, const char* end) {
@@ -82,7 +81,8 @@ class Runtime {
       program += sizeof header;
       dispatch<Linear, RmsNorm, Rotary, RopeAndCache, Attention, FilterLogits, GumbelArgmax, ReadMemory, GroupedLinear,
                Route, Mix, CacheLatent, TopShare, Embed, CopyColumns, SearchScales, EditLogits, ScoreTokens, Combine,
-               TakeRows, Rotate, ShortConvolution, DeltaRule>(opcode, program, size);
+               TakeRows, Rotate, ShortConvolution, DeltaRule, LayerNorm, CacheEntries, Compress, SelectEntries,
+               AttendEntries, ProjectStreams, MixStreams>(opcode, program, size);
       program += size;
     }
   }
@@ -167,6 +167,10 @@ class Runtime {
     for (std::vector<int64_t>& rows : rows_by_matrix_) rows.clear();
     for (int64_t row = 0; row < call.matmul.rows; ++row) {
       const int64_t matrix = call.choices ? call.choices[row] : row % call.num_parts;
+      if (call.may_skip && matrix == call.num_matrices) {
+        std::fill_n(call.matmul.output + row * call.matmul.out_features, call.matmul.out_features, 0.f);
+        continue;
+      }
       require(matrix >= 0 && matrix < call.num_matrices, "a chosen matrix is outside the grouped weight");
       rows_by_matrix_[matrix].push_back(row);
     }
@@ -210,6 +214,8 @@ class Runtime {
   void execute(const Route& call) {
     require(call.top_k <= call.experts && call.groups > 0 && call.experts % call.groups == 0,
             "a router does not suit its experts");
+    for (int64_t i = 0; call.given && i < call.rows * call.top_k; ++i)
+      require(call.given[i] >= 0 && call.given[i] < call.experts, "a given expert does not exist");
     for_each(call.rows, call.rows * call.experts * call.top_k >= kParallelElements, 4 * call.experts,
              [&](int64_t row, float* scratch) { experts::route_row(call, row, scratch); });
   }
@@ -248,8 +254,47 @@ class Runtime {
       for (int64_t head = row * call.heads; head < (row + 1) * call.heads; ++head) {
         float* output = call.output + head * call.head_dim;
         std::copy_n(call.input + head * call.head_dim, call.head_dim, output);
-        isa_.rotate(output, call.rotary + row * call.rotary_dim, call.rotary_dim, output);
+        const float* rotary = call.rotary + row * call.rotary_dim;
+        if (call.last_pairs) rotate_pairs(output + call.head_dim - call.rotary_dim, rotary, call.rotary_dim / 2);
+        else isa_.rotate(output, rotary, call.rotary_dim, output);
       }
+    });
+  }
+
+  static void rotate_pairs(float* features, const float* rotary, int64_t pairs) {
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const float even = features[2 * pair];
+      const float odd = features[2 * pair + 1];
+      features[2 * pair] = even * rotary[pair] - odd * rotary[pairs + pair];
+      features[2 * pair + 1] = odd * rotary[pair] + even * rotary[pairs + pair];
+    }
+  }
+
+  void execute(const LayerNorm& call) { sparse_.execute(call); }
+  void execute(const CacheEntries& call) { sparse_.execute(call); }
+  void execute(const Compress& call) { sparse_.execute(call); }
+  void execute(const SelectEntries& call) { sparse_.execute(call); }
+  void execute(const AttendEntries& call) { sparse_.execute(call); }
+
+  void execute(const ProjectStreams& call) {
+    constexpr int64_t kOutputsPerTask = 12;
+    const int64_t blocks = ceil_div(call.outputs, kOutputsPerTask);
+    pool_.run(call.rows * blocks, [&](int64_t task, int) {
+      const int64_t row = task / blocks;
+      const int64_t first = task % blocks * kOutputsPerTask;
+      const float* input = call.streams + row * call.width;
+      const float inverse_rms = 1 / std::sqrt(isa_.dot(input, input, call.width) / call.width + float(call.norm_eps));
+      for (int64_t i = first; i < std::min(call.outputs, first + kOutputsPerTask); ++i) {
+        const float product = isa_.dot(input, call.matrix + i * call.width, call.width);
+        call.logits[row * call.outputs + i] = product * inverse_rms * call.scales[i] + call.biases[i];
+      }
+    });
+  }
+
+  void execute(const MixStreams& call) {
+    for_each(call.rows, call.rows > 1, call.num_streams * call.num_streams, [&](int64_t row, float* scratch) {
+      if (call.sublayer_output) streams::write_row(call, row, scratch);
+      else streams::read_row(call, row);
     });
   }
 
@@ -435,6 +480,7 @@ class Runtime {
 
   const Isa& isa_;
   ThreadPool pool_;
+  SparseRuntime sparse_;
   Scratch staged_;
   Scratch per_thread_;
   std::vector<QueryTile> tiles_;
