@@ -8,7 +8,7 @@ COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "
 
 .PHONY: help demo demo-small demo-train test test-integration test-full lint clean
 .PHONY: bench bench-adverse bench-host bench-int4 bench-int8 bench-isolation bench-memory bench-ranks bench-round
-.PHONY: bench-families bench-serve bench-speedometer
+.PHONY: bench-families bench-sparse bench-serve bench-speedometer
 .PHONY: check-published gpu-check
 
 help:  ## List the targets
@@ -56,6 +56,9 @@ bench-adverse: .venv/installed  ## Where speculation cannot pay, and beside a bu
 bench-families: .venv/installed  ## Qwen3.5 and Gemma 3 on random weights, beside a Llama and transformers (needs 13 GB of memory)
 	$(BIN)/python benchmarks/families.py
 	$(BIN)/python benchmarks/families.py --window
+
+bench-sparse: .venv/installed  ## A few random layers of GLM-5.2 and DeepSeek-V4, by context and beside transformers (needs 13 GB of memory)
+	$(BIN)/python benchmarks/sparse.py
 
 bench-host: .venv/installed  ## Python's time per step, as the queue and the context grow
 	$(BIN)/python benchmarks/host_time.py

@@ -8,63 +8,40 @@ over the same model on transformers. With --window, it fills a window model's co
 
 import argparse
 import logging
-import statistics
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from random_families import GEMMA_3_1B, QWEN3_5_0_8B, QWEN3_5_2B, SMOLLM2_1_7B, write_random
+from steps import NUM_TOKENS, VERIFIED_ROWS, gains_over_transformers, open_model, print_figures, step_ms
 
 from spec_exec import LLM, SamplingParams
 from spec_exec.checkpoints.families import decoder_spec
 
 MODELS = {"Qwen3.5-0.8B": QWEN3_5_0_8B, "Qwen3.5-2B": QWEN3_5_2B, "Gemma-3-1B": GEMMA_3_1B}
-VERIFIED_ROWS = 4
-NUM_TOKENS = 17
-
-
-def open_model(folder: Path, **options: Any) -> LLM:
-    defaults: dict[str, Any] = {"max_seq_len": 1024, "max_batch_size": 8, "max_prediction_len": VERIFIED_ROWS - 1}
-    return LLM(folder, device="cpu", skip_tokenizer_init=True, enable_iter_perf_stats=True, **defaults | options)
-
-
-def step_ms(llm: LLM, prompts: list[list[int]], num_rows: int, prediction: list[int] | None = None) -> float:
-    """Answers the prompts, and returns the median time of the steps in which each decodes with so many rows."""
-    llm.generate(prompts, SamplingParams(max_tokens=NUM_TOKENS, ignore_eos=True, prediction=prediction), use_tqdm=False)
-    milliseconds: list[float] = []
-    for step in llm.get_stats():
-        batch = step["inflightBatchingStats"]
-        if (batch["numGenRequests"], batch["numScheduledTokens"]) == (len(prompts), num_rows * len(prompts)):
-            milliseconds.append(step["iterLatencyMS"])
-    return statistics.median(milliseconds)
+PEER_TURNS = 2
 
 
 def compare(name: str, folder: Path, yardstick: LLM, context: int, turns: int) -> None:
     """Prints one model's figures. Each is the median of its ratios within a turn."""
-    prompts = torch.randint(40000, (8, context)).tolist()
-    short_prompts = [prompt[:32] for prompt in prompts]  # transformers would take minutes over eight long ones
-    ratios: dict[str, list[float]] = {}
-    with open_model(folder) as native, open_model(folder, model_impl="transformers") as peer:
-        answer = native.generate(prompts[0], SamplingParams(max_tokens=NUM_TOKENS, ignore_eos=True), use_tqdm=False)
+    prompts = torch.randint(40000, (1, context)).tolist()
+    figures: dict[str, list[float]] = {}
+    with open_model(folder) as native:
+        (answer,) = native.generate(prompts, SamplingParams(max_tokens=NUM_TOKENS, ignore_eos=True), use_tqdm=False)
         native.get_stats()
         for _ in range(turns):
-            yardstick_rate = yardstick._executor.streamed_bytes / step_ms(yardstick, prompts[:1], 1)
-            plain = step_ms(native, prompts[:1], 1)
-            verifying = step_ms(native, prompts[:1], VERIFIED_ROWS, answer.outputs[0].token_ids)
+            yardstick_rate = yardstick._executor.streamed_bytes / step_ms(yardstick, prompts)
+            plain = step_ms(native, prompts)
+            verifying = step_ms(native, prompts, VERIFIED_ROWS, answer.outputs[0].token_ids)
             turn = {
                 "plain step, ms": plain,
                 "bandwidth, over SmolLM2-1.7B's": native._executor.streamed_bytes / plain / yardstick_rate,
                 f"{VERIFIED_ROWS} rows, in plain steps": verifying / plain,
             }
-            for count in 1, 8:
-                gain = step_ms(peer, short_prompts[:count], 1) / step_ms(native, short_prompts[:count], 1)
-                turn[f"speed over transformers, {count} at once"] = gain
             for label, value in turn.items():
-                ratios.setdefault(label, []).append(value)
-        print(f"{name}, on the {native.kernels_name} kernels")
-    for label, values in ratios.items():
-        print(f"  {label:<36}{statistics.median(values):6.2f}  ({min(values):.2f} to {max(values):.2f})")
+                figures.setdefault(label, []).append(value)
+        figures |= gains_over_transformers(folder, native, min(turns, PEER_TURNS))
+        print_figures(f"{name}, on the {native.kernels_name} kernels", figures)
 
 
 def count_window_kv(folder: Path) -> None:
@@ -86,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--context", type=int, default=512, help="tokens in the prompt")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--window", action="store_true")
     args = parser.parse_args()
     logging.getLogger("spec_exec").setLevel(logging.ERROR)

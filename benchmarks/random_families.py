@@ -43,6 +43,31 @@ GEMMA_3_1B = {
     "max_position_embeddings": 32768,
 }
 
+# The attention of these two is transformers' default or the real model's. They have few layers, experts and tokens.
+_FEW_EXPERTS = {"vocab_size": 4096, "n_routed_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 65536}
+GLM_5_2_LAYERS = _FEW_EXPERTS | {
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "shared", "shared", "shared"],
+    "first_k_dense_replace": 0,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "index_n_heads": 32,
+    "index_topk": 2048,
+}
+DEEPSEEK_V4_FLASH_LAYERS = _FEW_EXPERTS | {
+    "model_type": "deepseek_v4",
+    "hidden_size": 4096,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 0,
+    "num_attention_heads": 64,
+    "q_lora_rank": 1024,
+    "index_n_heads": 64,
+    "index_topk": 512,
+}
+
 
 def write_random(folder: Path, raw_config: dict[str, Any]) -> Path:
     """Writes the checkpoint in bfloat16. Tensors of one shape are the same, and the file holds them once."""
@@ -51,11 +76,13 @@ def write_random(folder: Path, raw_config: dict[str, Any]) -> Path:
         model = AutoModelForCausalLM.from_config(config)
     by_shape: dict[torch.Size, torch.Tensor] = {}
     tensors = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         if parameter.shape not in by_shape:
             spread = 0.03 if parameter.dim() > 1 else 0.5
             by_shape[parameter.shape] = torch.empty(parameter.shape, dtype=torch.bfloat16).uniform_(-spread, spread)
         tensors[name] = by_shape[parameter.shape]
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
     config.save_pretrained(folder)
     torch.save(tensors, folder / "pytorch_model.bin")
     return folder

@@ -107,13 +107,13 @@ class Weights:
         """Returns a float32 copy of a vector, such as a bias or a norm's weight."""
         return self.read(name, size).to(torch.float32, copy=True)
 
-    def read_integers(self, name: str, *shape: int) -> Tensor:
+    def read_integers(self, name: str, size: int, *further_sizes: int) -> Tensor:
         """Returns an int64 copy of a tensor of integers, such as a map between vocabularies."""
         tensor = self._stored(name).read()
         if isinstance(tensor, QuantisedMatrix) or tensor.is_floating_point():
             kind = tensor.dtype if isinstance(tensor, Tensor) else "a quantised matrix"
             raise CheckpointError(f"{self.name} stores {name} as {kind}, not as integers. Export it again.")
-        self._mark_read(name, shape)
+        self._mark_read(name, (size, *further_sizes))
         return tensor.to(torch.int64, copy=True)
 
     def skip(self, *prefixes: str) -> None:

@@ -92,9 +92,10 @@ def test_a_flag_takes_effect(start, flags, path, value):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        *((flags, TUNING) for flags in ("--gpus_per_node 8", "--cluster_size 2")),
         *(
-            (flags, TUNING)
-            for flags in ("--ep_size 8", "--moe_expert_parallel_size 8", "--gpus_per_node 8", "--cluster_size 2")
+            (flags, "8 does not divide tensor_parallel_size")
+            for flags in ("--ep_size 8", "--moe_expert_parallel_size 8")
         ),
         *((flags, TUNING) for flags in ("--enable_attention_dp", "--num_postprocess_workers 4")),
         ("--kv_cache_dtype fp8", "kept at the model's precision"),
@@ -193,7 +194,7 @@ def test_older_keys_the_environment_and_precedence(start, monkeypatch):
 
 def test_all_tuning_keys_share_one_notice(start):
     top = (
-        "moe_expert_parallel_size moe_tensor_parallel_size gpus_per_node moe_config "
+        "gpus_per_node moe_config "
         "enable_attention_dp enable_lm_head_tp_in_adp attention_dp_config num_postprocess_workers "
         "allreduce_strategy "
         "attn_backend enable_autotuner enable_min_latency torch_compile_config prefill_cuda_graph_backend "

@@ -48,7 +48,7 @@ def test_the_kernels_match_the_reference(dtype, tolerance):
 
 @pytest.mark.parametrize("row", [pytest.param(138, marks=SLOW_WITHOUT_A_GPU)])
 def test_with_batch_invariant_a_row_has_the_same_bits_beside_any_others(row):
-    kernels = triton_kernels(torch.float16, batch_invariant=True)
+    kernels = triton_kernels(torch.float16, is_row_invariant=True)
     among_all = {name: result[[row]] for name, result in run_sparse_kernels(kernels).items()}
     assert_close(run_sparse_kernels(kernels, [row]), among_all, atol=0, rtol=0)
 

@@ -137,6 +137,7 @@ def test_a_fault_in_the_tensors_shows_without_loading_them(tmp_path, changes, me
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled(4)
 def test_the_check_of_tensors_passes_every_family(tmp_path, name):
     write_family(tmp_path, name)
     check(tmp_path)

@@ -232,7 +232,7 @@ def test_memory_is_judged_after_dequantisation_and_before_the_download(load, tmp
 
 def test_device_map_is_refused_for_native_code(load):
     with pytest.raises(ConfigError, match=r"runs on native code.*tensor_parallel_size"):
-        load(TARGET, device_map="auto")
+        load(TARGET, device_map="auto", model_impl="auto")
 
 
 @pytest.mark.parametrize(
@@ -268,7 +268,7 @@ def test_weights_that_do_not_suit_the_config_are_refused(load, gemma, tmp_path, 
         load(copy_model(gemma[0], tmp_path / "model", **changes))
 
 
-def test_glms_own_mtp_layer_is_left_out_and_refused_by_name(load, tmp_path, caplog):
+def test_glms_own_mtp_layer_is_left_out_of_the_target(load, tmp_path, caplog):
     longer = build("glm_moe_dsa", num_hidden_layers=3).state_dict()
     write_target(tmp_path, "glm_moe_dsa")
     extend(
@@ -276,8 +276,5 @@ def test_glms_own_mtp_layer_is_left_out_and_refused_by_name(load, tmp_path, capl
     )
     load(tmp_path)
     assert "not used" not in caplog.text
-    assert load(tmp_path, speculative_config={}).args.speculative_config.decoding_type == "SA"
-    with pytest.raises(CheckpointError, match="MTP layers of model_type glm_moe_dsa"):
-        load(tmp_path, speculative_config={"decoding_type": "MTP"})
     load(extend(tmp_path, {}, num_nextn_predict_layers=0))
     assert "not used (model.layers.2." in caplog.text

@@ -70,8 +70,6 @@ _V4_MTP_ARCHITECTURE = "DeepSeekV4MTPModel"
 _WHOLE_MODEL_KINDS = (DrafterKind.LANGUAGE_MODEL, DrafterKind.PARD, DrafterKind.MTP)
 # Families that are never taken for DeepSeek-V4's DSpark, whatever their checkpoint is called.
 _NEVER_DSPARK_BY_NAME = ("deepseek_v3", "deepseek_v32", "qwen3_next")
-# Families whose MTP layers cannot be read, and so are not picked unless they are asked for.
-_UNREADABLE_MTP = ("glm_moe_dsa",)
 _KIND_BY_ALGORITHM = {
     "dspark": DrafterKind.DSPARK,
     "dflash": DrafterKind.DFLASH,
@@ -104,8 +102,7 @@ def route(target: Checkpoint, draft: Checkpoint | None, requested: DrafterKind |
             _check_can_run_as(found, requested, is_named=draft is not None)
         return replace(found, kind=requested)
 
-    is_unreadable = kind is DrafterKind.MTP and config.raw.get("model_type") in _UNREADABLE_MTP
-    if draft is None and (kind is DrafterKind.LANGUAGE_MODEL or is_unreadable):
+    if draft is None and kind is DrafterKind.LANGUAGE_MODEL:
         return None
     return found
 

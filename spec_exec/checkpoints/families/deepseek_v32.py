@@ -17,13 +17,14 @@ def read_glm_moe_dsa(config: Config) -> DecoderSpec:
     """Returns GLM-5. From 5.2 on, most layers have no indexer, and share the choice of the last one that has."""
     if config.indexer_types[0] != "full":
         raise ValueError("indexer_types must start with a full indexer.")
-    return _read_decoder(config, config.indexer_types, is_indexer_interleaved=True)
+    is_interleaved = getattr(config, "indexer_rope_interleave", True)
+    return _read_decoder(config, config.indexer_types, is_indexer_interleaved=is_interleaved)
 
 
 def _read_decoder(config: Config, indexer_types: list[str], *, is_indexer_interleaved: bool) -> DecoderSpec:
     if not config.q_lora_rank:
         raise ValueError("q_lora_rank is not set, and the indexer reads the queries' latent.")
-    mla = read_mla(config, interleaved=True)
+    mla = read_mla(config, interleaved=getattr(config, "rope_interleave", True))
     indexer = IndexerSpec(
         num_heads=config.index_n_heads,
         head_dim=config.index_head_dim,
