@@ -13,7 +13,11 @@ from tiny_models import DEEPSEEK, PROMPTS, copy_model, self_drafting, write_mode
 
 BROKEN = 255
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True)
-FAMILIES = {"llama": {}, "deepseek_v3": DEEPSEEK, "cohere": {}}  # the last runs on transformers
+FAMILIES = {
+    "llama": {},
+    "deepseek_v3": DEEPSEEK,
+    "cohere": {"tie_word_embeddings": False},
+}  # the last runs on transformers
 
 
 def with_broken_embedding(source, folder, features=slice(None)):
