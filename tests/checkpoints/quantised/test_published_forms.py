@@ -136,8 +136,8 @@ def test_v4_with_nvfp4_experts_runs(make_llm, tmp_path, capsys):
 
     quantised = config | {"quantization_config": V4_SETTINGS | V4_MODELOPT, "expert_dtype": "fp4"}
     folder = write(tmp_path / "v4", quantised, stored)
-    assert logit_error(make_llm(folder, **FLOAT32), twin) < BOUND
-    assert inspected(folder, capsys)["weights_format"] == "ModelOpt MIXED_PRECISION (widened to float32)"
+    assert logit_error(make_llm(folder, backend_kernels="reference", **FLOAT32), twin) < BOUND
+    assert inspected(folder, capsys)["weights_format"] == "ModelOpt MIXED_PRECISION"
 
 
 def test_gpt_oss_experts_equal_what_transformers_reads(make_llm, tmp_path):
