@@ -18,6 +18,13 @@ _MODEL_PREFIX = re.compile(r"^(model\.)?(language_model\.(model\.)?)?")
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 
 
+def respell(name: str, respellings: Sequence[tuple[str, str]]) -> str:
+    """Returns a tensor's name after each pattern in turn has been replaced."""
+    for pattern, replacement in respellings:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 class Weights:
     """A checkpoint's tensors, by name. Each is checked against the shape that its reader expects.
 
@@ -32,9 +39,8 @@ class Weights:
         self._config_name = checkpoint.config_name
         self._stored_name = checkpoint.stored_name
         tensors_by_key = checkpoint.tensors()
-        self._keys = {_MODEL_PREFIX.sub("", key): key for key in tensors_by_key}  # each name's key in the files
-        for pattern, replacement in respellings:
-            self._keys = {re.sub(pattern, replacement, name): key for name, key in self._keys.items()}
+        # Each name's key in the files.
+        self._keys = {respell(_MODEL_PREFIX.sub("", key), respellings): key for key in tensors_by_key}
         self._tensors = {name: tensors_by_key[key] for name, key in self._keys.items()}
         self._unread = {name for name in self._tensors if not name.endswith(_DERIVED_SUFFIX)}
 

@@ -15,6 +15,7 @@ from spec_exec.kernels.quantised import QuantisedMatrix
 
 import mock_hub
 from quantised_models import FIXTURES, logit_error, write_twin
+from sparse_models import write_sparse
 from tiny_models import CHATML, byte_tokenizer, copy_model, oracle, with_chat_template, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -113,6 +114,13 @@ def test_it_matches_pefts_merge(make_llm, tmp_path, case):
     config, vocab_size, settings = CASES[case]
     model = train(write_model(tmp_path / "base", **config), tmp_path / "adapter", vocab_size, **settings)
     assert_scores(make_llm(tmp_path / "adapter", dtype="float32"), model.merge_and_unload())
+
+
+def test_an_adapter_fits_deepseek_v4_under_its_published_names(make_llm, tmp_path):
+    write_sparse(tmp_path / "base", "deepseek-v4")
+    modules = ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "compressor.gate_proj"]
+    model = train(tmp_path / "base", tmp_path / "adapter", target_modules=modules)
+    assert_scores(make_llm(tmp_path / "adapter", dtype="float32", skip_tokenizer_init=True), model)
 
 
 @pytest.mark.sampled(5)

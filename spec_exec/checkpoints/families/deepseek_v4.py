@@ -12,7 +12,7 @@ MODEL_TYPES = ("deepseek_v4", "deepseek_ref")  # the second is what SGLang's cop
 
 _NAMES = LayerNames(attention_norm="attn_norm", attention="attn", mlp_norm="ffn_norm", mlp="ffn")
 # From transformers' names for tensors to DeepSeek's own. What it saves has some or all of the former.
-_RESPELLINGS = (
+RESPELLINGS = (
     (r"^embed_tokens\.", "embed."),
     (r"^lm_head\.", "head."),
     (r"^hc_head\.hc_", "hc_head_"),
@@ -46,7 +46,7 @@ def read_deepseek_v4(config: Config) -> DecoderSpec:
         read_decoder(config, layers),
         embedding_name="embed",
         head_name="head",
-        respellings=_RESPELLINGS,
+        respellings=RESPELLINGS,
         other_parts=("mtp.",),
     )
 

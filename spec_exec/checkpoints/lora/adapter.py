@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_exec.checkpoints.families import deepseek_v4
 from spec_exec.checkpoints.files import ModelFiles
 from spec_exec.checkpoints.lora.settings import ADAPTER_CONFIG, LoraSettings
 from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.target_spec import MODEL_DTYPES
 from spec_exec.checkpoints.tensor_files import open_tensor_file
+from spec_exec.checkpoints.weights import respell
 from spec_exec.errors import CheckpointError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -78,7 +80,7 @@ def read_floats(stored: StoredTensor) -> Tensor:
 
 
 class Adapter:
-    """An adapter's changes to a base model of some `family`, by bare names. Opening it fetches its weights."""
+    """An adapter's changes to a base model of some `family`, by `common_name`. Opening it fetches its weights."""
 
     def __init__(self, files: ModelFiles, settings: LoraSettings, family: str) -> None:
         self.name = files.name
@@ -95,12 +97,24 @@ class Adapter:
                 parts_by_module[update_key["module"]][update_key["part"]] = tensor
             elif whole_key := _WHOLE_KEY.fullmatch(name):
                 whole = self.frozen if whole_key["inner"] in ("base_layer", "original_module") else self.trained
-                whole[bare_name(f"{whole_key['module']}.{whole_key['leaf']}")] = tensor
+                whole[self.common_name(f"{whole_key['module']}.{whole_key['leaf']}")] = tensor
             else:
                 raise CheckpointError(
                     f"The adapter {self.name} holds {key}, which belongs to no module. Save it again."
                 )
-        self.updates = {bare_name(module): self._update(module, parts) for module, parts in parts_by_module.items()}
+        self.updates = {
+            self._common_module(module): self._update(module, parts) for module, parts in parts_by_module.items()
+        }
+
+    def common_name(self, key: str) -> str:
+        """Returns the one name for a tensor, whether the key is the adapter's or the base model's.
+
+        peft spells a layer's tensors as transformers does, and DeepSeek-V4's published files do not.
+        """
+        name = bare_name(key)
+        if self._family in deepseek_v4.MODEL_TYPES and name.startswith("layers."):
+            return respell(name, deepseek_v4.RESPELLINGS)
+        return name
 
     def whole_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors that take the place of the base model's, before any update."""
@@ -110,6 +124,9 @@ class Adapter:
         """Returns whether a module's matrix is updated or replaced."""
         weight = f"{module}.weight"
         return module in self.updates or weight in self.frozen or weight in self.trained
+
+    def _common_module(self, module: str) -> str:
+        return self.common_name(f"{module}.weight").removesuffix(".weight")
 
     def _update(self, module: str, parts: dict[str, StoredTensor]) -> Update:
         """Returns the update that a module's tensors form, if they are just those that the settings imply."""

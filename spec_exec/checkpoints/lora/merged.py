@@ -114,7 +114,7 @@ class MergedCheckpoint(Checkpoint):
     def tensors(self) -> dict[str, StoredTensor]:
         """Returns the merged model's tensors. It refuses an adapter with any tensor that the base has no place for."""
         base_tensors = self._base.tensors()
-        keys = {bare_name(key): key for key in base_tensors}
+        keys = {self._adapter.common_name(key): key for key in base_tensors}
         tensors = {name: base_tensors[key] for name, key in keys.items()}
 
         # The base model as training found it, then the modules that were trained whole, and then the updates.
