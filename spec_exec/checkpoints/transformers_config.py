@@ -22,7 +22,12 @@ def parse_config(raw: dict[str, Any]) -> Any:
 
     cleaned = _cleaned(raw)
     model_type = cleaned.pop("model_type")
-    return AutoConfig.for_model(_KNOWN_AS.get(model_type, model_type), **cleaned)
+    return AutoConfig.for_model(known_as(model_type), **cleaned)
+
+
+def known_as(model_type: str) -> str:
+    """Returns the `model_type` under which transformers has a family."""
+    return _KNOWN_AS.get(model_type, model_type)
 
 
 @contextmanager

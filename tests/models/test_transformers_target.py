@@ -16,9 +16,11 @@ from spec_exec.checkpoints.weights import Weights
 from spec_exec.models.transformers import decoder, trials
 
 from conformance import TRACES, assert_same_rounds, pair
+from family_models import write_family
 from foreign_maths import generated
 from foreign_models import add_v4_dspark, build, extend, write, write_multimodal, write_target
 from probes import assert_all_pages_free, ids, record_proposals, script_drafts
+from quantised_models import logit_error
 from random_drafters import write_eagle3
 from tiny_models import TARGET, copy_model
 
@@ -38,6 +40,11 @@ def load(make_llm):
 def gemma(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemma")
     return folder, write_target(folder, "gemma4_text")
+
+
+def test_a_family_runs_under_the_name_that_transformers_has_for_it(load, tmp_path):
+    model = write_family(tmp_path, "kimi-k2")
+    assert logit_error(load(tmp_path), model) < 1e-5
 
 
 def assert_generates(llm, model):

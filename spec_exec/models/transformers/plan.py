@@ -8,7 +8,7 @@ import torch
 from spec_exec import host
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.checkpoints.target_spec import MODEL_DTYPES, TargetSpec
-from spec_exec.checkpoints.transformers_config import parse_config, reading_config
+from spec_exec.checkpoints.transformers_config import known_as, parse_config, reading_config
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.distributed.group import Group
 from spec_exec.errors import CheckpointError, ConfigError
@@ -99,7 +99,7 @@ def _causal_model(checkpoint: Checkpoint) -> tuple[Any, Any]:
 
     family = str(checkpoint.config.get("model_type"))
     declared = checkpoint.config.get("architectures")
-    class_name = _causal_class_name(family, declared or ())
+    class_name = _causal_class_name(known_as(family), declared or ())
     if class_name is not None:
         config = parse_config(checkpoint.config)
         if not config.is_encoder_decoder:
