@@ -115,11 +115,13 @@ def _expert_parallel_size(spec: DecoderSpec, args: LlmArgs) -> int:
         problem = f"{num_sets} does not divide tensor_parallel_size, which is {ranks}"
     elif ranks_per_set and num_sets * ranks_per_set != ranks:
         problem = f"{num_sets} times moe_tensor_parallel_size ({ranks_per_set}) is not tensor_parallel_size ({ranks})"
+    elif num_sets > 1 and num_experts == 0:
+        problem = "the model has no experts"
     elif num_experts % num_sets != 0:
         problem = f"{num_sets} does not divide the model's {num_experts} experts"
     else:
         return num_sets
-    if ranks > 1 and spec.caches_entries:
+    if ranks > 1 and num_experts > 0 and spec.caches_entries:
         choices = [str(size) for size in range(1, ranks + 1) if ranks % size == 0 and num_experts % size == 0]
         raise ConfigError(f"moe_expert_parallel_size: {problem}. Give it alone, as one of {', '.join(choices)}.")
     logger.warning("moe_expert_parallel_size has no effect, since %s.", problem)

@@ -14,6 +14,7 @@ from family_models import FAMILIES, write_family
 from foreign_models import as_v4, extend, write
 from native_logits import TOKENS, our_logits
 from probes import ids, record_draft_logits
+from resolving import resolve
 from sparse_models import SPARSE_FAMILIES, add_sparse_mtp, write_sparse, write_with_drafter
 from thread_ranks import on_ranks
 
@@ -112,6 +113,16 @@ def test_what_cannot_run_is_refused(tmp_path, options, message):
     write_with_drafter(tmp_path, "glm-5", "MTP")
     with pytest.raises(ConfigError, match=message):
         LLM(tmp_path, skip_tokenizer_init=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"tensor_parallel_size": 2}, "the model has no experts"), ({"model_impl": "transformers"}, "on transformers")],
+)
+def test_sets_of_experts_that_cannot_apply_get_a_notice(caplog, options, reason):
+    resolve(None, moe_expert_parallel_size=2, **options)
+    (notice,) = [each for each in caplog.messages if each.startswith("moe_expert_parallel_size has no effect")]
+    assert reason in notice
 
 
 def check(folder):

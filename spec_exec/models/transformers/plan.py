@@ -1,5 +1,6 @@
 """Plans a transformers target from its config alone: its spec, its memory, and the options that it cannot serve."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,8 @@ from spec_exec.models.transformers import memory
 from spec_exec.models.transformers.decoder import can_roll_back_states
 from spec_exec.models.transformers.loading import load_model
 from spec_exec.models.transformers.target import TransformersTarget
+
+logger = logging.getLogger(__name__)
 
 _UNSTATED_POSITIONS = 1 << 17  # for a recurrent model, which has no limit
 # The layer types whose cache is a recurrent or compressed state, from which a token cannot simply be cut off.
@@ -50,6 +53,8 @@ class TransformersPlan(TargetPlan):
             raise ConfigError(f"tensor_parallel_size: {why}, which has one rank. Spread its layers with device_map.")
         if args.quantization:
             raise ConfigError(f"quantization: {why}, which holds only floats here. Remove it.")
+        if (args.moe_expert_parallel_size or 1) > 1:
+            logger.warning("moe_expert_parallel_size has no effect, since %s.", why)
 
         layer_types = set(getattr(text_config, "layer_types", None) or ())
         if layer_types & _STATEFUL_LAYERS and not can_roll_back_states():
