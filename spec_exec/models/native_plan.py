@@ -105,7 +105,8 @@ def _check_shards_over(spec: DecoderSpec, ranks: int) -> None:
 def _expert_parallel_size(spec: DecoderSpec, args: LlmArgs) -> int:
     """Returns into how many sets the experts are divided.
 
-    Release 0.1.0 passed over sizes that do not divide. They get a warning wherever it could run, and else an error.
+    A size that cannot apply gets a warning, so that option files of release 0.1.0, which ignored it, keep working. It
+    is an error for sparse attention on several ranks, which that release could not run.
     """
     ranks = args.tensor_parallel_size
     ranks_per_set = max(0, args.moe_tensor_parallel_size or 0)  # 0 if it is left open, which -1 also says

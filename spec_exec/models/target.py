@@ -18,7 +18,7 @@ class Forward:
     """The hidden states from one pass of a target."""
 
     hidden: Tensor  # [rows, features]: what `logits` takes
-    taps: tuple[Tensor, ...]  # each [rows, hidden], in the order asked for
+    taps: tuple[Tensor, ...]  # each [rows, streams * hidden], in the order asked for
 
 
 class Target(ABC):

@@ -27,9 +27,8 @@ def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
     weights = _ShapesOnly(checkpoint, spec.respellings)
     load = replace(WeightLoader.open(checkpoint, spec, kernels, ALONE, UNQUANTISED), weights=weights)
     DecoderStack(load, spec, activity="Checking")
-    weights.skip(
-        f"{spec.embedding_name}.weight", f"{spec.head_name}.weight", "norm.weight"
-    )  # loading starts with these
+    # Loading starts with these three, so a fault in one shows at once anyway.
+    weights.skip(f"{spec.embedding_name}.weight", f"{spec.head_name}.weight", "norm.weight")
     weights.check_all_read()
 
 

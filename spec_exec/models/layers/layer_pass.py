@@ -31,7 +31,7 @@ class LayerPass:
     _window_layout: AttentionLayout | None = field(default=None, init=False)
 
     def rotary(self, rope: RopeSpec, earlier: int = 0) -> Tensor:
-        """Returns the cosines and sines of the positions that lie so much `earlier` than the rows' own."""
+        """Returns the cosines and sines of the rows' positions, each moved back by `earlier`."""
         if (rope, earlier) not in self._rotaries:
             positions = self.layout.positions if self.rope_positions is None else self.rope_positions
             if earlier:
