@@ -10,6 +10,8 @@ from spec_exec.chat.notices import notice_once
 
 T = TypeVar("T")
 
+_MEDIA_PARTS = ("image", "document", "input_image", "input_audio", "input_file")  # of Messages, and then of Responses
+
 Name = Annotated[str, Field(min_length=1)]
 ModelName = Annotated[str, Field(max_length=1024)]  # every chunk of a stream repeats it
 FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
@@ -87,6 +89,14 @@ class TextPart(Body):
 
     type: Literal["text"]
     text: str
+
+
+def refuse_media(content: object) -> object:
+    """Refuses a content that holds an image, a sound or a file, in plainer words than a failed union would."""
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type") in _MEDIA_PARTS:
+            raise ValueError(f"this server takes text only; remove the {part['type']}")
+    return content
 
 
 def text_of(content: str | Sequence[TextPart] | None, separator: str) -> str:

@@ -93,7 +93,7 @@ def test_errors_have_anthropics_shape(make_server):
     image = {"type": "image", "source": {"type": "url", "url": "x"}}
     for api_key, content, status, kind, cause in [
         ("wrong", "hi", 401, "authentication_error", "x-api-key"),
-        ("k", [image], 400, "invalid_request_error", "image"),
+        ("k", [image], 400, "invalid_request_error", "text only; remove the image"),
         ("k", "x" * 70, 400, "invalid_request_error", "prompt is too long: "),
     ]:
         with client_of(server, api_key) as client, pytest.raises(anthropic.APIStatusError, match=cause) as raised:

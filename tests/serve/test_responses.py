@@ -109,7 +109,7 @@ def test_formats_and_tool_choices_are_enforced(agent_server):
     ("fields", "cause"),
     [
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "text only"),
         ({"input": [{"type": "computer_call_output"}]}, "computer_call_output"),
         ({"input": []}, "empty"),
         ({"background": True}, "background"),

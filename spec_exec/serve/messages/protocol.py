@@ -3,11 +3,11 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from spec_exec.chat import conversation as chat
 from spec_exec.config.guided_decoding import GuidedDecodingParams
-from spec_exec.serve.body import Body, Echo, FunctionName, Hint, Items
+from spec_exec.serve.body import Body, Echo, FunctionName, Hint, Items, refuse_media
 from spec_exec.serve.protocol import GenerationRequest
 
 
@@ -16,6 +16,9 @@ class TextBlock(Echo):
 
     type: Literal["text"]
     text: str
+
+
+TextBlocks = Items[Annotated[TextBlock, Field(discriminator="type")]]
 
 
 class ThinkingBlock(Echo):
@@ -46,7 +49,7 @@ class ToolResultBlock(Echo):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock, Field(discriminator="type")]] | None = None
+    content: Annotated[str | TextBlocks | None, BeforeValidator(refuse_media)] = None
     is_error: bool | None = None
 
     def translate(self) -> chat.Message:
@@ -63,7 +66,7 @@ class BlockMessage(Echo):
     """One message. The assistant's holds its thoughts and calls, and the user's holds the results of those."""
 
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
+    content: Annotated[str | Items[Block], BeforeValidator(refuse_media)]
 
     @model_validator(mode="after")
     def _check_blocks(self) -> Self:

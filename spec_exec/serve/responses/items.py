@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from spec_exec.chat.conversation import Call, Message, join_texts
-from spec_exec.serve.body import Echo, Hint, Items
+from spec_exec.serve.body import Echo, Hint, Items, refuse_media
 
 
 class ItemText(Echo):
@@ -17,7 +17,7 @@ class ItemText(Echo):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Content = str | Items[Annotated[ItemText, Field(discriminator="type")]]
+Content = Annotated[str | Items[Annotated[ItemText, Field(discriminator="type")]], BeforeValidator(refuse_media)]
 
 
 class MessageItem(Echo):
