@@ -83,7 +83,7 @@ def test_kimi_has_its_settings_under_text_config(make_llm, tmp_path, capsys):
     folder = write(tmp_path / "kimi", config, stored)
     assert logit_error(make_llm(folder, **FLOAT32), twin) < BOUND
     report = inspected(folder, capsys)
-    assert report["weights_format"] == "compressed-tensors (widened to float32)"
+    assert report["weights_format"] == "compressed-tensors int4 (widened to float32)"
     assert report["memory"]["target_bytes"] == 4 * twin.num_parameters()
 
 
