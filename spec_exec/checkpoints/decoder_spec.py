@@ -27,6 +27,7 @@ class DecoderSpec(ReleasedFields, TargetSpec):
     num_mtp_layers: int = 0
     mtp_layer: LayerSpec | None = None
     other_parts: tuple[str, ...] = ()  # prefixes of tensors that are not the language model's, such as a vision tower
+    allows_surplus: bool = False  # a tensor that nothing explains gets only a warning
     respellings: tuple[tuple[str, str], ...] = ()  # as `Weights` takes them
     # These two follow from the layers.
     windows: tuple[int | None, ...] = field(init=False)

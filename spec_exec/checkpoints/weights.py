@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, and accounts for every one."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from spec_exec.checkpoints.stored import StoredTensor
 from spec_exec.checkpoints.target_spec import MODEL_DTYPES
 from spec_exec.errors import CheckpointError
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
+
+logger = logging.getLogger(__name__)
 
 ALL = slice(None)
 _DERIVED_SUFFIX = "rotary_emb.inv_freq"  # saved by old exporters; it is computed from the config, and never read
@@ -126,17 +129,21 @@ class Weights:
         """Counts the tensors under these prefixes as explained, without reading them."""
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
-    def check_all_read(self, prefix: str = "") -> None:
+    def check_all_read(self, prefix: str = "", *, only_warn: bool = False) -> None:
         """Refuses a checkpoint with tensors under `prefix` that were neither read nor skipped.
 
-        Such a tensor means that the checkpoint is not the model that it was taken for.
+        Such a tensor usually means that the checkpoint is not the model that it was taken for.
         """
         unread = sorted(name for name in self._unread if name.startswith(prefix) and not self._tensors[name].is_filler)
-        if unread:
-            raise CheckpointError(
-                f"{self.name} holds {len(unread)} tensors that its {self._config_name} does not explain "
-                f"({', '.join(map(self._stored_name, unread[:3]))}). Check that the two belong together."
-            )
+        if not unread:
+            return
+        problem = (
+            f"{self.name} holds {len(unread)} tensors that its {self._config_name} does not explain "
+            f"({', '.join(map(self._stored_name, unread[:3]))})"
+        )
+        if not only_warn:
+            raise CheckpointError(f"{problem}. Check that the two belong together.")
+        logger.warning("%s. They are not used.", problem)
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self._tensors:

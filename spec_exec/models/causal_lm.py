@@ -63,7 +63,7 @@ class CausalLM(Target):
         self._logit_edits = [Combination(formula, constant) for formula, constant in logit_edits if constant]
 
         self._run_layers = kernels.fuse(DecoderStack(load, spec))
-        load.weights.check_all_read()
+        load.weights.check_all_read(only_warn=spec.allows_surplus)
 
     def forward(self, batch: Batch, caches: Sequence[Cache], taps: Sequence[int] = ()) -> Forward:
         embedded = self.embedding.look_up(batch.tokens)

@@ -29,7 +29,8 @@ def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
     DecoderStack(load, spec, activity="Checking")
     # Loading starts with these three, so a fault in one shows at once anyway.
     weights.skip(f"{spec.embedding_name}.weight", f"{spec.head_name}.weight", "norm.weight")
-    weights.check_all_read()
+    if not spec.allows_surplus:
+        weights.check_all_read()
 
 
 class _ShapesOnly(Weights):

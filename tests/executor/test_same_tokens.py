@@ -145,9 +145,9 @@ def check_one(seed, baseline_of, cases, overlap, quantization=None, is_crowded=F
 @pytest.mark.parametrize(
     ("seeds", "overlap"),
     [
-        (range(30), False),
+        (range(50), False),
         (range(1000, 1012), True),
-        pytest.param(range(30, 1000), False, marks=pytest.mark.slow),
+        pytest.param(range(50, 1000), False, marks=pytest.mark.slow),
         pytest.param(range(1012, 1500), True, marks=pytest.mark.slow),
     ],
     ids=str,

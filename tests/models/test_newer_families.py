@@ -13,7 +13,7 @@ from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.models.causal_lm import CausalLM
 
 from family_models import FAMILIES, write_family
-from foreign_models import write
+from foreign_models import extend, write
 from native_logits import TOKENS, our_logits
 from probes import ids, step_of
 from random_drafters import write_eagle3
@@ -47,8 +47,15 @@ def test_the_plan_counts_every_matrix(tmp_path, name):
     assert read_decoder_spec(Checkpoint(str(tmp_path))).num_parameters == sum(map(torch.numel, matrices)) - small
 
 
+def test_a_value_head_gets_a_warning_as_it_did_on_transformers(tmp_path, caplog):
+    model = write_family(tmp_path, "olmo2")
+    extend(tmp_path, {"v_head.summary.weight": torch.zeros(1, 48)})
+    assert_matches(our_logits(tmp_path), model)
+    assert "does not explain (v_head.summary.weight). They are not used" in caplog.text
+
+
 def _is_small(key, value):
-    return "conv1d" in key or (key.endswith("bias") and value.dim() > 1)
+    return "conv1d" in key or "shared_expert_gate" in key or (key.endswith("bias") and value.dim() > 1)
 
 
 def test_mxfp4_experts_stay_as_they_are_stored(tmp_path, make_llm):

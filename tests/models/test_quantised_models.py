@@ -162,11 +162,11 @@ def test_a_quantised_checkpoint_is_never_rounded_again(tmp_path, make_llm):
 def test_a_transformers_target_widens_its_weights_with_a_warning(tmp_path, make_llm, caplog):
     source = write_model(tmp_path / "source", "olmo2")
     quantised, twin = round_trained(source, tmp_path, INT8)
-    llm = make_llm(quantised, dtype="float32")
+    llm = make_llm(quantised, dtype="float32", model_impl="transformers")
     assert "(test forms) are widened to float32" in caplog.text
 
     prompt = PROMPTS[0]
     expected = oracle(twin).generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
     assert llm.generate(prompt, SamplingParams(max_tokens=8, ignore_eos=True)).outputs[0].token_ids == expected.tolist()
     with pytest.raises(ConfigError, match=r"quantization.*Remove it"):
-        make_llm(quantised, quantization="int8")
+        make_llm(quantised, quantization="int8", model_impl="transformers")

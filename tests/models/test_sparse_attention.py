@@ -152,6 +152,8 @@ def test_a_fault_in_the_tensors_shows_without_loading_them(tmp_path, changes, me
 def test_the_check_of_tensors_passes_every_family(tmp_path, name):
     write_family(tmp_path, name)
     check(tmp_path)
-    extend(tmp_path, {"model.layers.0.surplus": torch.zeros(1)})
-    with pytest.raises(CheckpointError, match="surplus"):
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors[max(key for key in tensors if "layers.0." in key and "_proj" in key and "vis" not in key)]
+    write(tmp_path, Checkpoint(str(tmp_path)).config, tensors)
+    with pytest.raises(CheckpointError, match="lacks the tensor"):
         check(tmp_path)

@@ -96,6 +96,10 @@ def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
             f"{remedy}."
         )
     spec = decoder_spec(text_config(raw), checkpoint.name)
+    # Release 0.1.0 ran these families on transformers, which passes over extra tensors such as a value head. It could
+    # not read them from GGUF, nor hold a model with sparse attention at its real size.
+    ran_on_transformers = family.falls_back and checkpoint.config_name == Checkpoint.config_name
+    spec = replace(spec, allows_surplus=ran_on_transformers and not spec.caches_entries)
     return replace(spec, other_parts=spec.other_parts + TOWER_PREFIXES) if model_type in WRAPPERS else spec
 
 
