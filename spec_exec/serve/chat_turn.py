@@ -81,7 +81,7 @@ class ChatTurn:
     def request_fields(self) -> Json:
         """Returns the fields of `ExecutorRequest` that make the output a reply that the parser can read."""
         markers = []
-        if self.functions:
+        if self.conversation.functions:  # a call that `tool_choice` rules out stays in the text, whole
             markers += self.call_format.markers
         if self.splits_thought:
             markers += self.thought_format.markers

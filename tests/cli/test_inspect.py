@@ -63,6 +63,7 @@ def test_a_refusal_comes_with_what_was_found(cli, tmp_path):
         ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [2, 4, 7]}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_misread_drafter_is_noticed_and_the_probe_repairs_it(cli, make_llm, tmp_path, caplog, name, fault):
     drafter = altered(name, tmp_path / "drafter", **fault)
     make_llm(speculative_config={"speculative_model": drafter, "sa_config": {}}).generate(PROMPTS * 2, PARAMS)

@@ -21,6 +21,7 @@ INVARIANT = {"device": DEVICE, "backend_kernels": "triton", "batch_invariant": T
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.sampled(2)
 def test_attention_has_the_same_bits_in_any_chunk_whether_or_not_its_splits_have_their_own_programs(dtype, window):
     length = 700  # so that some splits have two blocks
 

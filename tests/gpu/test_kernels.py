@@ -64,7 +64,7 @@ def test_attention_under_every_mask_with_ragged_and_padding_rows(dtype, shape, n
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("num_processors", [1, 40])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_latent_attention(dtype, num_processors):
     assert_near(latent_attention(Triton(dtype, num_processors)), latent_attention(ReferenceKernels(dtype, 1)), dtype)
 

@@ -46,6 +46,7 @@ def test_the_bound_is_checked_before_any_request_changes(count):
         make_sampler(3, 6).update_requests(SampleState(torch.zeros(2, 4), torch.tensor([2, count])), requests)
 
 
+@pytest.mark.slow
 def test_the_bound_check_survives_python_dash_o():
     code = """
 import torch, types
