@@ -174,7 +174,8 @@ QUICK_FAMILIES = ("qwen3.5", "gemma4-small")
 @pytest.mark.parametrize(
     ("name", "num_seeds"),
     [
-        *((name, 8) for name in QUICK_FAMILIES),
+        ("qwen3.5", 16),  # the last of these overlaps a step with a request's end
+        ("gemma4-small", 8),
         *(pytest.param(name, 200 if name in QUICK_FAMILIES else 25, marks=pytest.mark.slow) for name in NEWER_FAMILIES),
     ],
 )

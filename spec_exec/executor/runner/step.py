@@ -251,6 +251,8 @@ class Step:
             num_unread = num_cached - start
         else:
             start = num_cached if self.needs.shares_target_kv else num_draft_cached
+            if self.needs.state_layers:  # a step that overlaps a request's end goes back to the anchor; a state cannot
+                start = torch.maximum(start, state.num_draft_settled[slots])
             num_unread = num_tokens - start
         rows = state.indexer.divide_rows(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
         end = start + rows.lengths

@@ -54,7 +54,8 @@ def choose_tile(num_rows: int, is_quantised: bool, dtype: torch.dtype) -> Tile:
     num_stages = 4 if CAPABILITY >= 90 else 3
     if num_rows <= 16:
         return Tile(16, weight_rows=64, columns=256 if is_quantised else 128, num_warps=4, num_stages=num_stages)
-    if num_rows <= 64:
+    # On an H100 the largest tile gave wrong results for a gated int4 matrix of 24576 x 4096. The cause is not known.
+    if num_rows <= 64 or is_quantised:
         return Tile(64, weight_rows=64, columns=128, num_warps=4, num_stages=num_stages)
     return Tile(128, weight_rows=128, columns=64, num_warps=8, num_stages=num_stages)
 
