@@ -74,5 +74,6 @@ def test_the_gpu_check_rehearses_offline_in_a_bare_checkout(source):
     run("make", "gpu-check", "REHEARSE=1", f"PYTHON={sys.executable}", f"TESTS={tests}", cwd=source)
     report = json.loads((source / "build/gpu-check.json").read_text())
     assert (report["tests"]["passed"], report["tests"]["failed"]) == (2, [])
+    assert report["goals"].pop("differing_logprobs")["value"] == 0
     assert all(goal["value"] > 0 for goal in report["goals"].values())
     assert not list(source.rglob("*.so"))
