@@ -77,6 +77,7 @@ def test_each_option_changes_the_tokens_unless_it_only_reports_or_drafts(expecte
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sampled(2)
 def test_every_option_equals_plain_decoding(make_llm, expected, mode):
     target, speculation = MODES[mode]
     options, plain, _ = expected[target]

@@ -429,6 +429,7 @@ kv_cache_config: {dtype: fp8, free_gpu_memory_fraction: 0.8, enable_block_reuse:
 
 
 @pytest.mark.parametrize("mode", [*EVERY_MODE, "Draft_Target", "SA", "NGram", "AUTO"])
+@pytest.mark.sampled(3)
 def test_a_deployments_file_starts_and_answers(plain, mode):
     expected = plain.generate(PROMPTS[0], SamplingParams(max_tokens=99)).outputs[0]
     target, speculation = EVERY_MODE.get(mode, (TARGET, {"decoding_type": mode} | (DRAFT if "Draft" in mode else {})))

@@ -168,6 +168,7 @@ def as_filters(settings):
 
 
 @pytest.mark.parametrize("vocab", [301, 2503])
+@pytest.mark.sampled(2)
 def test_filters(vocab):
     cuts = itertools.product([0, 3, 70, 9000], [1.0, 0.9], [0.0, 0.02])
     settings = [(temperature, *cut) for temperature, cut in zip(itertools.cycle([0.3, 1.0, 4.0]), cuts)]

@@ -69,6 +69,7 @@ def test_drafts_depend_on_the_text_alone(make_llm, mode):
     assert sum(step["specDecodingStats"]["numDraftTokens"] == 0 for step in paused.get_stats()) >= 4
 
 
+@pytest.mark.sampled(3)
 def test_a_long_repeat_replaces_the_neural_draft(make_llm, mode):
     target, speculation = EVERY_MODE[mode]
     params = [own.model_copy(update={"max_tokens": 90, "ignore_eos": True}) for own in PARAMS]

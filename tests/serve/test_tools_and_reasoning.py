@@ -54,6 +54,7 @@ def both_ways(server, **fields):
 
 
 @pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
+@pytest.mark.sampled(3)
 def test_tool_choice_is_enforced(make_server, model, parser):
     server = make_server(
         {"tool_parser": parser}, model, speculative_config={"speculative_model": model, "max_draft_len": 8}

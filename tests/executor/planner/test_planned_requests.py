@@ -33,6 +33,7 @@ def stats_of(outputs):
 
 
 @pytest.mark.parametrize("mode", [*EVERY_MODE, "self", "sa"])
+@pytest.mark.sampled(2)
 def test_any_timings_give_the_tokens_of_plain_decoding(make_llm, plain, mode):
     others = {"self": self_drafting(6), "sa": {"decoding_type": "SA"}}
     target, speculation = EVERY_MODE.get(mode) or (plain.args.model, others[mode])

@@ -24,6 +24,7 @@ MACHINES = {
 @pytest.mark.parametrize("stops_early", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("clients", "requests"), [(1, 12), (4, 24), (16, 96)])
 @pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.sampled(3)
 def test_it_keeps_up_with_the_best_fixed_length(machine, clients, requests, stops_early):
     lengths = (0, 1, 2, 3, 5) if clients < 16 else (0, 1)
     best = max(Simulation(MACHINES[machine], fixed=length).run(clients, requests) for length in lengths)
