@@ -153,9 +153,9 @@ def hybrids(kernels):
     states = kernels.allocate_states(shape, 8, 8, 8)
     batch = replace(layout(*DECODE), recurrence=Recurrence(*[ints(1)] * 5))
     projected = torch.zeros(8, shape.num_channels + 4096)
-    convolved = kernels.short_convolution(projected, torch.zeros(4, shape.num_channels), states, batch)
+    convolved = kernels.delta_net.short_convolution(projected, torch.zeros(4, shape.num_channels), states, batch)
     weights = DeltaWeights(torch.zeros(32), torch.zeros(32), torch.zeros(128), 1e-6)
-    kernels.delta_rule(convolved, projected, torch.zeros(8, 64), weights, states, batch)
+    kernels.delta_net.delta_rule(convolved, projected, torch.zeros(8, 64), weights, states, batch)
 
     x = torch.zeros(8, 4096)
     kernels.attention(x, kernels.allocate_kv(KvShape(8, 64), PAGES, 32), batch, 0.1, 128, torch.zeros(64))

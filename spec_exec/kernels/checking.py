@@ -39,8 +39,6 @@ _KERNELS = (
     "rope_and_cache",
     "cache_latent",
     "attention",
-    "short_convolution",
-    "delta_rule",
     "edit_logits",
     "score_tokens",
     "filter_logits",
@@ -52,11 +50,11 @@ _KERNELS = (
     "walk_tree",
 )
 _INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places", "append_tokens", "advance")
+_DELTA_NET_KERNELS = ("short_convolution", "delta_rule")
 _SPARSE_KERNELS = ("layer_norm", "cache_entries", "compress", "select", "attend")
 _STREAM_KERNELS = ("project", "read", "write")
 _MATMULS = ("linear", "grouped_linear")
 _CACHE_WRITERS = ("rope_and_cache", "cache_latent")
-_STATE_WRITERS = ("short_convolution", "delta_rule")
 _TENSOR_WRITERS = {"edit_logits": "logits", "row_bounds": "num_drafts", "append_tokens": "token_table"}
 
 
@@ -75,6 +73,7 @@ def checked_against_reference(kernels: ReferenceKernels) -> Iterator[set[str]]:
     owners = [
         (kernels, reference, _KERNELS),
         (kernels.indexer, reference.indexer, _INDEXER_METHODS),
+        (kernels.delta_net, reference.delta_net, _DELTA_NET_KERNELS),
         (kernels.sparse, reference.sparse, _SPARSE_KERNELS),
         (kernels.streams, reference.streams, _STREAM_KERNELS),
     ]
@@ -159,7 +158,7 @@ def _copies_of_outputs(name: str, arguments: Arguments) -> Arguments:
         return {_TENSOR_WRITERS[name]: arguments[_TENSOR_WRITERS[name]].clone()}
     if name == "advance":
         return {"lengths": Lengths(*map(Tensor.clone, arguments["lengths"]))}
-    if name in _STATE_WRITERS:
+    if name in _DELTA_NET_KERNELS:
         layout = arguments["layout"]
         slots = layout.recurrence.slots
         by_sequence = replace(layout.recurrence, slots=torch.arange(len(slots), device=slots.device))

@@ -17,13 +17,14 @@ from torch import Tensor
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import options, philox, rounding, walks
 from spec_exec.kernels.combinations import Combination
+from spec_exec.kernels.delta_net import DeltaNetKernels
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
 from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.memory import lazy_zeros
 from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix, are_alike
-from spec_exec.kernels.recurrence import DeltaWeights, Recurrence, StateCache, StateShape
+from spec_exec.kernels.recurrence import Recurrence, StateCache, StateShape
 from spec_exec.kernels.sparse import SparseKernels
 from spec_exec.kernels.streams import StreamKernels
 
@@ -146,6 +147,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # the model's; the inputs of matmuls may be rounded to it
     has_fp8_cache: bool = False  # whether the KV cache is in FP8, and not in `dtype`
     indexer: Indexer = Indexer()
+    delta_net: DeltaNetKernels = DeltaNetKernels()
     sparse: SparseKernels = SparseKernels()
     streams: StreamKernels = StreamKernels()
     torch_threads: int  # how many threads torch's own operations should use beside this back end
@@ -413,31 +415,6 @@ class Kernels(ABC):
         """Attends over the cache alone, so a row sees its own key as rounded there. A window counts the row itself.
 
         `sinks` gives each query head one more score, which takes its share of the softmax and has no value.
-        """
-
-    # Recurrent layers, which `recurrence.py` explains.
-
-    @abstractmethod
-    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
-        """Returns the SiLU of a causal convolution along each of the leading channels of `projected`.
-
-        `taps` is `[kernel_size, channels]`, and its last row multiplies a row's own input. Padding rows yield zeros.
-        """
-
-    @abstractmethod
-    def delta_rule(
-        self,
-        convolved: Tensor,
-        projected: Tensor,
-        strengths: Tensor,
-        weights: DeltaWeights,
-        cache: StateCache,
-        layout: AttentionLayout,
-    ) -> Tensor:
-        """Runs the gated delta rule over the `convolved` queries, keys and values, and returns `[rows, values]`.
-
-        `strengths` has each value head's `b`, whose sigmoid is beta, and then each one's `a`. A head's output is
-        normalised, and multiplied by the SiLU of its gate. The gates are what follows the channels in `projected`.
         """
 
     # Requests' options.

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_exec.kernels import combinations, delta_net, dequantising, philox
+from spec_exec.kernels import combinations, dequantising, philox
 from spec_exec.kernels.combinations import Combination
+from spec_exec.kernels.delta_net import DeltaNetKernels
 from spec_exec.kernels.indexer import Indexer
 from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
-from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 from spec_exec.kernels.sparse import SparseKernels
 from spec_exec.kernels.streams import StreamKernels
 
@@ -31,6 +31,7 @@ class ReferenceKernels(Kernels):
     ) -> None:
         self.has_fp8_cache = has_fp8_cache
         self.indexer = Indexer()
+        self.delta_net = DeltaNetKernels()
         self.sparse = SparseKernels()
         self.streams = StreamKernels()
         self.device = device or torch.device("cpu")
@@ -213,20 +214,6 @@ class ReferenceKernels(Kernels):
             attended = torch.einsum("rhgk,khd->rhgd", weights, values)
             output = attended.where(sees.any(1)[:, None, None, None], output)
         return output.flatten(1)
-
-    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
-        return delta_net.short_convolution(projected, taps, cache, layout)
-
-    def delta_rule(
-        self,
-        convolved: Tensor,
-        projected: Tensor,
-        strengths: Tensor,
-        weights: DeltaWeights,
-        cache: StateCache,
-        layout: AttentionLayout,
-    ) -> Tensor:
-        return delta_net.delta_rule(convolved, projected, strengths, weights, cache, layout)
 
     def filter_logits(self, logits: Tensor, filters: Filters) -> Tensor:
         top, first_top = logits.max(-1, keepdim=True)

@@ -47,8 +47,8 @@ class RecurrentLayer:
         layout = AttentionLayout(page_table, sequence, positions, key_end - 1, key_end, recurrence=recurrence)
 
         projected, strengths = self.projected[kinds, sequence, positions], self.strengths[kinds, sequence, positions]
-        convolved = self.kernels.short_convolution(projected, self.taps, self.cache, layout)
-        outputs = self.kernels.delta_rule(convolved, projected, strengths, self.weights, self.cache, layout)
+        convolved = self.kernels.delta_net.short_convolution(projected, self.taps, self.cache, layout)
+        outputs = self.kernels.delta_net.delta_rule(convolved, projected, strengths, self.weights, self.cache, layout)
         assert not outputs[-1].any()
         return {row[1:]: output.cpu() for row, output in zip(rows, outputs, strict=False) if not row[0]}
 

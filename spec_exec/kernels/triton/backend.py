@@ -15,13 +15,11 @@ from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.interface import AttentionLayout, Filters, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
-from spec_exec.kernels.recurrence import DeltaWeights, StateCache
 from spec_exec.kernels.reference import ReferenceKernels
 from spec_exec.kernels.triton import (
     acceptance,
     attention,
     combine,
-    delta_net,
     draws,
     experts,
     look_ups,
@@ -29,6 +27,7 @@ from spec_exec.kernels.triton import (
     pointwise,
     rope,
 )
+from spec_exec.kernels.triton.delta_net import TritonDeltaNetKernels
 from spec_exec.kernels.triton.filters import filter_logits
 from spec_exec.kernels.triton.indexer import TritonIndexer
 from spec_exec.kernels.triton.launch import IS_INTERPRETED, contiguous, follow_last_kernel, launched
@@ -69,7 +68,7 @@ class TritonKernels(ReferenceKernels):
         self._arrivals = self.zeros((MAX_SHARED_TILES,), torch.int32)
         self._first_rows = _LatestResult(_first_rows)
         self._grouping = _LatestResult(experts.Grouping.of)
-        self._latest_runs: tuple[AttentionLayout, delta_net.Runs] | None = None
+        self.delta_net = TritonDeltaNetKernels(self._first_rows)
 
     @staticmethod
     def is_interpreted() -> bool:
@@ -206,28 +205,6 @@ class TritonKernels(ReferenceKernels):
             is_row_invariant=self.is_row_invariant,
         )
 
-    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
-        return delta_net.short_convolution(projected.contiguous(), taps, cache, self._runs_of(layout))
-
-    def delta_rule(
-        self,
-        convolved: Tensor,
-        projected: Tensor,
-        strengths: Tensor,
-        weights: DeltaWeights,
-        cache: StateCache,
-        layout: AttentionLayout,
-    ) -> Tensor:
-        convolved, projected, strengths = contiguous(convolved, projected, strengths)
-        return delta_net.delta_rule(convolved, projected, strengths, weights, cache, self._runs_of(layout))
-
-    def _runs_of(self, layout: AttentionLayout) -> delta_net.Runs:
-        """Returns the runs of a pass, which are found only once for all its layers."""
-        if self._latest_runs is None or self._latest_runs[0] is not layout:
-            first_rows = self._first_rows(layout.sequence, len(layout.page_table))
-            self._latest_runs = (layout, delta_net.Runs.of(layout, first_rows))
-        return self._latest_runs[1]
-
     def edit_logits(self, logits: Tensor, tables: OptionTables, rows: RowHistories) -> Tensor:
         if not logits.is_contiguous():
             raise ValueError("logits must be contiguous to be edited in place")
@@ -288,9 +265,8 @@ def _in_column_orders(x: Tensor, weight: GroupedWeight, choices: Tensor | None) 
     if weight.quantisation is None or weight.quantisation.input_order is None:
         return x
     orders = weight.quantisation.input_order  # [matrices, columns]
-    orders = (
-        orders.expand(len(x), -1, -1) if choices is None else orders[choices % len(orders)]
-    )  # [rows, parts, columns]
+    # Each row's part gets the order of its matrix: [rows, parts, columns].
+    orders = orders.expand(len(x), -1, -1) if choices is None else orders[choices % len(orders)]
     inputs = F.pad(x.reshape(len(x), -1, weight.in_features), (0, 1))  # `NO_INPUT` picks the added zero
     return inputs.expand(-1, orders.shape[1], -1).gather(2, orders % inputs.shape[2]).flatten(1)
 

@@ -5,6 +5,7 @@ what it writes. The delta rule holds the head's state in registers and takes one
 kept updates and new ones, which makes it row-invariant.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
+from spec_exec.kernels.delta_net import DeltaNetKernels
 from spec_exec.kernels.interface import AttentionLayout
 from spec_exec.kernels.recurrence import L2_NORM_EPS, DeltaWeights, StateCache
 from spec_exec.kernels.triton.launch import (
@@ -54,59 +56,81 @@ class Runs(NamedTuple):
         return cls(*contiguous(first_rows, lengths, starts, *states, *snapshots))
 
 
-def short_convolution(projected: Tensor, taps: Tensor, cache: StateCache, runs: Runs) -> Tensor:
-    """Returns what `Kernels.short_convolution` does."""
-    kernel_size, num_channels = taps.shape
-    ring_size = cache.inputs.shape[1]
-    out = projected.new_zeros(len(projected), num_channels)
-    _convolve[len(runs.slots), ceil_div(num_channels, _BLOCK_CHANNELS.value)](
-        projected,
-        taps,
-        out,
-        cache.inputs,
-        cache.snapshot_inputs,
-        runs,
-        WIDTH=projected.shape[1],
-        CHANNELS=num_channels,
-        HISTORY=kernel_size - 1,
-        RING_SIZE=ring_size,
-        BLOCK_HISTORY=next_power_of_two(kernel_size - 1),
-        BLOCK_RING=next_power_of_two(ring_size),
-    )
-    return out
+class TritonDeltaNetKernels(DeltaNetKernels):
+    """The kernels of a recurrent layer on Triton."""
 
+    def __init__(self, find_first_rows: Callable[[Tensor, int], Tensor]) -> None:
+        """`find_first_rows(sequence, count)` gives what `Runs.of` takes. Attention shares it, and so its result."""
+        self._find_first_rows = find_first_rows
+        self._latest_runs: tuple[AttentionLayout, Runs] | None = None
 
-def delta_rule(
-    convolved: Tensor, projected: Tensor, strengths: Tensor, weights: DeltaWeights, cache: StateCache, runs: Runs
-) -> Tensor:
-    """Returns what `Kernels.delta_rule` does."""
-    shape = cache.shape
-    out = convolved.new_zeros(len(convolved), shape.num_value_heads * shape.value_dim)
-    _delta_rule[len(runs.slots), shape.num_value_heads](
-        convolved,
-        projected,
-        strengths,
-        weights.decay_rates,
-        weights.decay_biases,
-        weights.output_gain,
-        out,
-        cache.states,
-        cache.updates,
-        cache.snapshot_states,
-        runs,
-        output_eps=weights.output_eps,
-        query_scale=shape.key_dim**-0.5,
-        MAX_UNSETTLED=cache.updates.shape[2],
-        KEY_HEADS=shape.num_key_heads,
-        HEADS=shape.num_value_heads,
-        KEY_DIM=shape.key_dim,
-        VALUE_DIM=shape.value_dim,
-        BLOCK_KEY=next_power_of_two(shape.key_dim),
-        BLOCK_VALUE=next_power_of_two(shape.value_dim),
-        num_warps=8,
-        enable_fp_fusion=False,
-    )
-    return out
+    def short_convolution(self, projected: Tensor, taps: Tensor, cache: StateCache, layout: AttentionLayout) -> Tensor:
+        projected = projected.contiguous()
+        runs = self._runs_of(layout)
+        kernel_size, num_channels = taps.shape
+        ring_size = cache.inputs.shape[1]
+        out = projected.new_zeros(len(projected), num_channels)
+        _convolve[len(runs.slots), ceil_div(num_channels, _BLOCK_CHANNELS.value)](
+            projected,
+            taps,
+            out,
+            cache.inputs,
+            cache.snapshot_inputs,
+            runs,
+            WIDTH=projected.shape[1],
+            CHANNELS=num_channels,
+            HISTORY=kernel_size - 1,
+            RING_SIZE=ring_size,
+            BLOCK_HISTORY=next_power_of_two(kernel_size - 1),
+            BLOCK_RING=next_power_of_two(ring_size),
+        )
+        return out
+
+    def delta_rule(
+        self,
+        convolved: Tensor,
+        projected: Tensor,
+        strengths: Tensor,
+        weights: DeltaWeights,
+        cache: StateCache,
+        layout: AttentionLayout,
+    ) -> Tensor:
+        convolved, projected, strengths = contiguous(convolved, projected, strengths)
+        runs = self._runs_of(layout)
+        shape = cache.shape
+        out = convolved.new_zeros(len(convolved), shape.num_value_heads * shape.value_dim)
+        _delta_rule[len(runs.slots), shape.num_value_heads](
+            convolved,
+            projected,
+            strengths,
+            weights.decay_rates,
+            weights.decay_biases,
+            weights.output_gain,
+            out,
+            cache.states,
+            cache.updates,
+            cache.snapshot_states,
+            runs,
+            output_eps=weights.output_eps,
+            query_scale=shape.key_dim**-0.5,
+            MAX_UNSETTLED=cache.updates.shape[2],
+            KEY_HEADS=shape.num_key_heads,
+            HEADS=shape.num_value_heads,
+            KEY_DIM=shape.key_dim,
+            VALUE_DIM=shape.value_dim,
+            BLOCK_KEY=next_power_of_two(shape.key_dim),
+            BLOCK_VALUE=next_power_of_two(shape.value_dim),
+            num_warps=8,
+            enable_fp_fusion=False,
+        )
+        return out
+
+    def _runs_of(self, layout: AttentionLayout) -> Runs:
+        """Returns the runs of a pass, which are found only once for all its layers."""
+        if self._latest_runs is None or self._latest_runs[0] is not layout:
+            first_rows = self._find_first_rows(layout.sequence, len(layout.page_table))
+            self._latest_runs = (layout, Runs.of(layout, first_rows))
+        return self._latest_runs[1]
 
 
 @kernel
