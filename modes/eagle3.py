@@ -30,6 +30,7 @@ from spec_exec.errors import ConfigError
 from spec_exec.kernels import AttentionLayout, KvCache
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.sizes import embedding_matrix
@@ -186,18 +187,18 @@ class Eagle3Model:
         self, embedded: Tensor, states: Tensor, layout: AttentionLayout, caches: Sequence[KvCache]
     ) -> tuple[Tensor]:
         """Runs the layers on each row's token and state, and returns its next state. All are `[rows, hidden]`."""
-        rotaries = self.rope(layout)
+        shared = LayerPass(self.kernels, self.rope, layout)
 
         assert self.first_layer.attention_norm is not None
         normed_tokens = self.kernels.rms_norm(embedded, self.first_layer.attention_norm)
         normed_states = self.kernels.rms_norm(states, self.state_norm)
         pairs = self.kernels.concat([normed_tokens, normed_states])
         residual = normed_states if self.eagle.norm_before_residual else states
-        x = self.first_layer.attend(pairs, rotaries[0], caches[0], layout, norm=None, residual=residual)
+        x = self.first_layer.attend(pairs, caches[:1], shared, norm=None, residual=residual)
         x = self.first_layer.feed_forward(x)
 
-        for layer, rotary, cache in zip(self.further_layers, rotaries[1:], caches[1:], strict=True):
-            x = layer(x, rotary, cache, layout)
+        for layer, cache in zip(self.further_layers, caches[1:], strict=True):
+            x = layer.run(x, [cache], shared)
         if self.eagle.norm_output:
             x = self.kernels.rms_norm(x, self.norm)
         return (x,)

@@ -20,6 +20,7 @@ from spec_exec.kernels import AttentionLayout, KvCache, Norm
 from spec_exec.models.batch import Batch
 from spec_exec.models.layers.attention import Attention, QkvProjection
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.mla import LatentAttention
@@ -142,8 +143,9 @@ class _DenseDecoder:
     ) -> tuple[()]:
         """Caches each layer's keys and values for the rows of `taps`, which holds all taps side by side."""
         context = fc(taps)
-        for write, rotary, cache in zip(self.cache_writers, self.rope(layout), caches, strict=True):
-            write(context, context_norm, rotary, cache, layout)
+        shared = LayerPass(self.kernels, self.rope, layout)
+        for layer, write, cache in zip(self.layers, self.cache_writers, caches, strict=True):
+            write(context, context_norm, shared.rotary(layer.rope), cache, layout)
         return ()
 
     def block_pass(
@@ -153,9 +155,12 @@ class _DenseDecoder:
 
         `layout` has the true positions, for RoPE. `masked_layouts` has a layout for each of `distinct_masks`.
         """
-        layout_by_mask = dict(zip(self.distinct_masks, masked_layouts, strict=True))
-        for layer, mask, rotary, cache in zip(self.layers, self.masks, self.rope(layout), caches, strict=True):
-            x = layer(x, rotary, cache, layout_by_mask[mask])
+        shared_by_mask = {
+            mask: LayerPass(self.kernels, self.rope, masked_layout, rope_positions=layout.positions)
+            for mask, masked_layout in zip(self.distinct_masks, masked_layouts, strict=True)
+        }
+        for layer, mask, cache in zip(self.layers, self.masks, caches, strict=True):
+            x = layer.run(x, [cache], shared_by_mask[mask])
         return (self.kernels.rms_norm(x, self.norm),)
 
 

@@ -5,6 +5,7 @@ each block position is mixed with those just before it, on the way into and out 
 backbone, the selector scores each draft's best tokens again, by how well they follow the draft before.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.drafters.dflash2 import SELECTOR_NAME, ConvolutionSpec, SelectorSpec
-from spec_exec.kernels import UNQUANTISED, AttentionLayout, KvCache
+from spec_exec.kernels import UNQUANTISED, KvCache
 from spec_exec.models.layers.attention import Attention
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.linear import Linear
 from spec_exec.models.layers.loader import WeightLoader
 
@@ -37,6 +39,7 @@ class ConvolvedLayer:
         assert isinstance(layer.attention, Attention)
         assert layer.attention_norm is not None
         assert layer.mlp_norm is not None
+        self.rope = layer.rope
         self.attention_norm = layer.attention_norm
         self.attention = layer.attention
         self.mlp_norm = layer.mlp_norm
@@ -44,9 +47,11 @@ class ConvolvedLayer:
         self.attention_conv = _ConvolutionPair(load, f"{name}.attention_conv", spec, hidden_size, width)
         self.mlp_conv = _ConvolutionPair(load, f"{name}.mlp_conv", spec, hidden_size, width)
 
-    def __call__(self, x: Tensor, rotary: Tensor, cache: KvCache, layout: AttentionLayout) -> Tensor:
+    def run(self, x: Tensor, caches: Sequence[KvCache], shared: LayerPass) -> Tensor:
+        """Runs the layer, in place of `DecoderLayer.run`."""
+        (cache,) = caches
         mixed, coefficients = self.attention_conv.before(self.kernels.rms_norm(x, self.attention_norm))
-        attended = self.attention(mixed, rotary, cache, layout, norm=None, residual=None)
+        attended = self.attention(mixed, shared.rotary(self.rope), cache, shared.layout, norm=None, residual=None)
         x = self.attention_conv.after(attended, coefficients, residual=x)
 
         mixed, coefficients = self.mlp_conv.before(self.kernels.rms_norm(x, self.mlp_norm))

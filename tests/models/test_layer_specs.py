@@ -12,6 +12,7 @@ from spec_exec.distributed.group import ALONE
 from spec_exec.kernels import INT8, UNQUANTISED, AttentionLayout, KvShape, create_kernels
 from spec_exec.models.causal_lm import CausalLM
 from spec_exec.models.layers.decoder_layer import DecoderLayer
+from spec_exec.models.layers.layer_pass import LayerPass
 from spec_exec.models.layers.loader import WeightLoader
 from spec_exec.models.layers.rotary import RotaryEmbedding
 from spec_exec.models.native_plan import NativePlan
@@ -36,7 +37,9 @@ def test_layers_with_equal_rope_share_one_computation(spec, kernels):
     rope = layer.attention.rope
     layers = [layer, layer.with_attention(rope=replace(rope, scale=2.0)), layer.with_attention(rope=replace(rope))]
     rows = torch.arange(3)
-    first, scaled, equal = RotaryEmbedding(kernels, layers)(AttentionLayout(rows[None], rows * 0, rows, rows, rows + 1))
+    layout = AttentionLayout(rows[None], rows * 0, rows, rows, rows + 1)
+    shared = LayerPass(kernels, RotaryEmbedding(kernels, layers), layout)
+    first, scaled, equal = (shared.rotary(layer.attention.rope) for layer in layers)
     assert equal is first
     assert torch.equal(scaled, 2 * first)
 

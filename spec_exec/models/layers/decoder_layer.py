@@ -6,7 +6,7 @@ from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import DeltaNetSpec, GqaSpec, LayerSpec, MlaSpec, MoeSpec
 from spec_exec.checkpoints.sparse_spec import SparseMlaSpec
-from spec_exec.kernels import AttentionLayout, Cache, KvCache, Norm, StateCache
+from spec_exec.kernels import Cache, KvCache, Norm, StateCache
 from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.models.layers.attention import Attention
 from spec_exec.models.layers.delta_net import GatedDeltaNet
@@ -29,7 +29,7 @@ class DecoderLayer:
     ) -> None:
         """Loads the layer that is stored as `name`. `in_features` is for attention with a wider input, as in Eagle3."""
         self.kernels = load.kernels
-        self._rope = spec.attention.rope
+        self.rope = spec.attention.rope
         names = spec.names
 
         def norm_if(exists: bool, norm_name: str) -> Norm | None:
@@ -72,19 +72,15 @@ class DecoderLayer:
             assert self.attention_norm is not None
             x = self.attention(self.kernels.rms_norm(x, self.attention_norm), caches, shared, residual=x)
         else:
-            (cache,) = caches
-            rotary = shared.rotary(self._rope)
-            x = self.attend(x, rotary, cache, shared.layout_for(cache), norm=self.attention_norm, residual=x)
+            x = self.attend(x, caches, shared, norm=self.attention_norm, residual=x)
         return self.feed_forward(x, add_input)
 
-    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, layout: AttentionLayout) -> Tensor:
-        """Runs a layer that has one cache, for a drafter that lays out each layer's rows itself."""
-        return self.feed_forward(self.attend(x, rotary, cache, layout, norm=self.attention_norm, residual=x))
-
     def attend(
-        self, x: Tensor, rotary: Tensor, cache: Cache, layout: AttentionLayout, *, norm: Norm | None, residual: Tensor
+        self, x: Tensor, caches: Sequence[Cache], shared: LayerPass, *, norm: Norm | None, residual: Tensor
     ) -> Tensor:
-        """Runs the first half of the layer. Eagle3 calls it with an input that is not the residual."""
+        """Runs the first half of a layer that has one cache. Eagle3 calls it with an input that is not the residual."""
+        (cache,) = caches
+        layout = shared.layout_for(cache)
         added_in_matmul = residual if self._adds_in_matmul else None
         if isinstance(self.attention, GatedDeltaNet):
             assert isinstance(cache, StateCache)
@@ -92,7 +88,7 @@ class DecoderLayer:
         else:
             assert isinstance(cache, KvCache)
             assert not isinstance(self.attention, SparseLatentAttention)
-            output = self.attention(x, rotary, cache, layout, norm=norm, residual=added_in_matmul)
+            output = self.attention(x, shared.rotary(self.rope), cache, layout, norm=norm, residual=added_in_matmul)
         return self._add(residual, output, self.attention_output_norm)
 
     def feed_forward(self, x: Tensor, add_input: Callable[[Tensor], Tensor] | None = None) -> Tensor:

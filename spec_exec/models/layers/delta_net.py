@@ -56,8 +56,8 @@ class GatedDeltaNet:
         """Returns `residual + delta_net(norm(x))`, and moves the states on."""
         projected = self.qkvz_proj(x, norm=norm)
         strengths = self.ba_proj(x, norm=norm)
-        convolved = self.kernels.short_convolution(projected, self.taps, cache, layout)
-        outputs = self.kernels.delta_rule(convolved, projected, strengths, self.weights, cache, layout)
+        convolved = self.kernels.delta_net.short_convolution(projected, self.taps, cache, layout)
+        outputs = self.kernels.delta_net.delta_rule(convolved, projected, strengths, self.weights, cache, layout)
         return self.out_proj(outputs, residual=residual)
 
 

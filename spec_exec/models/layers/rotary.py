@@ -6,27 +6,21 @@ import torch
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import LayerSpec, RopeSpec
-from spec_exec.kernels import AttentionLayout, Kernels
+from spec_exec.kernels import Kernels
 
 
 class RotaryEmbedding:
-    """The RoPE of a stack of layers. Layers that have the same `RopeSpec` share one computation."""
+    """The RoPE frequencies of a stack of layers, on the device. Layers get their `rotary` from a `LayerPass`."""
 
     def __init__(self, kernels: Kernels, layers: Sequence[LayerSpec]) -> None:
         self._kernels = kernels
-        self._ropes = [layer.attention.rope for layer in layers]
         distinct = dict.fromkeys(rope for layer in layers for rope in layer.attention.ropes())
         self._inv_freqs = {
             rope: torch.tensor(rope.inv_freq, dtype=torch.float32).to(kernels.device) for rope in distinct
         }
 
-    def __call__(self, layout: AttentionLayout) -> list[Tensor]:
-        """Returns each layer's `rotary`: for every row, its cosines and then its sines."""
-        computed = {rope: self.at(layout.positions, rope) for rope in dict.fromkeys(self._ropes)}
-        return [computed[rope] for rope in self._ropes]
-
     def at(self, positions: Tensor, rope: RopeSpec) -> Tensor:
-        """Returns the `rotary` of any one of the layers' embeddings."""
+        """Returns the `rotary` of one of the layers' embeddings: for every position, its cosines and then its sines."""
         return self._kernels.rotary(positions, self._inv_freqs[rope], rope.scale)
 
 
