@@ -17,6 +17,6 @@ class StoredTensor:
     dtype: torch.dtype | None = None  # if it comes straight from a file, in a dtype that weights may have
     # For a quantised stack of experts' matrices: reads one of them as `[out, in]`, and leaves it quantised.
     read_expert: Callable[[int], Matrix] | None = None
-    # For a table of which each layer has a part: reads only a range of its columns, and leaves them quantised.
-    read_columns: Callable[[slice], Matrix] | None = None
+    # For a matrix whose `read` would unpack more than is wanted: reads ranges of rows and columns, still quantised.
+    read_shard: Callable[[slice, slice], Matrix] | None = None
     is_filler: bool = False  # whether it changes nothing, so that a model need not read it

@@ -65,10 +65,10 @@ class Weights:
 
         A quantised one stays quantised. Floats come as they do from `read`.
         """
-        read_columns = self._stored(name).read_columns
-        if read_columns is not None:
+        read_shard = self._stored(name).read_shard
+        if read_shard is not None:
             self._mark_read(name, (out_features, in_features))
-            return read_columns(columns)[rows]
+            return read_shard(rows, columns)
         matrix = self._read_checked(name, (out_features, in_features))
         if isinstance(matrix, QuantisedMatrix):
             return matrix[rows].take_inputs(columns)

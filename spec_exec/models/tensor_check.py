@@ -41,4 +41,4 @@ class _ShapesOnly(Weights):
         if len(stored.shape) < 2 or name.endswith("tid2eid"):
             return stored
         read = partial(torch.empty, stored.shape, device=_NO_VALUES)
-        return replace(stored, read=read, read_expert=None, read_columns=None)
+        return replace(stored, read=read, read_expert=None, read_shard=None)

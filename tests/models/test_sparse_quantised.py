@@ -2,12 +2,20 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from spec_exec.checkpoints.families import read_decoder_spec
+from spec_exec.checkpoints.source import Checkpoint
+from spec_exec.distributed.group import Group
+from spec_exec.errors import CheckpointError
+from spec_exec.kernels.reference import ReferenceKernels
+from spec_exec.models.causal_lm import CausalLM
 
 from foreign_models import extend, write
 from native_logits import our_logits
@@ -65,3 +73,26 @@ def test_weights_stay_as_stored_and_give_the_twins_logits_over_ranks(make_llm, t
     layer = step_of(llm).target._run_layers._layers[1]
     assert layer.mlp.experts.down_proj.weight_format.name == expert_format
     assert layer.attention.q_a_proj.weight_format.name == "fp8"
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("glm-5.2", "model.layers.1.self_attn.q_b_proj.weight"),
+        ("glm-5.2", "model.layers.1.self_attn.o_proj.weight"),
+        ("glm-5.2", "model.layers.1.mlp.experts.1.up_proj.weight"),
+        ("glm-5.2", "model.layers.1.mlp.experts.1.down_proj.weight"),
+        ("deepseek-v4", "layers.1.ffn.experts.1.w1.scale"),
+        ("deepseek-v4", "layers.1.ffn.experts.1.w2.scale"),
+    ],
+)
+def test_a_rank_reads_only_its_own_shard(tmp_path, name, part):
+    """A NaN is refused when it is read. In a matrix's last corner, only the last rank comes upon it."""
+    quantised, _ = write_published(tmp_path, name)
+    damaged = load_file(quantised / "model.safetensors")[part].clone()
+    damaged.view(torch.uint8)[-1, -1] = 0xFF
+    checkpoint = Checkpoint(str(extend(quantised, {part: damaged})))
+    load = partial(CausalLM, checkpoint, read_decoder_spec(checkpoint), ReferenceKernels(torch.float32, 1))
+    load(Group(rank=0, size=2))
+    with pytest.raises(CheckpointError, match="NaN"):
+        load(Group(rank=1, size=2))

@@ -95,5 +95,5 @@ class GgufCheckpoint(Checkpoint):
 
 
 def _stored_tensor(source: TensorSource, paths: Paths) -> StoredTensor:
-    read_columns = partial(source.read_columns, paths) if isinstance(source, WideTable) else None
-    return StoredTensor(source.shape, partial(source.read, paths), read_columns=read_columns)
+    read_shard = partial(source.read_shard, paths) if isinstance(source, WideTable) else None
+    return StoredTensor(source.shape, partial(source.read, paths), read_shard=read_shard)

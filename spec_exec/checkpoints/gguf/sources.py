@@ -111,7 +111,10 @@ class PermutedInputs(PlainTensor):
 class WideTable(PlainTensor):
     """A table of which each layer has some columns. It is too large to be unpacked whole for each of them."""
 
-    def read_columns(self, paths: Paths, columns: slice) -> Matrix:
+    def read_shard(self, paths: Paths, rows: slice, columns: slice) -> Matrix:
+        return self._read_columns(paths, columns)[rows]
+
+    def _read_columns(self, paths: Paths, columns: slice) -> Matrix:
         """Returns a range of columns, and unpacks only the blocks that hold them."""
         entry = self.entry
         if entry.type in blocks.FLOAT_TYPES:

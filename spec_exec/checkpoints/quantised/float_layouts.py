@@ -1,10 +1,13 @@
 """The layouts of FP8 and FP4 matrices. Several libraries write them, and differ only in what they call the parts."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from spec_exec.arithmetic import ceil_div
 from spec_exec.checkpoints.quantised.layout import Block, Layout, count_blocks, format_of, repeat_for_rows
 from spec_exec.checkpoints.quantised.parts import E4M3, E8M0, FLOATS, Parts
 from spec_exec.checkpoints.quantised.unpacking import unpack_inputs
@@ -17,8 +20,38 @@ MX_GROUP_SIZE = 32  # the "microscaling" formats have a power of two for each su
 NVFP4_GROUP_SIZE = 16
 
 
+class _RowMajorLayout(Layout):
+    """A layout in which an output's codes are adjacent. So a rank reads only the groups that its shard lies in."""
+
+    @property
+    @abstractmethod
+    def group_size(self) -> int:
+        """How many adjacent inputs share a scale."""
+
+    @abstractmethod
+    def _read_groups(self, parts: Parts, rows: slice, groups: slice) -> QuantisedMatrix:
+        """Returns a range of outputs, with a range of their groups of inputs."""
+
+    def read(self, parts: Parts) -> QuantisedMatrix:
+        return self.read_shard(parts, slice(None), slice(None))
+
+    def read_shard(self, parts: Parts, rows: slice, columns: slice) -> QuantisedMatrix:
+        _, num_inputs = self.shape(parts)
+        start, stop, _ = columns.indices(num_inputs)
+        groups = slice(start // self.group_size, ceil_div(stop, self.group_size))
+        first_input = groups.start * self.group_size
+        return self._read_groups(parts, rows, groups).take_inputs(slice(start - first_input, stop - first_input))
+
+    def _read_group_scales(
+        self, parts: Parts, part: str, dtypes: Sequence[torch.dtype], rows: slice, groups: slice
+    ) -> Tensor:
+        """Returns those groups' scales, from a table that has a row for each output."""
+        shape = count_blocks(self.shape(parts), (1, self.group_size))
+        return parts.read_scales(part, dtypes, shape, only=(rows, groups))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Fp8Layout(Layout):
+class Fp8Layout(_RowMajorLayout):
     """E4M3 codes in `weight`, times a scale for each block. Scales are widened to float32, whatever the file has."""
 
     block: Block
@@ -29,26 +62,33 @@ class Fp8Layout(Layout):
         return "weight", self.scales
 
     @property
+    def group_size(self) -> int:
+        return self.block[1]
+
+    @property
     def format(self) -> WeightFormat:
-        return format_of(CodeType.E4M3, self.block[1], bits_per_group=32)
+        return format_of(CodeType.E4M3, self.group_size, bits_per_group=32)
 
     def shape(self, parts: Parts) -> tuple[int, int]:
         return parts.matrix_shape("weight")
 
-    def read(self, parts: Parts) -> QuantisedMatrix:
-        codes = parts.read_e4m3_codes("weight")
-        scales = parts.read_scales(self.scales, FLOATS + EXPONENTS, count_blocks(self.shape(parts), self.block))
-        row_scales = repeat_for_rows(scales.float(), self.block, len(codes))
-        width = self.block[1]
+    def _read_groups(self, parts: Parts, rows: slice, groups: slice) -> QuantisedMatrix:
+        shape = self.shape(parts)
+        width = self.group_size
+        codes = parts.read_e4m3_codes("weight", (rows, _scaled(groups, width)))
+        scales = parts.read_scales(self.scales, FLOATS + EXPONENTS, count_blocks(shape, self.block))
+        row_scales = repeat_for_rows(scales[:, groups].float(), self.block, shape[0])[rows]
         if width % MIN_GROUP_SIZE:  # so each block is filled up to a size that the kernels have
-            groups = torch.arange(codes.shape[1]) // width
-            return QuantisedMatrix.from_scattered_groups(CodeType.E4M3, codes, groups, scales=row_scales)
+            group_of_input = torch.arange(codes.shape[1]) // width
+            return QuantisedMatrix.from_scattered_groups(CodeType.E4M3, codes, group_of_input, scales=row_scales)
         return QuantisedMatrix(code_type=CodeType.E4M3, codes=codes, group_size=width, scales=row_scales)
 
 
 @dataclass(frozen=True)
-class Mxfp8Layout(Layout):
+class Mxfp8Layout(_RowMajorLayout):
     """E4M3 codes in `weight`, times a power of two for each 32 inputs."""
+
+    group_size = MX_GROUP_SIZE
 
     @property
     def part_names(self) -> tuple[str, ...]:
@@ -56,51 +96,58 @@ class Mxfp8Layout(Layout):
 
     @property
     def format(self) -> WeightFormat:
-        return format_of(CodeType.E4M3, MX_GROUP_SIZE, bits_per_group=8)
+        return format_of(CodeType.E4M3, self.group_size, bits_per_group=8)
 
     def shape(self, parts: Parts) -> tuple[int, int]:
         return parts.matrix_shape("weight")
 
-    def read(self, parts: Parts) -> QuantisedMatrix:
-        codes = parts.read_e4m3_codes("weight")
-        scales = parts.read_scales("weight_scale", EXPONENTS, count_blocks(self.shape(parts), (1, MX_GROUP_SIZE)))
-        return QuantisedMatrix(code_type=CodeType.E4M3, codes=codes, group_size=MX_GROUP_SIZE, scales=scales)
+    def _read_groups(self, parts: Parts, rows: slice, groups: slice) -> QuantisedMatrix:
+        codes = parts.read_e4m3_codes("weight", (rows, _scaled(groups, self.group_size)))
+        scales = self._read_group_scales(parts, "weight_scale", EXPONENTS, rows, groups)
+        return QuantisedMatrix(code_type=CodeType.E4M3, codes=codes, group_size=self.group_size, scales=scales)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Fp4Layout(Layout):
+class _Fp4Layout(_RowMajorLayout):
+    """E2M1 codes, two to a byte, with a scale of one byte for each group."""
+
     codes: str = "weight"
     scales: str = "weight_scale"
+
+    @property
+    def format(self) -> WeightFormat:
+        return format_of(CodeType.E2M1, self.group_size, bits_per_group=8)
 
     def shape(self, parts: Parts) -> tuple[int, int]:
         num_rows, bytes_per_row = parts.matrix_shape(self.codes)
         return num_rows, 2 * bytes_per_row
 
-    def _read_codes(self, parts: Parts) -> Tensor:
-        return unpack_inputs(parts.read(self.codes, FP4_DTYPES), bits=4)
+    def _read_codes(self, parts: Parts, rows: slice, groups: slice) -> Tensor:
+        packed = parts.read(self.codes, FP4_DTYPES).view(torch.uint8)
+        bytes_per_group = self.group_size // 2
+        return unpack_inputs(packed[rows, _scaled(groups, bytes_per_group)], bits=4)
 
 
 class Mxfp4Layout(_Fp4Layout):
     """E2M1 codes, two to a byte, times a power of two for each 32 inputs."""
 
+    group_size = MX_GROUP_SIZE
+
     @property
     def part_names(self) -> tuple[str, ...]:
         return self.codes, self.scales
 
-    @property
-    def format(self) -> WeightFormat:
-        return format_of(CodeType.E2M1, MX_GROUP_SIZE, bits_per_group=8)
-
-    def read(self, parts: Parts) -> QuantisedMatrix:
-        codes = self._read_codes(parts)
-        table_shape = count_blocks(self.shape(parts), (1, MX_GROUP_SIZE))
-        scales = parts.read_scales(self.scales, EXPONENTS + FLOATS, table_shape)
-        return QuantisedMatrix(code_type=CodeType.E2M1, codes=codes, group_size=MX_GROUP_SIZE, scales=scales)
+    def _read_groups(self, parts: Parts, rows: slice, groups: slice) -> QuantisedMatrix:
+        codes = self._read_codes(parts, rows, groups)
+        scales = self._read_group_scales(parts, self.scales, EXPONENTS + FLOATS, rows, groups)
+        return QuantisedMatrix(code_type=CodeType.E2M1, codes=codes, group_size=self.group_size, scales=scales)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4Layout(_Fp4Layout):
     """E2M1 codes, two to a byte, times an E4M3 scale for each 16 inputs, and one global scale for the matrix."""
+
+    group_size = NVFP4_GROUP_SIZE
 
     global_scale: str
     global_scale_divides: bool
@@ -109,13 +156,9 @@ class Nvfp4Layout(_Fp4Layout):
     def part_names(self) -> tuple[str, ...]:
         return self.codes, self.scales, self.global_scale
 
-    @property
-    def format(self) -> WeightFormat:
-        return format_of(CodeType.E2M1, NVFP4_GROUP_SIZE, bits_per_group=8)
-
-    def read(self, parts: Parts) -> QuantisedMatrix:
-        codes = self._read_codes(parts)
-        scales = parts.read_scales(self.scales, [E4M3], count_blocks(self.shape(parts), (1, NVFP4_GROUP_SIZE)))
+    def _read_groups(self, parts: Parts, rows: slice, groups: slice) -> QuantisedMatrix:
+        codes = self._read_codes(parts, rows, groups)
+        scales = self._read_group_scales(parts, self.scales, [E4M3], rows, groups)
         factor = parts.read_scales(self.global_scale, FLOATS, (1, 1)).float()
         if self.global_scale_divides:
             factor = factor.reciprocal()  # which rounds it, by at most one part in 2**24
@@ -124,7 +167,12 @@ class Nvfp4Layout(_Fp4Layout):
         return QuantisedMatrix(
             code_type=CodeType.E2M1,
             codes=codes,
-            group_size=NVFP4_GROUP_SIZE,
+            group_size=self.group_size,
             scales=scales,
             super_scales=factor.repeat(len(codes), 1),
         )
+
+
+def _scaled(groups: slice, size: int) -> slice:
+    """Returns the columns of a range of groups, each of which has `size` of them."""
+    return slice(groups.start * size, groups.stop * size)

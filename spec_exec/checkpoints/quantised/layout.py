@@ -40,6 +40,10 @@ class Layout(ABC):
     def read(self, parts: Parts) -> QuantisedMatrix:
         """Returns the matrix, once every part has been checked."""
 
+    def read_shard(self, parts: Parts, rows: slice, columns: slice) -> QuantisedMatrix:
+        """Returns a range of outputs and of inputs. By default it cuts them from the whole matrix."""
+        return self.read(parts)[rows].take_inputs(columns)
+
 
 def format_of(code_type: CodeType, group_size: int, bits_per_group: int) -> WeightFormat:
     """Returns the format whose scales and zero points take `bits_per_group` together."""

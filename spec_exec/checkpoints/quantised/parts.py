@@ -15,6 +15,9 @@ E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
 _REMEDY = "Check that its weights suit its config.json, or download it again."
 
+Region = tuple[slice, slice]
+"""A range of a matrix's rows, and one of its columns."""
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -55,11 +58,11 @@ class Parts:
         return tensor if shape is None else tensor.reshape(shape)
 
     def read_scales(
-        self, part: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], only: int | None = None
+        self, part: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], only: int | Region | None = None
     ) -> Tensor:
         """Returns scales, which must all be finite. Those that are stored as uint8 are E8M0 exponents.
 
-        `only` picks those of one matrix in a stack.
+        `only` picks those of one matrix in a stack, or of a region of a matrix.
         """
         scales = self.read(part, dtypes, shape)
         if only is not None:
@@ -70,9 +73,9 @@ class Parts:
             raise self.error(part, "with scales that are infinite or NaN")
         return scales
 
-    def read_e4m3_codes(self, part: str) -> Tensor:
+    def read_e4m3_codes(self, part: str, region: Region) -> Tensor:
         """Returns FP8 weights as uint8 codes. A NaN is refused here, since the kernels would take it for a number."""
-        codes = self.read(part, [E4M3])
+        codes = self.read(part, [E4M3])[region]
         if has_e4m3_nan(codes):
             raise self.error(part, "with weights that are NaN")
         return codes.view(torch.uint8)

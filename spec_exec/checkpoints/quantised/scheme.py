@@ -92,7 +92,9 @@ class Scheme(ABC):
         if layout is None:
             raise parts.error(evidence, "for a quantised matrix, but its settings do not quantise that module")
 
-        weight = StoredTensor(layout.shape(parts), partial(layout.read, parts))
+        weight = StoredTensor(
+            layout.shape(parts), partial(layout.read, parts), read_shard=partial(layout.read_shard, parts)
+        )
         others = {part: tensor for part, tensor in parts.tensors.items() if part not in layout.part_names}
         for part in others:
             if not part.endswith("bias"):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_exec.checkpoints.layer_spec import MoeSpec
-from spec_exec.checkpoints.weights import Weights
+from spec_exec.checkpoints.weights import ALL, Weights
 from spec_exec.distributed.group import Group
 from spec_exec.kernels.combinations import ADD, SWIGLU
 from spec_exec.kernels.quantised import Matrix
@@ -105,7 +105,7 @@ class _StoredExperts:
             self._is_transposed = shapes == [(hidden_size, 2 * self._size), (self._size, hidden_size)]
 
         # The shards of all experts must have one shape, so the first decides where they are cut.
-        first_down = self._whole_down(0)
+        first_down = self._read_down(0)
         self._shard = mlp_shard(group, first_down)
         _, features = take_mlp_shard(first_down, self._shard)
         self._sorts_features = features is not None
@@ -117,7 +117,9 @@ class _StoredExperts:
         return self._half(index, _UP)
 
     def down(self, index: int) -> Matrix:
-        down, _ = self._down_and_features(index)
+        if not self._sorts_features:
+            return self._read_down(index, self._shard)
+        down, _ = take_mlp_shard(self._read_down(index), self._shard)
         return down
 
     def stacked_rows(self, half: int) -> slice:
@@ -133,22 +135,16 @@ class _StoredExperts:
 
         name = f"{self._name}.{self._own[index]}.{self._spec.projections[half]}.weight"
         if self._sorts_features:
-            _, features = self._down_and_features(index)
+            _, features = take_mlp_shard(self._read_down(index), self._shard)
             if features is not None:
                 return self._weights.read_matrix(name, self._size, self._hidden_size)[features]
         return self._weights.read_matrix(name, self._size, self._hidden_size, rows=self._shard)
 
-    def _down_and_features(self, index: int) -> tuple[Matrix, Tensor | None]:
-        whole = self._whole_down(index)
-        if self._sorts_features:
-            return take_mlp_shard(whole, self._shard)
-        return take_inputs(whole, self._shard), None
-
-    def _whole_down(self, index: int) -> Matrix:
+    def _read_down(self, index: int, columns: slice = ALL) -> Matrix:
         if self._is_stacked:
-            return self._from_stack("down_proj", index, self._hidden_size, self._size)
+            return take_inputs(self._from_stack("down_proj", index, self._hidden_size, self._size), columns)
         name = f"{self._name}.{self._own[index]}.{self._spec.projections[-1]}.weight"
-        return self._weights.read_matrix(name, self._hidden_size, self._size)
+        return self._weights.read_matrix(name, self._hidden_size, self._size, columns=columns)
 
     def _from_stack(self, stack: str, index: int, out_features: int, in_features: int) -> Matrix:
         rows, columns = (in_features, out_features) if self._is_transposed else (out_features, in_features)

@@ -58,6 +58,18 @@ def test_weights_equal_the_librarys_own(written, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_a_shard_has_the_whole_matrixs_weights_wherever_it_is_cut(written, case):
+    folder, _ = written(case)
+    matrices = quantised_matrices(folder)
+    widest = max(matrices, key=lambda key: matrices[key].shape[1])
+    stored = Checkpoint(str(folder)).tensors()[widest]
+    whole = matrices[widest].dequantise()
+    for rows in (slice(None), slice(3, 37), slice(32, 10_000)):
+        for columns in (slice(None), slice(32, 64), slice(48, None), slice(5, 71), slice(33, 35)):
+            assert torch.equal(stored.read_shard(rows, columns).dequantise(), whole[rows, columns]), (rows, columns)
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_the_settings_predict_each_matrixs_format(written, case):
     """A prediction leaves out what a row has only once: its own scale, or the rest of a short last group."""
     checkpoint = Checkpoint(str(written(case)[0]))

@@ -185,7 +185,7 @@ def changed_settings(**changes):
             changed_settings(group_size=64),
             r"layers.0.\w+.\w+.scales as \[2, \d+\], but its format implies \[1,",
         ),
-        ("gptq", changed_settings(bits=8), r"layers.0.\w+.\w+.scales as \[2, \d+\], but its format implies \[1,"),
+        ("gptq", changed_settings(bits=8), r"q_proj.weight as \[64, 32\], but its config.json implies \[64, 64\]"),
         ("gptq", lambda config, _: config.update(intermediate_size=128), r"_proj.weight as .*96.* implies .*128"),
         ("gptq", lambda config, _: config.pop("quantization_config"), r"holds layers.0.\w+.\w+.qweight.*no settings"),
         ("modelopt-fp8", lambda config, _: config.pop("quantization_config"), r"layers.0.\w+.\w+.weight in .* float8"),
