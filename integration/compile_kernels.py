@@ -3,6 +3,7 @@
     python compile_kernels.py 90 bfloat16 qwen3_8b deepseek_v3 others
 
 The back end runs on meta tensors, so the kernels get the arguments and the specialisation that they would on a GPU.
+It fails if a kernel's machine code has a race on the tensor cores' registers.
 """
 
 import json
@@ -26,6 +27,7 @@ from spec_exec.kernels.streams import StreamProjection
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from random_matrices import FORMS, random_matrix
+from register_races import disassemble, find_races
 
 PAGES = 1280
 DECODE = (1, 8)  # (sequences, rows)
@@ -213,6 +215,7 @@ def others(kernels):
 def main(capability, dtype, *models):
     target = GPUTarget("cuda", int(capability), 32)
     needs = {}
+    searched = set()
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
@@ -225,6 +228,10 @@ def main(capability, dtype, *models):
             assert compiled.asm["cubin"]
             assert max(grid[1:], default=0) < 1 << 16, grid
             needs[kernel.__name__] = max(needs.get(kernel.__name__, 0), compiled.metadata.shared)
+            if "wgmma" in compiled.asm["ptx"] and compiled.hash not in searched:
+                searched.add(compiled.hash)
+                races = find_races(disassemble(compiled.asm["cubin"]))
+                assert not races, f"{kernel.__name__} overwrites a running matmul's operand: {races[0]}, with {options}"
 
         return launch
 

@@ -35,6 +35,7 @@ _FLOAT_PROGRAMS = 96  # so many keep the memory busy
 _QUANTISED_PROGRAMS = 384  # unpacking needs several programs on each SM, to hide one another's waits
 _PREFETCH_BYTES = 8 << 20  # about what memory can deliver while a small kernel runs
 _LINE_BYTES = 128
+_DOTS_ARE_ASYNCHRONOUS = tl.constexpr(CAPABILITY == 90)
 
 
 class Tile(NamedTuple):
@@ -54,8 +55,7 @@ def choose_tile(num_rows: int, is_quantised: bool, dtype: torch.dtype) -> Tile:
     num_stages = 4 if CAPABILITY >= 90 else 3
     if num_rows <= 16:
         return Tile(16, weight_rows=64, columns=256 if is_quantised else 128, num_warps=4, num_stages=num_stages)
-    # On an H100 the largest tile gave wrong results for a gated int4 matrix of 24576 x 4096. The cause is not known.
-    if num_rows <= 64 or is_quantised:
+    if num_rows <= 64:
         return Tile(64, weight_rows=64, columns=128, num_warps=4, num_stages=num_stages)
     return Tile(128, weight_rows=128, columns=64, num_warps=8, num_stages=num_stages)
 
@@ -153,7 +153,20 @@ def sum_blocks(
         inputs = tl.load(input_ptrs[None, :] + columns, is_read, 0)
         weights = load_weights(matrices, weight_rows, block, FORM, SPAN, inputs.dtype, BLOCK_COLUMNS)
         sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        if _DOTS_ARE_ASYNCHRONOUS and FORM.bits != 0:
+            _wait_for_dots()
     return sums
+
+
+@kernel
+def _wait_for_dots() -> None:
+    """Waits until the tensor core has finished every product that this warp group has started.
+
+    Triton leaves products running into a loop's next round. The tensor core reads unpacked weights from registers as it
+    goes, and by then the compiled code may be unpacking the next block into those same registers. Reading the sums would
+    force a wait too, but makes Triton send some formats' weights through shared memory.
+    """
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @kernel
