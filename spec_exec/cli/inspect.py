@@ -1,6 +1,6 @@
 """The `spec-exec inspect` command: shows how a target and its drafter would be run, and optionally how well."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -26,6 +26,7 @@ from spec_exec.cli.terminal import print_status
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 
 if TYPE_CHECKING:
+    from spec_exec.checkpoints.source import Checkpoint
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.modes.registry import ModeChoice
 
@@ -59,7 +60,7 @@ def inspect(
     # Planning
     tp_size: Annotated[Integer, _plan("tp-size", "Tensor-parallel ranks.", "--tensor_parallel_size")] = None,
     ep_size: Annotated[Integer, _plan("ep-size", "Sets of experts.", "--moe_expert_parallel_size")] = None,
-    device_gb: Annotated[Integer, _plan("device-gb", "The gigabytes of each rank's device, if not this one.")] = None,
+    device_gb: Annotated[Integer, _plan("device-gb", "Plan for GPUs of so many gigabytes, one a rank.")] = None,
 ) -> None:
     """Show how a target and its drafter are read, or why they are refused. Fetches no weights without --probe."""
     report = InspectReport(model, as_json=as_json)
@@ -121,12 +122,22 @@ def _resolve(
     """
     # These are slow to import, so only once the flags are checked.
     from spec_exec.checkpoints.opening import open_checkpoint
-    from spec_exec.executor.startup.args import parse_args
+    from spec_exec.cli.inspect_gpu import PlannedConfig, may_use_gpu, with_gpu_defaults
+    from spec_exec.config.llm_args import LlmArgs
+    from spec_exec.executor.startup.args import apply_env_overrides, parse_args
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.executor.startup.summary import RunSummary
     from spec_exec.modes.registry import choose_mode
 
-    args = parse_args(options)
+    resolve: Callable[[LlmArgs, Checkpoint, ModeChoice], ResolvedConfig]
+    stated = None if device_gb is None else LlmArgs.coerce(options)
+    if stated is not None and may_use_gpu(stated):
+        apply_env_overrides(stated)
+        args = with_gpu_defaults(stated)
+        resolve = PlannedConfig.plan
+    else:
+        args = parse_args(stated or options)
+        resolve = ResolvedConfig.resolve
     checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None  # `options` always has a speculative_config
@@ -135,7 +146,7 @@ def _resolve(
 
     if args.tokenizer is None and not checkpoint.has_tokenizer():
         args = args.model_copy(update={"skip_tokenizer_init": True})  # config.json alone is enough to inspect
-    resolved = ResolvedConfig.resolve(args, checkpoint, choice)
+    resolved = resolve(args, checkpoint, choice)
     _add_mode_choice(report, resolved.choice)  # there is none if the target cannot speculate
     _add_drafting(report, resolved)
 
@@ -183,8 +194,6 @@ def _add_drafting(report: InspectReport, resolved: "ResolvedConfig") -> None:
 
 def _add_memory(report: InspectReport, resolved: "ResolvedConfig", device_bytes: int | None) -> None:
     """Adds the memory that the weights and the KV cache would take on each rank, and how much it has available."""
-    if device_bytes is not None:  # it is planned as a GPU is, whose pool takes most of what is left
-        resolved = replace(resolved, args=resolved.args.model_copy(update={"device": "cuda"}))
     try:
         capacity = resolved.capacity(device_bytes)
         capacity.announce()

@@ -6,6 +6,7 @@ import yaml
 from spec_exec import SamplingParams
 
 from conformance import EVERY_MODE, MTP, TRACES, altered, tree
+from gpu_stand_ins import MetaGpu
 from probes import accept_length
 from tiny_models import DATA, PROMPTS, TARGET
 
@@ -118,3 +119,35 @@ def test_it_says_what_will_run_and_what_could_draft(cli):
     assert report("--draft", "self", "--no-lookup")[1] == ["bfloat16", "Draft_Target", "int4", False]
     assert "contradicts" in cli("inspect", TARGET, "--draft", "lookup", "--no-lookup")[0]
     assert "contradicts" in cli("inspect", TARGET, "--draft", "auto", "--no-lookup")[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (TARGET, {}),
+        (TARGET, {"speculative_config": {"speculative_model": "self"}, "kv_cache_config": {"dtype": "fp8"}}),
+        (TARGET, {"device": "cuda", "dtype": "float32", "max_batch_size": 3, "batch_invariant": True}),
+        (TARGET, {"backend_kernels": "reference", "disable_overlap_scheduler": True}),
+        (MTP, {"speculative_config": {"decoding_type": "MTP"}}),
+    ],
+)
+def test_a_plan_for_a_gpu_is_what_that_gpu_would_report(cli, monkeypatch, tmp_path, model, options):
+    pytest.importorskip("triton")
+    (tmp_path / "options.yaml").write_text(yaml.safe_dump(options))
+
+    def report(*flags):
+        found = json.loads(cli("inspect", model, "--config", tmp_path / "options.yaml", "--json", *flags)[1])
+        del found["memory"]["program_bytes"]
+        return found
+
+    planned = report("--device-gb", 2)
+    assert f"on the {options.get('backend_kernels', 'triton')} kernels" in planned["runs"]
+    MetaGpu(monkeypatch, free_bytes=2 * 10**9)
+    assert planned == report()
+
+
+def test_a_plan_keeps_to_options_that_ask_for_the_cpu(cli, tmp_path):
+    (tmp_path / "cpu.yaml").write_text("device: cpu")
+    report = json.loads(cli("inspect", TARGET, "--config", tmp_path / "cpu.yaml", "--device-gb", 2, "--json")[1])
+    assert "on the cpu" in report["runs"]
+    assert report["memory"]["available_bytes"] == 2 * 10**9
