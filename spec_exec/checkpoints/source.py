@@ -23,6 +23,8 @@ from spec_exec.kernels.formats import UNQUANTISED, WeightFormat
 
 _WEIGHTS = "model.safetensors"
 _PICKLED_WEIGHTS = "pytorch_model.bin"
+# By `model_type`: the start of the keys that transformers misnames when it saves a model, and their published start.
+_MISNAMED_PREFIXES = {"kimi_k25": ("language_model.model.blocks.", "language_model.model.layers.")}
 
 
 def has_whole_weights(files: ModelFiles) -> bool:
@@ -101,7 +103,7 @@ class Checkpoint:
         scheme = self._scheme  # so that a refusal comes before the download
         tensors: dict[str, StoredTensor] = {}
         for path in self.weight_files():
-            tensors.update(open_tensor_file(path))
+            tensors.update({self._published_key(key): tensor for key, tensor in open_tensor_file(path).items()})
         if scheme is None:
             return tensors
         warn_of_unused_settings(scheme)
@@ -144,7 +146,7 @@ class Checkpoint:
                 names = file.offset_keys()
         if not names:
             return None
-        return [name.removeprefix("model.") for name in names]
+        return [self._published_key(name).removeprefix("model.") for name in names]
 
     @cached_property
     def _settings(self) -> Settings | None:
@@ -153,6 +155,13 @@ class Checkpoint:
     @cached_property
     def _scheme(self) -> Scheme | None:
         return None if self._settings is None else read_scheme(self._settings, self.config)
+
+    def _published_key(self, key: str) -> str:
+        """Returns a key of the files as the family's published checkpoints spell it."""
+        match _MISNAMED_PREFIXES.get(str(self.config.get("model_type"))):
+            case (saved, published) if key.startswith(saved):
+                return published + key.removeprefix(saved)
+        return key
 
     def _read_index(self, filename: str) -> dict[str, str]:
         """Returns the shard that holds each tensor, if the weights of `filename` are split over several files."""

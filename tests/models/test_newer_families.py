@@ -6,19 +6,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from spec_exec import ConfigError, SamplingParams
 from spec_exec.checkpoints.families import read_decoder_spec
 from spec_exec.checkpoints.source import Checkpoint
 from spec_exec.models.causal_lm import CausalLM
 
-from family_models import FAMILIES, write_family
-from foreign_models import extend, write
+from family_models import FAMILIES, TOWER, write_family
+from foreign_models import extend, randomised, write
 from native_logits import TOKENS, our_logits
 from probes import ids, step_of
 from random_drafters import write_eagle3
 from thread_ranks import on_ranks
-from tiny_models import copy_model
+from tiny_models import DEEPSEEK, TINY, copy_model
 
 
 def assert_matches(logits, model):
@@ -45,6 +46,18 @@ def test_the_plan_counts_every_matrix(tmp_path, name):
         value.numel() for key, value in load_file(tmp_path / "model.safetensors").items() if _is_small(key, value)
     )
     assert read_decoder_spec(Checkpoint(str(tmp_path))).num_parameters == sum(map(torch.numel, matrices)) - small
+
+
+@pytest.mark.parametrize("save_original_format", [True, False])
+def test_kimi_runs_natively_as_transformers_saves_it(tmp_path, make_llm, caplog, save_original_format):
+    config = AutoConfig.for_model(
+        "kimi_k25", text_config=TINY | DEEPSEEK, vision_config=TOWER, projection_hidden_size=16
+    )
+    model = randomised(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"), seed=0)
+    model.save_pretrained(tmp_path, save_original_format=save_original_format)
+    assert isinstance(step_of(make_llm(tmp_path, skip_tokenizer_init=True)).target, CausalLM)
+    assert_matches(our_logits(tmp_path), model)
+    assert "not used" not in caplog.text
 
 
 def test_a_value_head_gets_a_warning_as_it_did_on_transformers(tmp_path, caplog):

@@ -36,6 +36,7 @@ class Family(NamedTuple):
     architecture: str  # what a config.json must list under `architectures`
     read: Callable[[Config], DecoderSpec]  # raises a `ValueError` for a config that cannot run
     falls_back: bool = True  # such a config runs on transformers; otherwise it is refused
+    other_names: tuple[str, ...] = ()  # that a config.json may list in place of `architecture`
 
 
 # By `model_type`.
@@ -78,7 +79,7 @@ def family_of(raw: dict[str, Any]) -> Family | None:
     wrapper = WRAPPERS.get(str(raw.get("model_type")))
     if family is None or wrapper is None:
         return family
-    return family._replace(architecture=wrapper.architecture, falls_back=True)
+    return family._replace(architecture=wrapper.architecture, falls_back=True, other_names=wrapper.other_names)
 
 
 def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
@@ -87,9 +88,9 @@ def read_decoder_spec(checkpoint: Checkpoint) -> DecoderSpec:
     raw = checkpoint.config
     model_type = str(raw.get("model_type"))
     family = family_of(raw)
-    expected = [family.architecture if family else model_type]
-    declared = raw.get("architectures") or expected
-    if family is None or declared != expected:
+    names = (family.architecture, *family.other_names) if family else (model_type,)
+    declared = raw.get("architectures") or [names[0]]
+    if family is None or declared not in [[name] for name in names]:
         remedy = f"Use a {family.architecture}" if family else f"Use one of {', '.join(NATIVE_FAMILIES)}"
         raise CheckpointError(
             f"{checkpoint.name} has the architecture {declared} (model_type {model_type}), which cannot run natively. "

@@ -8,6 +8,7 @@ class Wrapper(NamedTuple):
 
     architecture: str  # what a config.json must list under `architectures`
     text_model_type: str  # if its `text_config` names none
+    other_names: tuple[str, ...] = ()  # that it may list in place of `architecture`
 
 
 # By `model_type`.
@@ -15,7 +16,7 @@ WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
-    "kimi_k25": Wrapper("KimiK25ForConditionalGeneration", "kimi_k2"),
+    "kimi_k25": Wrapper("KimiK25ForConditionalGeneration", "kimi_k2", ("Kimi_K25ForConditionalGeneration",)),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),

@@ -39,8 +39,8 @@ V4_MODELOPT = {
 }
 
 
-def inspected(folder, capsys):
-    inspect(str(folder), as_json=True, dtype="float32")
+def inspected(folder, capsys, **flags):
+    inspect(str(folder), as_json=True, dtype="float32", **flags)
     return json.loads(capsys.readouterr().out)
 
 
@@ -81,8 +81,12 @@ def test_kimi_has_its_settings_under_text_config(make_llm, tmp_path, capsys):
 
     config["text_config"]["quantization_config"] = KIMI_SETTINGS
     folder = write(tmp_path / "kimi", config, stored)
-    assert logit_error(make_llm(folder, **FLOAT32), twin) < BOUND
-    report = inspected(folder, capsys)
+    assert logit_error(make_llm(folder, backend_kernels="reference", **FLOAT32), twin) < BOUND
+    assert inspected(folder, capsys)["weights_format"] == "compressed-tensors int4"
+
+    assert logit_error(make_llm(folder, model_impl="transformers", **FLOAT32), twin) < BOUND
+    (tmp_path / "options.yaml").write_text("model_impl: transformers")
+    report = inspected(folder, capsys, config=tmp_path / "options.yaml")
     assert report["weights_format"] == "compressed-tensors int4 (widened to float32)"
     assert report["memory"]["target_bytes"] == 4 * twin.num_parameters()
 
