@@ -1,6 +1,7 @@
 """The keyword arguments of `LLM`, which are also the keys of a YAML file."""
 
 import enum
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,6 +12,8 @@ from spec_exec.config.options import Location, Options, Unsupported, as_mapping,
 from spec_exec.config.parser_names import ReasoningParserName
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 class CapacitySchedulerPolicy(enum.StrEnum):
@@ -73,6 +76,7 @@ class CudaGraphConfig(Options):
 
 _DTYPE_BY_ALIAS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _AS_STORED = ("none", "auto", "no-quant")  # the values of `quantization` that ask for nothing
+_AUTOMATIC_SIZE = -1  # as in TensorRT-LLM, for the two sizes that divide experts among ranks
 _FULL_PREDICTIONS_PER_STEP = 8
 _CHUNKED_TOKEN_BUDGET = 256
 _UNCHUNKED_TOKEN_BUDGET = 8192
@@ -189,6 +193,17 @@ class LlmArgs(Options):
         if str(value).startswith("cuda:"):
             raise ValueError("should be cuda, with the GPU chosen by CUDA_VISIBLE_DEVICES")
         return value
+
+    @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size")
+    @classmethod
+    def _drop_impossible_size(cls, value: int | None, info: ValidationInfo) -> int | None:
+        """Warns of a size below 1. It is no error, since release 0.1.0 took any value, and its files must open."""
+        if value is None or value >= 1 or value == _AUTOMATIC_SIZE:
+            return value
+        logger.warning(
+            "%s has no effect, since %d is no size. Give at least 1, or leave it out.", info.field_name, value
+        )
+        return None
 
     @field_validator("speculative_config", mode="before")
     @classmethod

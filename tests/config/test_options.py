@@ -195,3 +195,10 @@ def test_bad_yaml(tmp_path, content, message):
     (tmp_path / "options.yaml").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         read_options(tmp_path / "options.yaml")
+
+
+@pytest.mark.parametrize("key", ["moe_expert_parallel_size", "moe_tensor_parallel_size"])
+@pytest.mark.parametrize(("size", "kept"), [(2, 2), (-1, -1), (0, None), (-2, None)])
+def test_an_impossible_size_for_experts_gets_a_notice(caplog, key, size, kept):
+    assert getattr(LlmArgs(model="any", **{key: size}), key) == kept
+    assert (f"{key} has no effect, since {size} is no size" in caplog.text) == (kept is None)
