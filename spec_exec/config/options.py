@@ -103,9 +103,14 @@ class Options(BaseModel):
             if self._is_tuning_key(key):
                 _warn_of_ignored([key])
                 return
+        values_before = vars(self).copy()
+        given_before = self.model_fields_set.copy()
         try:
             super().__setattr__(key, value)
         except ValidationError as error:
+            # pydantic stores the value before it checks the fields together, and leaves it there.
+            vars(self).update(values_before)
+            self.model_fields_set.intersection_update(given_before)
             raise ConfigError("\n".join(self._describe_problems(error))) from None
 
     @classmethod

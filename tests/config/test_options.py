@@ -202,3 +202,12 @@ def test_bad_yaml(tmp_path, content, message):
 def test_an_impossible_size_for_experts_gets_a_notice(caplog, key, size, kept):
     assert getattr(LlmArgs(model="any", **{key: size}), key) == kept
     assert (f"{key} has no effect, since {size} is no size" in caplog.text) == (kept is None)
+
+
+@pytest.mark.parametrize(("key", "value"), [("n", 3), ("min_tokens", 40), ("stop", ""), ("top_p", 2)])
+def test_a_refused_assignment_changes_nothing(key, value):
+    params = SamplingParams(seed=1)
+    with pytest.raises(ConfigError, match=key):
+        setattr(params, key, value)
+    assert params == SamplingParams(seed=1)
+    assert params.model_fields_set == {"seed"}
