@@ -24,6 +24,15 @@ logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None  # for all prompts, or for each
 
+# What to do about an argument that other engines take in this place.
+_REMEDIES = {
+    "add_generation_prompt": "put it in chat_template_kwargs",
+    "continue_final_message": "put it in chat_template_kwargs",
+    "lora_request": "give LLM one adapter as lora, and pass any later argument by keyword",
+    "streaming": "use generate_async, with chat_prompt for a conversation",
+    "tools": "put it in chat_template_kwargs",
+}
+
 
 class LLM:
     """A loaded model that any thread may send requests to.
@@ -135,10 +144,11 @@ class LLM:
         """Renders one conversation, or a list of them, with the chat template, and returns what `generate` does."""
         is_batch = prompts.is_batch(messages) and len(messages) > 0 and all(map(prompts.is_batch, messages))
         conversations: Sequence[Any] = messages if is_batch else [messages]
-        rendered = [
-            self.chat_prompt(conversation, chat_template=chat_template, chat_template_kwargs=chat_template_kwargs)
-            for conversation in conversations
-        ]
+        render = partial(self.chat_prompt, chat_template=chat_template, chat_template_kwargs=chat_template_kwargs)
+        rendered = []
+        for index, conversation in enumerate(conversations):
+            with naming_item("Conversation", index, len(conversations)):
+                rendered.append(render(conversation))
         inputs = rendered if is_batch else rendered[0]
         return self.generate(inputs, sampling_params, use_tqdm, **options)
 
@@ -238,5 +248,7 @@ def _refuse_unsupported(**options: object) -> None:
     """Raises `ConfigError` for the first of these options that is not `None`."""
     for name, value in options.items():
         if value is not None:
-            hint = "set it in SamplingParams" if name in SamplingParams.model_fields else "remove it"
+            hint = (
+                "set it in SamplingParams" if name in SamplingParams.model_fields else _REMEDIES.get(name, "remove it")
+            )
             raise ConfigError(f"{name}: is not supported here; {hint}.")

@@ -1,6 +1,7 @@
 """From a caller's prompt or conversation to token ids, and from those to the executor's requests."""
 
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,9 @@ from spec_exec.executor.messages import DEFAULT_PRIORITY, ExecutorRequest
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]  # a dict has `prompt`, `prompt_token_ids` or both
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+# The types of a content's parts that are no text, as transformers, OpenAI and Anthropic spell them.
+_MEDIA_PART = re.compile(r"(input_)?(image|video|audio|file|document)(_\w+)?")
 
 
 class EncodedPrompt(NamedTuple):
@@ -92,6 +96,8 @@ def render_chat(
 
     Without `allow_special_tokens`, one that a user's or a tool's message spells stays text.
     """
+    if not isinstance(template_kwargs, Mapping):
+        raise ConfigError(f"chat_template_kwargs: should be a dict, but is {template_kwargs!r:.80}.")
     if tokenizer is not None and not allow_special_tokens and _is_conversation(messages):
         guard = MarkerGuard(tokenizer, template or str(getattr(tokenizer, "chat_template", "")))
         messages, template_kwargs = guard.break_markers_in_dicts(messages, template_kwargs)
@@ -112,6 +118,7 @@ def apply_template(
         )
     if not _is_conversation(messages):
         raise ConfigError(f"A conversation should be a list of dicts with a role and content, not {messages!r:.80}.")
+    _refuse_media(messages)
     starts_reply = not template_kwargs.get("continue_final_message")
     options = {"add_generation_prompt": starts_reply, **template_kwargs, "tokenize": False}
     try:
@@ -124,7 +131,20 @@ def apply_template(
 def _is_conversation(messages: object) -> bool:
     if not isinstance(messages, Sequence) or len(messages) == 0:
         return False
-    return all(isinstance(message, Mapping) and "role" in message and "content" in message for message in messages)
+    return all(map(_is_message, messages))
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)
+
+
+def _refuse_media(messages: Conversation) -> None:
+    """Raises `ConfigError` for an image or the like, for which a multimodal template would write only a placeholder."""
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list | tuple) else ():
+            if isinstance(part, Mapping) and _MEDIA_PART.fullmatch(str(part.get("type"))):
+                raise ConfigError(f"A conversation may hold only text. Remove the part of type {part['type']}.")
 
 
 def _encode_dict(prompt: Mapping[str, Any], params: SamplingParams, tokenizer: "Tokenizer | None") -> EncodedPrompt:

@@ -55,6 +55,32 @@ def test_chat_applies_the_template(plain):
     assert [output.prompt for output in custom] == ["bell", "bell"]
 
 
+def test_chat_takes_tools_text_parts_and_a_call_without_content(plain):
+    conversation = [
+        {"role": "user", "content": [{"type": "text", "text": "bell"}]},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "six"}}]},
+    ]
+    template = "{{ tools[0].name }} {{ messages[0].content[0].text }} {{ messages[1].tool_calls[0].function.name }}"
+    prompt = plain.chat_prompt(conversation, chat_template=template, chat_template_kwargs={"tools": [{"name": "rosa"}]})
+    assert prompt["prompt"] == "rosa bell six"
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "message"),
+    [
+        ({"role": "user"}, {}, "Conversation at index 1: A conversation should be"),
+        ({"role": "user", "content": [{"type": "image"}]}, {}, "only text. Remove the part of type image"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, {}, "of type image_url"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, {}, "of type input_audio"),
+        ({"role": "user", "content": "a"}, {"tools": []}, "tools: .* put it in chat_template_kwargs"),
+        ({"role": "user", "content": "a"}, {"chat_template_kwargs": "{}"}, "chat_template_kwargs: should be a dict"),
+    ],
+)
+def test_bad_conversations_are_refused(plain, second, options, message):
+    with pytest.raises(ConfigError, match=message):
+        plain.chat([[{"role": "user", "content": "a"}], [second]], chat_template="bell", **options)
+
+
 def test_options_that_shape_the_output(plain):
     def sample(**options):
         return plain.generate(PROMPTS[0], SamplingParams(max_tokens=50, **options)).outputs[0]
@@ -109,6 +135,7 @@ def test_sample_zero_of_n_is_the_single_sample(plain):
         ("a", {"cache_salt": ""}, "cache_salt"),
         ("a", {"lora_request": object()}, "lora_request"),
         ("a", {"max_tokens": 4}, "set it in SamplingParams"),
+        ("a", {"streaming": True}, "use generate_async"),
     ],
 )
 def test_bad_requests_are_refused_at_once(plain, prompt, options, message):
