@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from spec_exec import SamplingParams
+from spec_exec import SamplingParams, host
 from spec_exec.cli import serve
+from spec_exec.distributed import job
 from spec_exec.executor import PyExecutor
 
 from conformance import EVERY_MODE, MTP, pair
 from serving import serving
-from tiny_models import DATA, PROMPTS, TARGET
+from tiny_models import DATA, PROMPTS, TARGET, copy_model
 
 TUNING = "tuning options have no effect"
 DRAFT = {"speculative_model": str(DATA / "pard")}
@@ -450,6 +451,34 @@ def test_a_dry_run_says_what_would_run_and_loads_no_weights(cli, monkeypatch, tm
 
     assert "not valid Jinja" in cli("serve", TARGET, *flags, "--chat_template", "{% if %}")[0]
     assert "max_seq_len" in cli("serve", TARGET, "--dry-run", "--port", 0, "--max_seq_len", 10**9)[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "generation_config", "message"),
+    [
+        ("--tp_size 2", {"PMI_SIZE": "2"}, "{}", "was launched 2 times"),
+        ("", {}, "{", "Cannot read"),
+        ("--generation_config auto", {}, '{"top_p": 7}', "top_p: should be"),
+    ],
+)
+def test_a_dry_run_refuses_what_a_start_refuses(
+    cli, start, monkeypatch, tmp_path, flags, environment, generation_config, message
+):
+    model = copy_model(TARGET, tmp_path / "model")
+    (model / "generation_config.json").write_text(generation_config)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    error = cli("serve", model, "--dry-run", "--port", 0, *flags.split())[0]
+    assert message in str(error)
+    assert error == start(flags, model=model)[0]
+
+
+def test_a_dry_run_shares_the_memory_among_the_ranks(cli, monkeypatch):
+    monkeypatch.setattr(job, "check_ranks", lambda size: None)  # MPI need not be installed
+    monkeypatch.setattr(host, "available_memory", lambda: 400_000_000)
+    flags = ["--dry-run", "--port", 0, "--device", "cpu"]
+    assert not cli("serve", TARGET, *flags)[0]
+    assert f"only {host.format_bytes(200_000_000)} of memory" in str(cli("serve", TARGET, *flags, "--tp_size", 2)[0])
 
 
 def test_an_address_file_that_cannot_be_written_is_refused_before_loading(cli, tmp_path):
