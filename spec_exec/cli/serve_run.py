@@ -35,7 +35,7 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
 
     # These are slow to import, so only once the flags are checked.
     from spec_exec.executor import PyExecutor
-    from spec_exec.serve.server import DrainingServer, bind
+    from spec_exec.serve.server import DrainingServer, bind, listen
     from spec_exec.serve.service import Service
 
     # The port is bound first, so that one in use is reported before the model is loaded.
@@ -48,7 +48,7 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
         signal.signal(signal.SIGTERM, server.handle_exit)
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         gc.freeze()  # a full collection stops every thread, and need not visit the libraries' objects
-        listener.listen()
+        listen(listener, args)
 
         address = _bound_address(listener)
         if report_addr is not None:

@@ -34,9 +34,20 @@ def bind(args: ServerArgs) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if listener is not None:
             listener.close()
-        message = f"Cannot listen on {args.host}:{args.port}: {error}. Choose another --host or --port."
-        raise ConfigError(message) from None
+        raise _cannot_listen(args, error) from None
     return listener
+
+
+def listen(listener: socket.socket, args: ServerArgs) -> None:
+    """Starts to take connections on a bound socket. Another server that was loading too may have the port by now."""
+    try:
+        listener.listen()
+    except OSError as error:
+        raise _cannot_listen(args, error) from None
+
+
+def _cannot_listen(args: ServerArgs, error: Exception) -> ConfigError:
+    return ConfigError(f"Cannot listen on {args.host}:{args.port}: {error}. Choose another --host or --port.")
 
 
 class DrainingServer(uvicorn.Server):

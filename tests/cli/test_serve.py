@@ -11,8 +11,11 @@ import yaml
 
 from spec_exec import SamplingParams, host
 from spec_exec.cli import serve
+from spec_exec.config.server import ServerArgs
 from spec_exec.distributed import job
+from spec_exec.errors import ConfigError
 from spec_exec.executor import PyExecutor
+from spec_exec.serve.server import bind, listen
 
 from conformance import EVERY_MODE, MTP, pair
 from serving import serving
@@ -407,6 +410,15 @@ def test_a_file_as_people_save_it(start):
 def test_a_port_in_use_is_reported_before_loading(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen on localhost" in cli("serve", "./no-model", "--port", taken.getsockname()[1])[0]
+
+
+def test_of_two_servers_that_load_at_once_the_second_is_told_of_the_port():
+    with bind(ServerArgs(host="127.0.0.1", port=0)) as first:
+        args = ServerArgs(host="127.0.0.1", port=first.getsockname()[1])
+        with bind(args) as second:
+            listen(first, args)
+            with pytest.raises(ConfigError, match="Choose another --host or --port"):
+                listen(second, args)
 
 
 DEPLOYMENT = """
