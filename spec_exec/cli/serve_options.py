@@ -75,7 +75,9 @@ def split_options(flags: dict[str, Any]) -> tuple[ServerArgs, dict[str, Any]]:
 
 def _server_args(*, logits_processor: tuple[str, ...] = (), **fields: Any) -> ServerArgs:
     """Returns the server's options. Each flag in `fields` sets the option of its name."""
-    fields.setdefault("api_key", os.environ.get("SPEC_EXEC_API_KEY"))
+    api_key = fields.get("api_key", os.environ.get("SPEC_EXEC_API_KEY"))
+    if api_key is not None:  # a secret's file often ends with a line break, which no header could match
+        fields["api_key"] = api_key.strip()
     fields["logits_processors"] = dict(_import_processor(flag_value) for flag_value in logits_processor)
     if "allowed_origins" in fields:
         fields["allowed_origins"] = [origin for text in fields["allowed_origins"] for origin in _read_origins(text)]

@@ -196,6 +196,12 @@ def test_older_keys_the_environment_and_precedence(start, monkeypatch):
     assert start(file=b"")[0]["max_batch_size"] == 64
 
 
+def test_whitespace_around_the_api_key_is_dropped(start, monkeypatch):
+    monkeypatch.setenv("SPEC_EXEC_API_KEY", "k\n")
+    assert start()[0]["server"]["api_key"] == "k"
+    assert "api_key: " in start(["--api_key", " "])[0]
+
+
 def test_all_tuning_keys_share_one_notice(start):
     top = (
         "gpus_per_node moe_config "
