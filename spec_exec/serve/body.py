@@ -11,6 +11,7 @@ from spec_exec.chat.notices import notice_once
 T = TypeVar("T")
 
 _MEDIA_PARTS = ("image", "document", "input_image", "input_audio", "input_file")  # of Messages, and then of Responses
+_LENGTH_FIELDS = ("max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens")  # all mean the same
 
 Name = Annotated[str, Field(min_length=1)]
 ModelName = Annotated[str, Field(max_length=1024)]  # every chunk of a stream repeats it
@@ -78,8 +79,12 @@ def _advice_on_unknown_key(key: str, known: list[str]) -> str:
         return "is not supported; write it as a response_format, or under structured_outputs"
     if key in ("functions", "function_call"):
         return "is not supported; use tools and tool_choice"
+    own_length_fields = [name for name in _LENGTH_FIELDS if name in known]
+    if key in _LENGTH_FIELDS and own_length_fields:
+        return f"is not supported on this route; use {own_length_fields[0]}"
     similar = difflib.get_close_matches(key, known, n=1, cutoff=0.75)
-    if similar:
+    is_misplaced = key in Body.declared_names  # then it is no typo, and a like name may mean the opposite
+    if similar and not is_misplaced:
         return f"is an unknown field; did you mean {similar[0]}?"
     return "is not supported; remove it"
 

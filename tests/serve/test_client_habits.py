@@ -106,3 +106,17 @@ def test_only_the_named_origins_may_call_and_a_preflight_needs_no_key(agent_serv
     assert allowed(agent_server, "https://other.example") is None
     assert allowed(make_server({"api_key": "k", "allowed_origins": ["*"]}), "https://other.example") == "*"
     assert allowed(make_server(), "https://app.example") is None
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "advice"),
+    [
+        ("responses", "max_tokens", "use max_output_tokens"),
+        ("messages", "max_completion_tokens", "use max_tokens"),
+        ("completions", "max_new_tokens", "use max_tokens"),
+        ("responses", "add_special_tokens", "remove it"),
+    ],
+)
+def test_another_apis_field_is_not_taken_for_a_typo(agent_server, route, field, advice):
+    reply = agent_server.http.post(f"/v1/{route}", json={"model": "m", field: 1})
+    assert reply.json()["error"]["message"].endswith(advice)
