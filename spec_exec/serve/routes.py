@@ -100,8 +100,10 @@ def _add_generating_routes(app: FastAPI, service: Service) -> None:
         return await ResponsesHandler(service, body, store).handle(Exchange.of(request.scope))
 
     @app.get("/v1/responses/{response_id}")
-    async def get_response(response_id: str) -> Response:
-        """Returns a stored response."""
+    async def get_response(response_id: str, stream: bool = False) -> Response:
+        """Returns a stored response. Its events are not kept, so `stream` must be false."""
+        if stream:  # a client would find no event in the JSON, and take the response for an empty one
+            raise HttpError(400, "stream: a stored response can only be read whole; remove it.", param="stream")
         return AsciiJsonResponse(store.reply(response_id))
 
     @app.delete("/v1/responses/{response_id}")

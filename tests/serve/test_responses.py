@@ -93,6 +93,13 @@ def test_the_store_is_bounded_and_a_response_outlives_those_before_it(agent_serv
             responses.retrieve(gone.id)
 
 
+def test_a_stored_response_is_not_streamed(agent_server):
+    stored = create(agent_server, "Hello.", input="hi")
+    assert agent_server.openai.responses.retrieve(stored.id, stream=False).output_text == "Hello."
+    with pytest.raises(openai.BadRequestError, match="read whole"):
+        agent_server.openai.responses.retrieve(stored.id, stream=True)
+
+
 def test_formats_and_tool_choices_are_enforced(agent_server):
     text = {"format": {"type": "json_schema", "name": "n", "schema": {"const": {"a": 1}}, "strict": True}}
     assert json.loads(create(agent_server, '{"a":2}', input="hi", text=text).output_text) == {"a": 1}
