@@ -63,7 +63,7 @@ def create_app(service: Service) -> FastAPI:
             allow_origins=service.args.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["X-Request-Id"],
+            expose_headers=["X-Request-Id", "Request-Id", "Retry-After"],
         )
     app.add_middleware(RequestLogMiddleware, service=service)
     for error_class in (SpecExecError, RequestValidationError, HTTPException, Exception):

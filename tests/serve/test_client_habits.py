@@ -120,3 +120,8 @@ def test_only_the_named_origins_may_call_and_a_preflight_needs_no_key(agent_serv
 def test_another_apis_field_is_not_taken_for_a_typo(agent_server, route, field, advice):
     reply = agent_server.http.post(f"/v1/{route}", json={"model": "m", field: 1})
     assert reply.json()["error"]["message"].endswith(advice)
+
+
+def test_a_web_page_may_read_the_headers_that_clients_use(agent_server):
+    reply = agent_server.http.get("/version", headers={"Origin": "https://app.example"})
+    assert reply.headers["access-control-expose-headers"] == "X-Request-Id, Request-Id, Retry-After"
