@@ -67,8 +67,11 @@ def _in_known_terms(schema: Schema) -> Schema:
         name = format_name(schema.pop("format"))
         if name is not None:
             schema["format"] = name
-    if schema.get("nullable") is True and isinstance(schema.get("type"), str):
-        schema["type"] = [schema["type"], "null"]
+    if schema.get("nullable") is True and "type" in schema:
+        names = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+        schema["type"] = [*names, "null"]
+    if schema.get("uniqueItems") is False:  # it asks for nothing, but llguidance would say that it is not enforced
+        del schema["uniqueItems"]
     return schema
 
 

@@ -161,12 +161,18 @@ def test_a_faulty_structural_tag_is_explained(walker, structural_tag, message):
         ({"type": "string", "maxLength": 2}, r'"\u00e9\ud83d\ude00"'),
         ({"type": "object"}, '{\n  "\\u00e9": [ -0.0, 1E+5 ]\r\n}'),
         ({"type": "string", "nullable": True}, "null"),
+        ({"type": ["string", "integer"], "nullable": True}, "null"),
+        ({"type": ["string", "null"], "nullable": True}, "null"),
         ({"properties": {"format": {"const": {"format": "x"}}}}, '{"format": {"format": "x"}}'),
     ],
 )
 def test_a_schema_allows_json_as_models_write_it(walker, schema, written):
     assert walker.allows(written, json=schema)
     assert walker.allows(written, structural_tag={"format": {"type": "json_schema", "json_schema": schema}})
+
+
+def test_a_strict_schema_may_say_that_items_need_not_be_unique(walker):
+    assert walker.allows("[1, 1]", json={"type": "array", "uniqueItems": False}, strict=True)
 
 
 def test_half_a_surrogate_pair_is_forbidden(walker):
