@@ -184,6 +184,7 @@ class _Run:
         )
         trainer = Trainer(
             drafter=drafter,
+            target_edits=self._target.logit_edits,
             answers=answers,
             cache=cache,
             folder=self._folder,

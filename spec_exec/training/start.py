@@ -69,7 +69,8 @@ class StartingPoint:
         spec = files.read_spec(Checkpoint(str(folder.path)), target.checkpoint, target.spec)
         token_ids = design.choose_vocabulary(answers.training, len(head), self._recipe, spec.draft_vocab_size)
         drafter = TrainableDrafter(spec, files.target_tables(embedding, head, token_ids))
-        drafter.initialise(torch.Generator().manual_seed(self._args.seed), final_state_sizes=sizes[-1])
+        final_state_sizes = sizes[-1] * target.logit_edits.scale  # the drafter's own logits get no scale
+        drafter.initialise(torch.Generator().manual_seed(self._args.seed), final_state_sizes)
         drafter.tap_scales.copy_(tap_scales)
         return drafter
 

@@ -15,6 +15,7 @@ from spec_exec.config.training import TrainArgs
 from spec_exec.errors import CheckpointError
 from spec_exec.executor.startup.args import parse_args
 from spec_exec.executor.startup.resolved_config import ResolvedConfig
+from spec_exec.training.logit_edits import LogitEdits
 
 # The defaults by device. The engine keeps the states of every position of every slot, so these bound its memory.
 _MAX_SEQ_LEN = {"cpu": 1024, "cuda": 2048}
@@ -28,6 +29,7 @@ class TargetSetup:
     options: dict[str, Any]  # for `LLM`, as the user gave them
     checkpoint: Checkpoint
     spec: TargetSpec
+    logit_edits: LogitEdits
     tokenizer: "Tokenizer | None"
     device: torch.device
     dtype: torch.dtype
@@ -56,6 +58,7 @@ class TargetSetup:
             options=options,
             checkpoint=checkpoint,
             spec=spec,
+            logit_edits=LogitEdits.of(checkpoint, spec),
             tokenizer=resolved.tokenizer,
             device=resolved.kernels.device,
             dtype=resolved.kernels.dtype,

@@ -28,6 +28,7 @@ from spec_exec.training.drafter.loss import Objective
 from spec_exec.training.drafter.model import TrainableDrafter
 from spec_exec.training.evaluation import evaluate
 from spec_exec.training.folder import RunFolder
+from spec_exec.training.logit_edits import LogitEdits
 from spec_exec.training.optimizer import Optimizers
 from spec_exec.training.ranks import Ranks
 from spec_exec.training.report import MAX_PASSES, CurvePoint
@@ -59,6 +60,7 @@ class Trainer:
     """The training of one drafter, on one rank."""
 
     drafter: TrainableDrafter
+    target_edits: LogitEdits
     answers: Answers
     cache: StateCache
     folder: RunFolder
@@ -73,7 +75,7 @@ class Trainer:
         self.drafter.to(self.device)
         self.drafter.tables = self.drafter.tables.to(self.device, self.dtype)
         self._optimizers = Optimizers(self.drafter, self.recipe.learning_rate, self.dtype)
-        self._objective = Objective(self.drafter)
+        self._objective = Objective(self.drafter, self.target_edits)
         self._saved_at = time.monotonic()
         self.progress = Progress(started_at=self.budget.spent)
 

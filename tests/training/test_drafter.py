@@ -10,16 +10,17 @@ from torch.testing import assert_close
 
 from spec_exec import SamplingParams
 from spec_exec.checkpoints.source import Checkpoint
-from spec_exec.training import TrainArgs
+from spec_exec.training import TrainArgs, design
 from spec_exec.training.data.teacher import Answer, Teacher
 from spec_exec.training.drafter import files, loss
 from spec_exec.training.drafter.blocks import Blocks, Example
 from spec_exec.training.drafter.loss import Objective
 from spec_exec.training.drafter.model import TrainableDrafter
+from spec_exec.training.logit_edits import LogitEdits
 from spec_exec.training.target import TargetSetup
 
 from probes import record_draft_logits, record_drafts, record_state
-from tiny_models import CASES, DATA, TARGET, copy_model, oracle
+from tiny_models import CASES, DATA, TARGET, copy_model, oracle, write_model
 
 PUBLISHED = [
     "dspark-deepspec",
@@ -116,7 +117,7 @@ def test_accepted_counts_equal_the_reference_and_an_export_changes_no_tensor(nam
         Example(torch.tensor(answer.tokens), own_states, torch.tensor([each["anchor"] for each in case["rounds"]]))
         for answer, own_states, case in zip(answers, states, cases, strict=True)
     ]
-    scores = Objective(drafter)(Blocks.of(examples, drafter.num_drafts, CPU, torch.float32))
+    scores = Objective(drafter, LogitEdits())(Blocks.of(examples, drafter.num_drafts, CPU, torch.float32))
     assert scores.num_accepted.tolist() == [each["accepted"] for case in cases for each in case["rounds"]]
     assert_close(files.checkpoint_tensors(drafter), load_file(DATA / name / "model.safetensors"), atol=0, rtol=0)
 
@@ -126,7 +127,7 @@ def test_a_chunked_loss_has_the_same_gradients(monkeypatch):
     blocks = blocks_of(drafter, ANSWER, states, ANSWER.anchors)
 
     def gradients():
-        return torch.autograd.grad(Objective(drafter)(blocks).loss, list(drafter.parameters()))
+        return torch.autograd.grad(Objective(drafter, LogitEdits())(blocks).loss, list(drafter.parameters()))
 
     whole = gradients()
     monkeypatch.setattr(loss, "_MAX_LOGITS_AT_ONCE", 10 * 7 * 256)
@@ -146,6 +147,37 @@ def test_recorded_states_and_tables_give_what_transformers_does():
         taps = torch.stack([expected.hidden_states[tap][0] for tap in (1, 5)], dim=1)
         assert_close(states[:, :2], taps, atol=1e-4, rtol=1e-4)
         assert_close(states[:, 2] @ head.T, expected.logits[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("granite", {"logits_scaling": 8.0}),
+        ("gemma3_text", {"final_logit_softcapping": 1.5, "head_dim": 16}),
+        ("gemma2", {"final_logit_softcapping": 1.5, "head_dim": 16}),  # these two run on transformers
+        ("cohere", {"logit_scale": 0.125}),
+    ],
+)
+@torch.no_grad()
+def test_the_loss_is_against_the_targets_scaled_or_capped_logits(tmp_path, family, config):
+    folder = write_model(tmp_path / "target", family, dtype=torch.float32, **config)
+    args = TrainArgs(target=folder, out="unused")
+    target = TargetSetup.of(args, default_threads=1)
+    answer = Answer(tuple(range(10, 22)), prompt_length=4)
+    new_config = design.new_config(target, design.Recipe.of(target, args), [answer], target.spec.vocab_size)
+    (tmp_path / "config.json").write_text(json.dumps(new_config))
+    spec = files.read_spec(Checkpoint(str(tmp_path)), target.checkpoint, target.spec)
+    with closing(Teacher(target, spec.taps)) as teacher:
+        (states,) = teacher.states([answer])
+        drafter = TrainableDrafter(spec, files.target_tables(*teacher.tables(), torch.arange(target.spec.vocab_size)))
+
+    blocks = blocks_of(drafter, answer, states, [len(states) - 1])  # only its first draft has a label
+    drafted = drafter(blocks)
+    logits = drafter.logits(drafted.hidden, drafted.markov_features)[0, 0]
+    target_logits = oracle(folder)(torch.tensor([answer.tokens[:-1]])).logits[0, -1]
+    expected = torch.nn.functional.cross_entropy(logits, (target_logits / 0.7).softmax(-1))
+    assert_close(Objective(drafter, target.logit_edits)(blocks).draft_loss, expected, atol=1e-3, rtol=1e-4)
+    assert abs(Objective(drafter, LogitEdits())(blocks).draft_loss - expected) > 0.02
 
 
 def test_a_quantised_targets_states_are_its_own_and_can_be_computed_again():

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from spec_exec.training.drafter.blocks import NO_LABEL, Blocks
 from spec_exec.training.drafter.model import TrainableDrafter
+from spec_exec.training.logit_edits import LogitEdits
 
 _DEPTH_DECAY = 4  # a draft this much deeper weighs 1/e as much, since it counts only if all before it are accepted
 _TARGET_TEMPERATURE = 0.7  # below 1, so that more of the effort goes into the token that the target would choose
@@ -27,9 +28,10 @@ class Scores(NamedTuple):
 class Objective(nn.Module):
     """The drafter with its loss. They are one module so that DDP sees every parameter in one `forward`."""
 
-    def __init__(self, drafter: TrainableDrafter) -> None:
+    def __init__(self, drafter: TrainableDrafter, target_edits: LogitEdits) -> None:
         super().__init__()
         self.drafter = drafter
+        self._target_edits = target_edits
 
     def forward(self, blocks: Blocks) -> Scores:
         states = self.drafter(blocks)
@@ -71,7 +73,7 @@ class Objective(nn.Module):
         """Returns each draft's cross-entropy and its likeliest token, as `[blocks, drafts]`. Ids are the target's."""
         tables = self.drafter.tables
         logits = self.drafter.logits(hidden, features)
-        target_logits = functional.linear(target_states / _TARGET_TEMPERATURE, tables.target_head)
-        wanted = target_logits.softmax(-1, dtype=torch.float32)
+        target_logits = self._target_edits.apply(functional.linear(target_states, tables.target_head).float())
+        wanted = (target_logits / _TARGET_TEMPERATURE).softmax(-1)
         losses = -(wanted * logits.log_softmax(-1, dtype=torch.float32)).sum(-1)
         return losses, tables.draft_token_ids[logits.argmax(-1)]
