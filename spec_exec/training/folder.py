@@ -71,7 +71,9 @@ class RunFolder:
         return shutil.disk_usage(existing).free + sum(path.stat().st_size for path in self.states.glob("*.safetensors"))
 
     def remove_work(self) -> None:
-        shutil.rmtree(self._work)
+        """Removes what a run has written before its first export."""
+        self.config.unlink(missing_ok=True)
+        shutil.rmtree(self._work, ignore_errors=True)
 
     def remove_states(self) -> None:
         shutil.rmtree(self.states)

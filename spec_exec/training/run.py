@@ -71,7 +71,7 @@ class _Run:
     def complete(self) -> TrainingReport | None:
         folder = self._folder
         self._ranks.wait()  # until all have checked the folder
-        with folder.claimed(self._settings) if self._ranks.is_first else nullcontext():
+        with self._claimed_folder() if self._ranks.is_first else nullcontext():
             self._ranks.wait()
             if not folder.settings.exists():
                 raise ConfigError(f"Rank {self._ranks.rank} does not see {folder.path}. Put --out on a shared disk.")
@@ -87,6 +87,19 @@ class _Run:
             report = self._measure(trainer, answers)
             write_results(folder, report, trainer.drafter.spec)
             return report
+
+    @contextmanager
+    def _claimed_folder(self) -> Iterator[None]:
+        """Claims the folder. A run that fails with nothing to go on from leaves it free for other settings."""
+        folder = self._folder
+        with folder.claimed(self._settings):
+            try:
+                yield
+            except BaseException:
+                has_own_answers = self._source is not None and any(folder.answers.glob("*.json"))
+                if not (has_own_answers or folder.weights.exists() or folder.checkpoint.exists()):
+                    folder.remove_work()
+                raise
 
     def _describe_settings(self) -> dict[str, Any]:
         """Returns all that the answers and the drafter's shape depend on, as it is after a trip through JSON."""

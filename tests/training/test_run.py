@@ -198,6 +198,14 @@ def test_prompts_that_are_all_too_long_leave_too_little_data(run, caplog):
 
 
 @pytest.mark.usefixtures("no_verdict")
+def test_a_run_that_made_nothing_does_not_hold_its_folder_to_its_settings(run, tmp_path):
+    for out, options in ("first", {}), ("second", {"answers_from": tmp_path / "first"}):
+        with pytest.raises(ConfigError, match="supports 512 positions, not 513; lower it"):
+            run(out, llm_options={"max_seq_len": 513}, **options)
+        assert run(out, steps=1, **options).num_answers == 24
+
+
+@pytest.mark.usefixtures("no_verdict")
 def test_a_budget_that_ran_out_can_be_raised(run, tmp_path):
     options = {"dataset": write_records(tmp_path / "many.txt", 100), "max_tokens": 40}
     with pytest.raises(ConfigError, match="ran out before the first step"):
