@@ -180,10 +180,11 @@ def _read_chunk(reply: Reply, chunk: dict[str, Any]) -> None:
 def _read_choice(reply: Reply, choice: dict[str, Any]) -> None:
     # A completion has `text`, and a chat completion has a `delta`.
     delta = choice.get("delta") or {}
-    parts = [choice.get("text"), delta.get("reasoning_content"), delta.get("content")]
-    text = "".join(part for part in parts if part)
+    thought = delta.get("reasoning_content") or delta.get("reasoning")  # servers use either name, or both
+    parts = [choice.get("text"), thought, delta.get("content")]
+    text = "".join(part for part in parts if isinstance(part, str))
     finish_reason = choice.get("finish_reason")
-    if text or finish_reason:
+    if text or finish_reason or delta.get("tool_calls"):
         reply.note_token(time.perf_counter())
     reply.text += text
     if finish_reason:

@@ -142,7 +142,8 @@ class Session(ExitStack):
             except SpecExecError as error:
                 raise ConfigError(f"--fixed cannot run {longest} drafts. Lower it. {error}") from None
             for length in fixed_lengths:
-                contenders.append(LocalContender(f"fixed {length}", fixed_executor, max_draft_len=length))
+                facts = _drafter_facts(fixed_executor) | {"most_drafts": length}
+                contenders.append(LocalContender(f"fixed {length}", fixed_executor, max_draft_len=length, **facts))
         return contenders
 
     def _start_bandwidth_meter(self, executor: "PyExecutor", contenders: Sequence[Contender]) -> None:

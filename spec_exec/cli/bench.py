@@ -141,13 +141,14 @@ def bench(
     if input_len:
         num_prompts = num_prompts or default_num_prompts
     else:
-        if dataset is None:
-            num_prompts = num_prompts or default_num_prompts
         workload = from_file(dataset, num_prompts, output_len, raw=raw)
+        if dataset is None and num_prompts is None:
+            workload = replace(workload, items=workload.items[:default_num_prompts])
         num_prompts = len(workload.items)
     if most_clients > num_prompts:
         raise ConfigError(
-            f"{most_clients} clients need as many prompts, not {num_prompts}. Give more, or lower --concurrency."
+            f"{most_clients} clients need as many prompts, not {num_prompts}. "
+            "Give more with --num-prompts, --dataset or --input-len, or lower --concurrency."
         )
     servers: list[Contender] = []
     for server in url or ():

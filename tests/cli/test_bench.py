@@ -5,6 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from spec_exec.bench import remote
+from spec_exec.bench.contender import Reply
 from spec_exec.bench.machine import Bandwidth
 from spec_exec.kernels import walks
 
@@ -43,6 +45,8 @@ def test_a_sweep_in_this_process(run, tmp_path):
     assert (results["fixed 2", 1]["tokens_per_step"], results["plain", 1]["tokens_per_step"]) == (3, 1)
     assert all(words in out for words in ("Concurrency 4", "TTFT", "4 of 4", "peak memory", "torch 2."))
     assert "fixed 2" in (tmp_path / "a.svg").read_text()
+    facts = json.loads((tmp_path / "report.json").read_text())["contenders"]["fixed 2"]
+    assert [facts[key] for key in ("most_drafts", "adaptive", "lookup_joins")] == [2, False, False]
 
 
 def test_plain_decoding_does_not_pay_for_a_drafter_that_never_rests(run):
@@ -104,6 +108,23 @@ def test_failures_and_short_answers_are_reported(run):
     assert "secret" not in out
 
 
+@pytest.mark.parametrize(
+    ("delta", "text"),
+    [
+        ({"reasoning": "a"}, "a"),
+        ({"reasoning": "a", "reasoning_content": "a"}, "a"),
+        ({"tool_calls": [{"index": 0, "function": {"arguments": "{"}}]}, ""),
+    ],
+)
+def test_a_thought_or_a_call_starts_the_clock_of_decoding(delta, text):
+    reply = Reply(sent_at=0)
+    remote._read_choice(reply, {"delta": {"role": "assistant", "content": ""}})
+    assert reply.first_token_at is None
+    remote._read_choice(reply, {"delta": delta})
+    assert reply.first_token_at is not None
+    assert reply.text == text
+
+
 def test_a_server_that_is_not_there(cli):
     with socket.create_server(("127.0.0.1", 0)) as closed:
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -115,7 +136,8 @@ def test_a_server_that_is_not_there(cli):
     [
         (["--rounds", "2"], "nothing to measure"),
         (["m", "--concurrency", "0"], "takes positive numbers"),
-        (["m", "--concurrency", "20"], "there are only 16"),
+        (["m", "--concurrency", "20"], "20 clients need as many prompts, not 16"),
+        (["m", "--num-prompts", "20"], "there are only 16"),
         (["m", "--prefix-hit", "0.5"], "only with --input-len"),
         (["m", "--input-len", "9", "--prefix-hit", "90"], "For 90%, write 0.9"),
         (["m", "--fixed", "3"], "only with a drafter"),
