@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from spec_exec.executor.runner.slot_options import SlotOptions
 from spec_exec.kernels import AttentionLayout, Filters, KvShape, Norm, Router, StateShape, TreeMask
 from spec_exec.kernels.combinations import Combination, Formula
-from spec_exec.kernels.indexer import Lengths
+from spec_exec.kernels.indexing import Lengths
 from spec_exec.kernels.options import RowHistories
 from spec_exec.kernels.recurrence import DeltaWeights, Recurrence
 from spec_exec.kernels.sparse import Reading, Source
@@ -91,16 +91,16 @@ def sampling(kernels, vocab):
     kernels.score_tokens(logits, seeds, seeds, seeds, 21)
 
 
-def indexing(indexer):
+def index_arithmetic(indexing):
     column = ints(8)
     lengths = Lengths(column, column, column, column)
-    rows = indexer.divide_rows(column, 8)
-    indexer.gather((column, torch.zeros(8)), column)
-    indexer.row_bounds(lengths, column, column, column, column)
-    indexer.stored_rows(ints(8, 100), column, rows, column, column)
-    indexer.causal_places(ints(8, PAGES), 32, column, column, rows.live)
-    indexer.append_tokens(ints(8, 100), column, column, ints(8, 8), column)
-    indexer.advance(lengths, column, column, column)
+    rows = indexing.divide_rows(column, 8)
+    indexing.gather((column, torch.zeros(8)), column)
+    indexing.row_bounds(lengths, column, column, column, column)
+    indexing.stored_rows(ints(8, 100), column, rows, column, column)
+    indexing.causal_places(ints(8, PAGES), 32, column, column, rows.live)
+    indexing.append_tokens(ints(8, 100), column, column, ints(8, 8), column)
+    indexing.advance(lengths, column, column, column)
 
 
 def quantised_matrix(form, outputs, inputs):
@@ -132,7 +132,7 @@ def invariant_with_fp8_cache(kernels):
 def qwen3_8b(kernels):
     dense_layer(kernels, 4096, 32, 8, 128, 12288, qk_norm=True)
     sampling(kernels, 151936)
-    indexing(kernels.indexer)
+    index_arithmetic(kernels.indexing)
 
 
 def deepseek_v3(kernels):

@@ -343,7 +343,7 @@ class SpecSampler:
     def _filters_and_seeds(self, slots: Tensor) -> tuple[Filters, Tensor]:
         """Returns the filters and the seed of each row's request."""
         tables = (self._temperature, self._top_k, self._top_p, self._min_p, self._seeds)
-        *filters, seeds = self._kernels.indexer.gather(tables, slots)
+        *filters, seeds = self._kernels.indexing.gather(tables, slots)
         return Filters(*filters), seeds
 
 

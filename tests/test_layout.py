@@ -39,6 +39,7 @@ LAYERS = [
     "bench",
     "training",
     "cli",
+    "__main__",
 ]
 EXECUTOR_LAYERS = [
     "messages",

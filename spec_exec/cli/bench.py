@@ -1,6 +1,7 @@
 """The `spec-exec bench` command: checks its flags, runs a `Session`, and prints the tables to standard output."""
 
 import importlib.util
+import math
 import os
 import re
 from dataclasses import asdict, replace
@@ -125,6 +126,8 @@ def bench(
 
     # Check the values.
     _check_positive(num_prompts=num_prompts, output_len=output_len, input_len=input_len, rounds=rounds)
+    if not 0 <= temperature < math.inf:
+        raise ConfigError(f"--temperature should be 0 or more, but is {temperature:g}. For greedy decoding, write 0.")
     if not 0 <= prefix_hit <= 1:
         raise ConfigError(f"--prefix-hit is a share, from 0 to 1, but is {prefix_hit:g}. For 90%, write 0.9.")
     _check_outputs(json, plot)

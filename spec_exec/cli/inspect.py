@@ -1,6 +1,5 @@
 """The `spec-exec inspect` command: shows how a target and its drafter would be run, and optionally how well."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -26,7 +25,6 @@ from spec_exec.cli.terminal import print_status
 from spec_exec.errors import ConfigError, InsufficientMemoryError, SpecExecError
 
 if TYPE_CHECKING:
-    from spec_exec.checkpoints.source import Checkpoint
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.modes.registry import ModeChoice
 
@@ -122,22 +120,13 @@ def _resolve(
     """
     # These are slow to import, so only once the flags are checked.
     from spec_exec.checkpoints.opening import open_checkpoint
-    from spec_exec.cli.inspect_gpu import PlannedConfig, may_use_gpu, with_gpu_defaults
-    from spec_exec.config.llm_args import LlmArgs
-    from spec_exec.executor.startup.args import apply_env_overrides, parse_args
+    from spec_exec.executor.startup.args import parse_args
     from spec_exec.executor.startup.resolved_config import ResolvedConfig
     from spec_exec.executor.startup.summary import RunSummary
     from spec_exec.modes.registry import choose_mode
 
-    resolve: Callable[[LlmArgs, Checkpoint, ModeChoice], ResolvedConfig]
-    stated = None if device_gb is None else LlmArgs.coerce(options)
-    if stated is not None and may_use_gpu(stated):
-        apply_env_overrides(stated)
-        args = with_gpu_defaults(stated)
-        resolve = PlannedConfig.plan
-    else:
-        args = parse_args(stated or options)
-        resolve = ResolvedConfig.resolve
+    assumes_gpu = device_gb is not None
+    args = parse_args(options, assumes_gpu=assumes_gpu)
     checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     assert choice is not None  # `options` always has a speculative_config
@@ -146,7 +135,7 @@ def _resolve(
 
     if args.tokenizer is None and not checkpoint.has_tokenizer():
         args = args.model_copy(update={"skip_tokenizer_init": True})  # config.json alone is enough to inspect
-    resolved = resolve(args, checkpoint, choice)
+    resolved = ResolvedConfig.resolve(args, checkpoint, choice, assumes_gpu=assumes_gpu)
     _add_mode_choice(report, resolved.choice)  # there is none if the target cannot speculate
     _add_drafting(report, resolved)
 

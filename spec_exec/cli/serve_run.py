@@ -67,39 +67,18 @@ def run(args: ServerArgs, options: dict[str, Any], log_level: str, report_addr: 
 
 
 def rehearse(args: ServerArgs, options: dict[str, Any], report_addr: Path | None) -> None:
-    """Goes through start-up as far as it can without loading weights, and prints what would run.
-
-    It makes the checks of `build_components`, in the same order, so that it fails with the same error.
-    """
+    """Goes through start-up as far as it can without loading weights, and prints what would run."""
     _check_writable(report_addr)
     print_status(f"Checking {options['model']}...")
 
-    from spec_exec.checkpoints.opening import open_checkpoint
-    from spec_exec.checkpoints.tokenizer import end_of_sequence_ids
-    from spec_exec.distributed.group import Group
-    from spec_exec.distributed.job import check_ranks
-    from spec_exec.distributed.link import Handover
-    from spec_exec.executor.requests.input_processor import sampling_defaults
     from spec_exec.executor.startup.args import parse_args
-    from spec_exec.executor.startup.resolved_config import ResolvedConfig
+    from spec_exec.executor.startup.build_executor import prepare
     from spec_exec.executor.startup.summary import RunSummary
-    from spec_exec.modes.registry import choose_mode
     from spec_exec.serve.server import bind
     from spec_exec.serve.templates import Templates
 
     bind(args).close()
-    llm_args = parse_args(options)
-    num_ranks = llm_args.tensor_parallel_size
-    check_ranks(num_ranks)
-    # Ranks that the server starts share this node's memory. Where a launcher has put its own is known only to them.
-    group = Group(size=num_ranks, local_size=num_ranks if Handover.inherited() is None else 1)
-
-    checkpoint = open_checkpoint(llm_args.model, llm_args.revision, llm_args.lora)
-    choice = choose_mode(llm_args.speculative_config, checkpoint)
-    resolved = ResolvedConfig.resolve(llm_args, checkpoint, choice, group)
-    end_of_sequence_ids(checkpoint, resolved.tokenizer)  # which reads generation_config.json
-    if llm_args.generation_config == "auto":
-        sampling_defaults(checkpoint)
+    resolved = prepare(parse_args(options)).resolved
     capacity = resolved.capacity()
     capacity.announce()
     Templates(resolved.tokenizer, args, resolved.args)  # which checks --chat_template

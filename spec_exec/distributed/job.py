@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import psutil
 
 from spec_exec.distributed import environment
+from spec_exec.distributed.group import Group
 from spec_exec.distributed.launch import INSTALL_MPI
 from spec_exec.distributed.link import Handover, Link, encode
 from spec_exec.errors import ConfigError, RankError
@@ -41,6 +42,14 @@ def check_ranks(size: int) -> None:
             )
     elif size > 1:
         _check_can_start(size)
+
+
+def planned_group(size: int) -> Group:
+    """Returns a group of `size` ranks, for planning their shards and memory before they run.
+
+    Ranks that this process starts share its node. Where a launcher has put its own is known only to them.
+    """
+    return Group(size=size, local_size=size if Handover.inherited() is None else 1)
 
 
 def _check_can_start(size: int) -> None:

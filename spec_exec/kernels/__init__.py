@@ -48,6 +48,7 @@ __all__ = [
     "WeightBank",
     "WeightFormat",
     "create_kernels",
+    "plan_gpu_kernels",
     "weight_format_named",
 ]
 
@@ -73,6 +74,22 @@ def create_kernels(
     if backend == "triton" or device.type != "cpu":
         return _triton_kernels(dtype, device, has_fp8_cache=prefers_fp8_cache, is_row_invariant=batch_invariant)
     return _cpu_kernels(dtype, num_threads, may_fall_back=backend != "cpu")
+
+
+def plan_gpu_kernels(backend: str, dtype: torch.dtype, *, prefers_fp8_cache: bool, batch_invariant: bool) -> Kernels:
+    """Returns what `create_kernels` would on a GPU. It is on the meta device, and gives only names and sizes."""
+    device = torch.device("meta")
+    reference = ReferenceKernels(dtype, 1, device, has_fp8_cache=prefers_fp8_cache)
+    if backend == "reference":
+        return reference
+    try:
+        from spec_exec.kernels.triton import TritonKernels
+    except ImportError:
+        logger.warning("triton is not installed, so this plan is for the reference kernels, which need more memory.")
+        return reference
+    return TritonKernels(
+        dtype, device, num_processors=1, has_fp8_cache=prefers_fp8_cache, is_row_invariant=batch_invariant
+    )
 
 
 def _cpu_kernels(dtype: torch.dtype, num_threads: int, *, may_fall_back: bool) -> Kernels:

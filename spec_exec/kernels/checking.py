@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spec_exec.errors import SpecExecError
 from spec_exec.kernels.combinations import Combination
-from spec_exec.kernels.indexer import Lengths
+from spec_exec.kernels.indexing import Lengths
 from spec_exec.kernels.interface import AttentionLayout, KvCache
 from spec_exec.kernels.options import TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
@@ -49,7 +49,7 @@ _KERNELS = (
     "count_matches",
     "walk_tree",
 )
-_INDEXER_METHODS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places", "append_tokens", "advance")
+_INDEX_KERNELS = ("gather", "row_bounds", "divide_rows", "stored_rows", "causal_places", "append_tokens", "advance")
 _DELTA_NET_KERNELS = ("short_convolution", "delta_rule")
 _SPARSE_KERNELS = ("layer_norm", "cache_entries", "compress", "select", "attend")
 _STREAM_KERNELS = ("project", "read", "write")
@@ -72,7 +72,7 @@ def checked_against_reference(kernels: ReferenceKernels) -> Iterator[set[str]]:
     checker = _Checker()
     owners = [
         (kernels, reference, _KERNELS),
-        (kernels.indexer, reference.indexer, _INDEXER_METHODS),
+        (kernels.indexing, reference.indexing, _INDEX_KERNELS),
         (kernels.delta_net, reference.delta_net, _DELTA_NET_KERNELS),
         (kernels.sparse, reference.sparse, _SPARSE_KERNELS),
         (kernels.streams, reference.streams, _STREAM_KERNELS),

@@ -19,7 +19,7 @@ from spec_exec.kernels import options, philox, rounding, walks
 from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.delta_net import DeltaNetKernels
 from spec_exec.kernels.formats import INT8, UNQUANTISED, WeightFormat
-from spec_exec.kernels.indexer import Indexer
+from spec_exec.kernels.indexing import IndexKernels
 from spec_exec.kernels.memory import lazy_zeros
 from spec_exec.kernels.options import OptionTables, RowHistories, TokenScores
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
@@ -146,7 +146,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype  # the model's; the inputs of matmuls may be rounded to it
     has_fp8_cache: bool = False  # whether the KV cache is in FP8, and not in `dtype`
-    indexer: Indexer = Indexer()
+    indexing: IndexKernels = IndexKernels()
     delta_net: DeltaNetKernels = DeltaNetKernels()
     sparse: SparseKernels = SparseKernels()
     streams: StreamKernels = StreamKernels()

@@ -13,7 +13,7 @@ from torch import Tensor
 from spec_exec.kernels import combinations, dequantising, philox
 from spec_exec.kernels.combinations import Combination
 from spec_exec.kernels.delta_net import DeltaNetKernels
-from spec_exec.kernels.indexer import Indexer
+from spec_exec.kernels.indexing import IndexKernels
 from spec_exec.kernels.interface import AttentionLayout, Filters, Kernels, KvCache, KvShape, Latent, Norm, Router
 from spec_exec.kernels.packed import GroupedWeight, LinearWeight
 from spec_exec.kernels.quantised import Matrix, QuantisedMatrix
@@ -30,7 +30,7 @@ class ReferenceKernels(Kernels):
         self, dtype: torch.dtype, num_threads: int, device: torch.device | None = None, *, has_fp8_cache: bool = False
     ) -> None:
         self.has_fp8_cache = has_fp8_cache
-        self.indexer = Indexer()
+        self.indexing = IndexKernels()
         self.delta_net = DeltaNetKernels()
         self.sparse = SparseKernels()
         self.streams = StreamKernels()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
 from spec_exec.kernels import AttentionLayout, Kernels, Ragged
-from spec_exec.kernels.indexer import Lengths
+from spec_exec.kernels.indexing import Lengths
 from spec_exec.kernels.recurrence import Recurrence
 
 
@@ -41,7 +41,7 @@ class SlotState:
     def __init__(
         self, kernels: Kernels, num_slots: int, max_seq_len: int, page_size: int, max_drafts: int = 0, overhang: int = 0
     ) -> None:
-        self.indexer = kernels.indexer
+        self.indexing = kernels.indexing
         self.padding_slot = num_slots
         self.overhang = overhang  # positions that drafts may take up past a request's last token
         self.capacity = max_seq_len + overhang  # positions in a slot
@@ -77,7 +77,7 @@ class SlotState:
 
     def write_tokens(self, slots: Tensor, start: Tensor, tokens: Tensor, counts: Tensor) -> None:
         """Writes the first `counts[i]` of `tokens[i]` into slot `slots[i]`, from position `start[i]` on."""
-        self.indexer.append_tokens(self.tokens, slots, start - 1, tokens, counts)
+        self.indexing.append_tokens(self.tokens, slots, start - 1, tokens, counts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Sequences:
         """
         state = self.state
         tables = (num_settled, state.snapshot_positions, state.snapshots)
-        before, snapshot_positions, snapshots = state.indexer.gather(tables, self.slots)
+        before, snapshot_positions, snapshots = state.indexing.gather(tables, self.slots)
         if num_settled is not state.num_settled:  # only the target's states have snapshots
             snapshot_positions = torch.zeros_like(before)
         after = torch.maximum(before, ends)
@@ -116,7 +116,7 @@ class Sequences:
 
         `start` and `end` are `[sequences]`. Rows at or past `end` become padding.
         """
-        tokens, positions, live = self.state.indexer.stored_rows(self.state.tokens, self.slots, rows, start, end)
+        tokens, positions, live = self.state.indexing.stored_rows(self.state.tokens, self.slots, rows, start, end)
         return Batch(tokens, self.causal_layout(rows.sequence, positions, live))
 
     def runs(self, tokens: Tensor, start: Tensor, live: Tensor) -> Batch:
@@ -141,7 +141,7 @@ class Sequences:
     def causal_layout(self, sequence: Tensor, positions: Tensor, live: Tensor) -> AttentionLayout:
         """Returns the layout of `causal_rows`. With `[passes, rows]` positions, it lays out several passes at once."""
         state = self.state
-        places = state.indexer.causal_places(self.page_table, state.page_size, sequence, positions, live)
+        places = state.indexing.causal_places(self.page_table, state.page_size, sequence, positions, live)
         return AttentionLayout(self.page_table, sequence, *places, recurrence=self.recurrence)
 
     def cache_slots(self, sequence: Tensor, positions: Tensor) -> Tensor:

@@ -140,6 +140,7 @@ def test_a_server_that_is_not_there(cli):
         (["m", "--num-prompts", "20"], "there are only 16"),
         (["m", "--prefix-hit", "0.5"], "only with --input-len"),
         (["m", "--input-len", "9", "--prefix-hit", "90"], "For 90%, write 0.9"),
+        (["m", "--temperature", "-1"], "--temperature should be 0 or more"),
         (["m", "--fixed", "3"], "only with a drafter"),
         (["m", "--api-key", "k"], "only with --url"),
         (["--url", "localhost:1"], "should be like"),

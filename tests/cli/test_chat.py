@@ -119,7 +119,7 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_leaves(tmp_path):
         assert b"Traceback" not in shown
 
     with subprocess.Popen(
-        [sys.executable, "-m", "spec_exec.cli.main", "chat", model, "--draft", model],
+        [sys.executable, "-m", "spec_exec", "chat", model, "--draft", model],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,

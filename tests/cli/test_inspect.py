@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from spec_exec import SamplingParams
+from spec_exec import SamplingParams, host
 
 from conformance import EVERY_MODE, MTP, TRACES, altered, tree
 from gpu_stand_ins import MetaGpu
@@ -151,3 +151,9 @@ def test_a_plan_keeps_to_options_that_ask_for_the_cpu(cli, tmp_path):
     report = json.loads(cli("inspect", TARGET, "--config", tmp_path / "cpu.yaml", "--device-gb", 2, "--json")[1])
     assert "on the cpu" in report["runs"]
     assert report["memory"]["available_bytes"] == 2 * 10**9
+
+
+def test_ranks_on_this_machine_share_its_memory(cli, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 8 * 10**9)
+    report = json.loads(cli("inspect", TARGET, "--tp_size", 2, "--json")[1])
+    assert report["memory"]["available_bytes"] == 4 * 10**9

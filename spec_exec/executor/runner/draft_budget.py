@@ -32,7 +32,7 @@ class DeviceDraftBudget:
         """Returns each request's rows, at most `num_rows` in all. It uses up the drafts, with or without a row."""
         state = self._state
         slots = inputs.slots
-        min_rows, max_rows = state.indexer.row_bounds(
+        min_rows, max_rows = state.indexing.row_bounds(
             state.lengths, self._num_drafts, slots, inputs.num_rows, inputs.max_rows
         )
         if self._survival is None:

@@ -133,8 +133,8 @@ class Step:
         slots = inputs.slots
         num_rows = self.draft_budget.take_rows(inputs, sizes.num_rows) if self.draft_budget else inputs.num_rows
         sequences = Sequences.select(state, slots, sizes.num_pages)
-        rows = state.indexer.divide_rows(num_rows, sizes.num_rows)
-        num_tokens, max_len, start, _ = state.indexer.gather(state.lengths, slots)
+        rows = state.indexing.divide_rows(num_rows, sizes.num_rows)
+        num_tokens, max_len, start, _ = state.indexing.gather(state.lengths, slots)
         anchors = num_tokens - 1
         if self.target_states:  # no verification can take back a row up to the anchor
             ends = torch.minimum(start + rows.lengths, num_tokens).where(rows.lengths > 0, 0)
@@ -150,7 +150,7 @@ class Step:
         logit_rows = rows
         if sizes.has_prompt_rows:
             num_logits = (rows.lengths - anchor_offsets).clamp(min=0).where(rows.lengths > 0, 0)
-            logit_rows = state.indexer.divide_rows(num_logits, sizes.num_logits)
+            logit_rows = state.indexing.divide_rows(num_logits, sizes.num_logits)
         return _Prepared(
             sequences=sequences,
             num_rows=num_rows,
@@ -206,8 +206,8 @@ class Step:
 
         state = self.state
         slots = prepared.sequences.slots
-        state.indexer.append_tokens(state.tokens, slots, prepared.anchors, sampled.tokens, sampled.counts)
-        state.indexer.advance(state.lengths, slots, prepared.rows.lengths, sampled.counts)
+        state.indexing.append_tokens(state.tokens, slots, prepared.anchors, sampled.tokens, sampled.counts)
+        state.indexing.advance(state.lengths, slots, prepared.rows.lengths, sampled.counts)
         if self.needs.leaves and moves is not None:  # only a leaf moves, and the drafter has read none
             num_valid = state.num_cached[slots] - moves.sum(1)
             state.num_draft_cached[slots] = torch.minimum(state.num_draft_cached[slots], num_valid)
@@ -245,7 +245,7 @@ class Step:
         """
         state = self.state
         slots = inputs.draft_slots
-        num_tokens, max_len, num_cached, num_draft_cached = state.indexer.gather(state.lengths, slots)
+        num_tokens, max_len, num_cached, num_draft_cached = state.indexing.gather(state.lengths, slots)
         if self.needs.taps:
             start = prepared.start
             num_unread = num_cached - start
@@ -254,7 +254,7 @@ class Step:
             if self.needs.state_layers:  # a step that overlaps a request's end goes back to the anchor; a state cannot
                 start = torch.maximum(start, state.num_draft_settled[slots])
             num_unread = num_tokens - start
-        rows = state.indexer.divide_rows(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
+        rows = state.indexing.divide_rows(torch.minimum(num_unread, inputs.num_ingest_rows), sizes.num_ingest_rows)
         end = start + rows.lengths
         if taps:
             target_rows = _target_rows_of(rows, prepared, path)
@@ -307,7 +307,7 @@ class Step:
         if self.needs.tree != (drafts.parents is not None):
             raise ValueError("Drafts must have parents if, and only if, the mode's needs declare a tree.")
         slots = batch.sequences.slots
-        self.state.indexer.append_tokens(self.state.tokens, slots, batch.anchors, drafts.tokens, drafts.lengths)
+        self.state.indexing.append_tokens(self.state.tokens, slots, batch.anchors, drafts.tokens, drafts.lengths)
         if drafts.parents is not None:
             self.state.parents[slots, 1 : drafts.parents.shape[1] + 1] = drafts.parents
         self.sampler.record_draft_probs(slots, drafts.probs)

@@ -14,8 +14,11 @@ from spec_exec.modes.registry import check_config
 logger = logging.getLogger(__name__)
 
 
-def parse_args(given: object) -> LlmArgs:
-    """Returns the options as `LlmArgs`, with the device chosen. One `ConfigError` lists all that is wrong with them."""
+def parse_args(given: object, *, assumes_gpu: bool = False) -> LlmArgs:
+    """Returns the options as `LlmArgs`, with the device chosen. One `ConfigError` lists all that is wrong with them.
+
+    With `assumes_gpu`, the device is chosen as on a machine that has a GPU.
+    """
     try:
         args = LlmArgs.coerce(given)
     except ConfigError as error:
@@ -23,7 +26,7 @@ def parse_args(given: object) -> LlmArgs:
 
     apply_env_overrides(args)
     has_batch_size = "max_batch_size" in args.model_fields_set  # as the user gave them, before any default of a device
-    args = resolve_device(args)
+    args = resolve_device(args, assumes_gpu=assumes_gpu)
     if has_batch_size and args.max_batch_size > args.token_budget:
         logger.warning(
             "max_batch_size is %d, but each request needs one of the %d max_num_tokens, so only that many run at once.",

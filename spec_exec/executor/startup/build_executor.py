@@ -1,6 +1,7 @@
 """`build_components`: loads the models, here or on ranks, and builds the scheduler and the host's other parts."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,23 +43,38 @@ class Components:
     summary: RunSummary
 
 
-@pinned_commits()
-def build_components(args: LlmArgs) -> Components:
-    """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
+class Preparation(NamedTuple):
+    """What start-up learns from the options and the checkpoints' small files."""
+
+    resolved: ResolvedConfig
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def prepare(args: LlmArgs) -> Preparation:
+    """Does the part of start-up that needs no weights. `serve --dry-run` does it too, and so fails in the same way."""
     check_ranks(args.tensor_parallel_size)
     checkpoint = open_checkpoint(args.model, args.revision, args.lora)
     choice = choose_mode(args.speculative_config, checkpoint)
     resolved = ResolvedConfig.resolve(args, checkpoint, choice)
     eos_ids = end_of_sequence_ids(checkpoint, resolved.tokenizer)
     defaults = sampling_defaults(checkpoint) if args.generation_config == "auto" else {}
+    return Preparation(resolved, eos_ids, defaults)
+
+
+@pinned_commits()
+def build_components(args: LlmArgs) -> Components:
+    """Loads the models and returns an executor's parts. What can fail without the weights fails first."""
+    resolved, eos_ids, defaults = prepare(args)
     host_drafter = resolved.mode.create_host_drafter() if resolved.mode else None
 
     runner: ModelRunner
     if args.tensor_parallel_size == 1:
         runner = build_runner(resolved, resolved.capacity())
     else:
+        choice = resolved.choice
         drafter_checkpoints = [choice.route.checkpoint] if choice and choice.route else []
-        runner = RemoteRunner(args, [checkpoint, *drafter_checkpoints])
+        runner = RemoteRunner(args, [resolved.checkpoint, *drafter_checkpoints])
     info = runner.info
     if not info.takes_drafts:
         resolved = resolved.without_mode()

@@ -16,12 +16,12 @@ _MIN_CAPABILITY = (8, 0)  # Ampere, the first with bfloat16
 _GPU_DEFAULTS = {"max_batch_size": 128, "max_num_tokens": 8192}
 
 
-def resolve_device(args: LlmArgs) -> LlmArgs:
+def resolve_device(args: LlmArgs, *, assumes_gpu: bool) -> LlmArgs:
     """Returns the options with the device chosen.
 
     In the result `device` is not `auto`, and `cuda_graph_config` and `disable_overlap_scheduler` say what will be done.
     """
-    on_gpu = _uses_gpu(args)
+    on_gpu = _uses_gpu(args, assumes_gpu=assumes_gpu)
     resolved: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu"}
 
     if args.disable_overlap_scheduler is None:
@@ -64,13 +64,13 @@ def available_memory(device: str, local_ranks: int = 1) -> int:
     return int(free_bytes)
 
 
-def _uses_gpu(args: LlmArgs) -> bool:
+def _uses_gpu(args: LlmArgs, *, assumes_gpu: bool) -> bool:
     """Returns whether to run on the GPU. It raises if the options demand one that cannot be used."""
     if args.backend_kernels == "cpu" and args.device == "cuda":
         raise ConfigError("backend_kernels: cpu does not run on device cuda. Remove one of the two.")
     if args.device == "cpu" or args.backend_kernels == "cpu":
         return False
-    problem = _why_no_gpu()
+    problem = None if assumes_gpu else _why_no_gpu()
     if problem is None:
         return True
     if args.device == "cuda":

@@ -18,12 +18,13 @@ from spec_exec.config.drafters import NeuralDecodingConfig
 from spec_exec.config.llm_args import LlmArgs
 from spec_exec.config.speculative import DecodingBaseConfig
 from spec_exec.distributed.group import ALONE, Group
+from spec_exec.distributed.job import planned_group
 from spec_exec.errors import CheckpointError, ConfigError, InsufficientMemoryError
 from spec_exec.executor.runner.kv_capacity import CacheCosts, KvCapacity, plan_capacity
 from spec_exec.executor.startup import devices
 from spec_exec.executor.startup.drafting import settle_drafter_options
 from spec_exec.executor.startup.weight_formats import ROUNDED_FORMATS, check_stated_format
-from spec_exec.kernels import Kernels, create_kernels
+from spec_exec.kernels import Kernels, create_kernels, plan_gpu_kernels
 from spec_exec.models import plan_target
 from spec_exec.models.target import TargetPlan
 from spec_exec.modes import Mode, ModeNeeds, ModeSetup
@@ -57,11 +58,18 @@ class ResolvedConfig:
 
     @classmethod
     def resolve(
-        cls, args: LlmArgs, checkpoint: Checkpoint, choice: ModeChoice | None, group: Group | None = None
+        cls,
+        args: LlmArgs,
+        checkpoint: Checkpoint,
+        choice: ModeChoice | None,
+        group: Group | None = None,
+        *,
+        assumes_gpu: bool = False,
     ) -> Self:
         """Resolves dtype, kernels and mode from config files, without reading weights.
 
         A rank passes its `group`. The driver process has none, and gets one that only knows the number of ranks.
+        With `assumes_gpu`, the result is a plan for a GPU that need not be there, and cannot be run.
         """
         if args.quantization is not None and args.quantization not in ROUNDED_FORMATS:
             check_stated_format("quantization", args.quantization, checkpoint)
@@ -73,7 +81,7 @@ class ResolvedConfig:
 
         dtype = target.spec.dtype if args.dtype == "auto" else getattr(torch, args.dtype)
         num_threads = args.num_threads or host.usable_cores()
-        kernels = _choose_kernels(args, target, dtype, num_threads)
+        kernels = _choose_kernels(args, target, dtype, num_threads, assumes_gpu=assumes_gpu)
 
         filled_in = {
             "dtype": str(dtype).removeprefix("torch."),
@@ -90,7 +98,7 @@ class ResolvedConfig:
             target=target,
             tokenizer=tokenizer,
             kernels=kernels,
-            group=group or Group(size=args.tensor_parallel_size),
+            group=group or planned_group(args.tensor_parallel_size),
         )
         return plain if choice is None else plain._with_mode(choice)
 
@@ -279,17 +287,16 @@ def may_speculate(model: str, choice: ModeChoice, why_no_rollback: str | None) -
     return False
 
 
-def _choose_kernels(args: LlmArgs, target: TargetPlan, dtype: torch.dtype, num_threads: int) -> Kernels:
+def _choose_kernels(
+    args: LlmArgs, target: TargetPlan, dtype: torch.dtype, num_threads: int, *, assumes_gpu: bool
+) -> Kernels:
     """Returns the back end. It refuses a `batch_invariant` that cannot be kept, and warns of an FP8 cache."""
     wants_fp8 = args.kv_cache_config.dtype == "fp8"
-    kernels = create_kernels(
-        args.backend_kernels,
-        dtype,
-        num_threads,
-        devices.torch_device(args.device),
-        prefers_fp8_cache=wants_fp8 and target.supports_fp8_cache,
-        batch_invariant=args.batch_invariant,
-    )
+    wishes = {"prefers_fp8_cache": wants_fp8 and target.supports_fp8_cache, "batch_invariant": args.batch_invariant}
+    if assumes_gpu and args.device == "cuda":
+        kernels = plan_gpu_kernels(args.backend_kernels, dtype, **wishes)
+    else:
+        kernels = create_kernels(args.backend_kernels, dtype, num_threads, devices.torch_device(args.device), **wishes)
     runs_on = f"the {kernels.name} kernels" if target.is_native else target.runs_on
     if wants_fp8 and not kernels.has_fp8_cache:
         cause = runs_on if target.supports_fp8_cache else target.runs_on

@@ -29,7 +29,7 @@ from spec_exec.kernels.triton import (
 )
 from spec_exec.kernels.triton.delta_net import TritonDeltaNetKernels
 from spec_exec.kernels.triton.filters import filter_logits
-from spec_exec.kernels.triton.indexer import TritonIndexer
+from spec_exec.kernels.triton.indexing import TritonIndexKernels
 from spec_exec.kernels.triton.launch import IS_INTERPRETED, contiguous, follow_last_kernel, launched
 from spec_exec.kernels.triton.matmul import MAX_SHARED_TILES, matmul
 from spec_exec.kernels.triton.matmul_choice import MatmulChoice
@@ -60,7 +60,7 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         super().__init__(dtype, num_threads=1, device=device, has_fp8_cache=has_fp8_cache)
         self.is_row_invariant = is_row_invariant
-        self.indexer = TritonIndexer()
+        self.indexing = TritonIndexKernels()
         self.sparse = TritonSparseKernels(0 if is_row_invariant else num_processors)
         self.streams = TritonStreamKernels()
         self.matmul_choice = MatmulChoice()

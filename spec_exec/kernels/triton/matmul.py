@@ -163,8 +163,8 @@ def _wait_for_dots() -> None:
     """Waits until the tensor core has finished every product that this warp group has started.
 
     Triton leaves products running into a loop's next round. The tensor core reads unpacked weights from registers as it
-    goes, and by then the compiled code may be unpacking the next block into those same registers. Reading the sums would
-    force a wait too, but makes Triton send some formats' weights through shared memory.
+    goes, and by then the compiled code may be unpacking the next block into those same registers. Reading the sums
+    would force a wait too, but makes Triton send some formats' weights through shared memory.
     """
     tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 

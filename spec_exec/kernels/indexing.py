@@ -1,4 +1,4 @@
-"""`Indexer`: the integer arithmetic that turns the slots' tables into a step's rows, and a step's result back.
+"""`IndexKernels`: the integer arithmetic that turns the slots' tables into a step's rows, and a step's result back.
 
 It is plain torch here. On a GPU each torch operation is a launch, so Triton's back end has one kernel for each method.
 """
@@ -21,7 +21,7 @@ class Lengths(NamedTuple):
     num_draft_cached: Tensor
 
 
-class Indexer:
+class IndexKernels:
     """The methods that a step and a drafter lay out rows with. None reads a value back."""
 
     def gather(self, tables: Sequence[Tensor], indices: Tensor) -> Sequence[Tensor]:

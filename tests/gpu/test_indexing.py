@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from spec_exec.kernels import Ragged
-from spec_exec.kernels.indexer import Indexer, Lengths
+from spec_exec.kernels.indexing import IndexKernels, Lengths
 
 from gpu_stand_ins import DEVICE
 from triton_proxy import Triton, moved
@@ -19,9 +19,9 @@ COLUMNS = 50
 def assert_same(name, *args):
     """Compares what the method returns, and what it leaves in its arguments."""
     found = []
-    for indexer, device in (Triton().kernels.indexer, DEVICE), (Indexer(), "cpu"):
+    for indexing, device in (Triton().kernels.indexing, DEVICE), (IndexKernels(), "cpu"):
         own = moved(torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, args), device)
-        result = getattr(indexer, name)(*own)
+        result = getattr(indexing, name)(*own)
         if isinstance(result, Ragged):
             result = result.starts, result.sequence, result.offset, result.live
         if name == "append_tokens":

@@ -1,4 +1,4 @@
-"""The `Indexer` as Triton kernels, one for each of its methods. `kernels/indexer.py` says what they compute.
+"""`IndexKernels` on Triton, with one kernel for each method. `kernels/indexing.py` says what they compute.
 
 A program is one warp, so the thread that reads an entry of a table is also the one that writes it.
 """
@@ -10,14 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_exec.arithmetic import ceil_div
-from spec_exec.kernels.indexer import Indexer, Lengths
+from spec_exec.kernels.indexing import IndexKernels, Lengths
 from spec_exec.kernels.ragged import Ragged
 from spec_exec.kernels.triton.launch import block_of, contiguous, follow_last_kernel, launched
 
 _BLOCK = tl.constexpr(32)
 
 
-class TritonIndexer(Indexer):
+class TritonIndexKernels(IndexKernels):
     """The index arithmetic of the GPU back end."""
 
     def gather(self, tables: Sequence[Tensor], indices: Tensor) -> Sequence[Tensor]:
