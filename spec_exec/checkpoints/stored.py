@@ -14,7 +14,7 @@ class StoredTensor:
 
     shape: tuple[int, ...]  # as the model sees it, and not as it is packed
     read: Callable[[], Matrix]  # floats and integers may come as a view of the file
-    dtype: torch.dtype | None = None  # if it comes straight from a file, in a dtype that weights may have
+    dtype: torch.dtype | None = None  # if it comes straight from a file
     # For a quantised stack of experts' matrices: reads one of them as `[out, in]`, and leaves it quantised.
     read_expert: Callable[[int], Matrix] | None = None
     # For a matrix whose `read` would unpack more than is wanted: reads ranges of rows and columns, still quantised.
