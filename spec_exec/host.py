@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -40,7 +41,7 @@ def available_memory() -> int:
 
 def resident_memory() -> int:
     """Returns the number of bytes that this process holds in memory right now."""
-    return int(psutil.Process().memory_info().rss)
+    return int(_process(os.getpid()).memory_info().rss)
 
 
 def format_bytes(size: float) -> str:
@@ -48,6 +49,12 @@ def format_bytes(size: float) -> str:
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"
     return f"{size / 1e6:.1f} MB"
+
+
+@cache
+def _process(pid: int) -> psutil.Process:
+    """Returns a process's handle. It is kept, since making one takes longer than asking it, which a step may do."""
+    return psutil.Process(pid)
 
 
 def _cgroup_cpu_quota() -> float | None:

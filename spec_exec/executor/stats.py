@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-import psutil
 import torch
 
+from spec_exec import host
 from spec_exec.executor.batch import RequestReport, ScheduledBatch, StepReport
 from spec_exec.executor.messages import UncapturedReason
 from spec_exec.executor.scheduler import PagePool, Scheduler
@@ -53,7 +53,7 @@ def step_record(
         "numQueuedRequests": scheduler.num_waiting,
         "numCompletedRequests": num_completed,
         "maxNumActiveRequests": scheduler.num_slots,
-        "cpuMemUsage": psutil.Process().memory_info().rss,
+        "cpuMemUsage": host.resident_memory(),
         "gpuMemUsage": torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0,
         "deviceStats": {
             "captured": uncaptured is None,
