@@ -133,4 +133,4 @@ def _map_safetensor(path: Path, key: str, entry: _HeaderEntry) -> Tensor:
         )
     mapping = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=entry.stop)
     tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return tensor.set_(mapping[entry.start : entry.stop], 0, entry.shape)
+    return tensor.set_(mapping[entry.start : entry.stop]).view(entry.shape)
