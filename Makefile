@@ -3,6 +3,8 @@ INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard spec_exec/k
 MODELS := HuggingFaceTB/SmolLM2
 PROMPT ?= Write a Python function that merges two sorted lists.
 REPORT ?= build/gpu-check.json
+# Several clients and libraries bring pytest plug-ins. None is needed, and they slow down each worker's start.
+PYTEST := $(BIN)/pytest -q -n 2 --disable-plugin-autoload -p xdist -p timeout
 export PYTHON PROMPT WHEELS
 COMPARE := --draft $(MODELS)-135M-Instruct --compare --max-tokens 128 --prompt "$$PROMPT"
 
@@ -30,13 +32,13 @@ demo-train: .venv/installed  ## Trains a DSpark drafter for SmolLM2-135M in ten 
 		"Lily has 4 bags of 12 oranges, and gives 9 oranges to Tom. How many does she have left?"
 
 test: .venv/installed-dev  ## The quick tests: offline, on tiny models
-	$(BIN)/pytest -q -n 2 -m "not slow" tests
+	$(PYTEST) -m "not slow" tests
 
 test-integration: .venv/installed-dev  ## Real models against transformers, the real server, MPI, and the built wheel (downloads 0.8 GB)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" integration
+	$(PYTEST) --dist loadfile -m "not slow" integration
 
 test-full: .venv/installed-dev  ## Everything, with the long property run
-	$(BIN)/pytest -q -n 2 tests integration
+	$(PYTEST) tests integration
 
 # Type checkers have to see samplers/ and modes/ where they are installed: inside the package.
 lint: .venv/installed-dev  ## ruff and mypy

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 from importlib.metadata import EntryPoint, EntryPoints
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items):
             if counts[item.function] % marker.args[0]:
                 item.add_marker(pytest.mark.slow)
             counts[item.function] += 1
+
+
+def pytest_collection_finish():
+    """The libraries' objects live to the end, so the garbage collector need not visit them again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,7 +5,7 @@ import pytest
 from spec_exec import SamplingParams
 
 from conformance import TRACES, assert_same_rounds, pair
-from gpu_stand_ins import DEVICE, ON_GPU
+from gpu_stand_ins import DEVICE, ON_GPU, slow_without_a_gpu
 from probes import accept_length, ids, record_proposals
 
 pytest.importorskip("triton")
@@ -31,7 +31,7 @@ def test_the_first_round(make_llm, name):
     reproduce(make_llm, name, [case | {"rounds": case["rounds"][:1]}], TRACES[name]["num_draft_tokens"] + 2)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if ON_GPU else [pytest.mark.slow]) for name in TRACES])
+@pytest.mark.parametrize("name", slow_without_a_gpu(TRACES))
 def test_every_round(make_llm, name):
     """Of all cases on a GPU, and of the shortest in the interpreter."""
     cases = TRACES[name]["cases"]

@@ -11,7 +11,7 @@ from spec_exec.executor.runner.inputs import GraphKey, padding_inputs
 from spec_exec.modes.draft_target import LanguageModelDrafter
 
 from conformance import EVERY_MODE
-from gpu_stand_ins import ON_GPU
+from gpu_stand_ins import ON_GPU, slow_without_a_gpu
 from probes import after_each_step, assert_all_pages_free, before_each_step, ids, parts, runner_of
 from tiny_models import PROMPTS, TARGET, self_drafting
 
@@ -40,10 +40,6 @@ VARIED = {
 }
 
 
-def sample(names, quick):
-    return [pytest.param(name, marks=[] if ON_GPU or name in quick else [pytest.mark.slow]) for name in names]
-
-
 @pytest.fixture(autouse=True)
 def quick_to_capture(monkeypatch):
     """Short runs then have steps on wider graphs, and on their own."""
@@ -54,7 +50,7 @@ def speculation_stats(outputs):
     return [output.outputs[0].speculative_decoding.acceptance_histogram for output in outputs]
 
 
-@pytest.mark.parametrize("mode", sample(MODES, ["dspark", "mtp"]))
+@pytest.mark.parametrize("mode", slow_without_a_gpu(MODES, quick=["dspark", "mtp"]))
 @pytest.mark.sampled(2)
 def test_a_graph_gives_the_tokens_and_the_drafts_of_the_function(make_llm, with_graphs, mode):
     target, speculation = MODES[mode]
@@ -68,7 +64,7 @@ def test_a_graph_gives_the_tokens_and_the_drafts_of_the_function(make_llm, with_
     assert status.uncaptured_steps.keys() <= {"catching_up"}
 
 
-@pytest.mark.parametrize("mode", sample(MODES, ["pard", "eagle3-tree"]))
+@pytest.mark.parametrize("mode", slow_without_a_gpu(MODES, quick=["pard", "eagle3-tree"]))
 def test_the_tokens_are_plain_decodings_while_requests_join_finish_and_are_preempted(make_llm, with_graphs, mode):
     target, speculation = MODES[mode]
     tight = {"max_num_tokens": 40, "kv_cache_config": {"tokens_per_block": 4, "max_tokens": 88}}
@@ -85,7 +81,7 @@ def test_the_tokens_are_plain_decodings_while_requests_join_finish_and_are_preem
     assert all(step["deviceStats"]["busyMS"] > 0 for step in steps)
 
 
-@pytest.mark.parametrize("mode", sample(MODES, ["mtp-vanilla"]))
+@pytest.mark.parametrize("mode", slow_without_a_gpu(MODES, quick=["mtp-vanilla"]))
 def test_padding_changes_nothing_that_a_request_owns(make_llm, with_graphs, mode):
     target, speculation = MODES[mode]
     options = {"speculative_config": speculation, "cuda_graph_config": {"batch_sizes": [4]}}
@@ -185,7 +181,7 @@ OPTIONS = {  # and whether the next step may be launched before this one has bee
 }
 
 
-@pytest.mark.parametrize("mode", sample(MODES, ["dspark"]))
+@pytest.mark.parametrize("mode", slow_without_a_gpu(MODES, quick=["dspark"]))
 def test_every_option_and_every_mixed_step_is_a_graph(make_llm, with_graphs, mode):
     target, speculation = MODES[mode]
     options = with_graphs | SMALL | {"speculative_config": speculation}

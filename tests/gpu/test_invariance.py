@@ -9,7 +9,7 @@ from spec_exec import ConfigError, SamplingParams
 
 from attention_layer import Layer
 from conformance import EVERY_MODE, MTP
-from gpu_stand_ins import DEVICE, ON_GPU
+from gpu_stand_ins import DEVICE, ON_GPU, slow_without_a_gpu
 from tiny_models import EXPERTS, TARGET, self_drafting, write_model
 from triton_proxy import DTYPES, Triton
 
@@ -51,9 +51,7 @@ def cases(tmp_path_factory):
     ]
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 0 and not ON_GPU)) for seed in range(4)]
-)
+@pytest.mark.parametrize("seed", slow_without_a_gpu(range(4)))
 def test_tokens_and_logprobs_have_the_bits_of_plain_decoding_alone(make_llm, cases, seed):
     rng = random.Random(seed)
     model, speculation, shared = cases[seed]

@@ -17,6 +17,7 @@ from attention_layer import (
     rows_that_a_nan_reaches,
     tree_layout,
 )
+from gpu_stand_ins import slow_without_a_gpu
 from triton_proxy import DTYPES, Triton, assert_near
 
 pytest.importorskip("triton")
@@ -69,7 +70,7 @@ def test_latent_attention(dtype, num_processors):
     assert_near(latent_attention(Triton(dtype, num_processors)), latent_attention(ReferenceKernels(dtype, 1)), dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", slow_without_a_gpu(DTYPES[1:]))
 def test_an_fp8_cache(dtype):
     ours, reference = Triton(dtype, 4, has_fp8_cache=True), ReferenceKernels(dtype, 1, has_fp8_cache=True)
     # A value that lies half-way between two of FP8's may be rounded either way, which moves a few results by much.

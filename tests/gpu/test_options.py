@@ -17,7 +17,7 @@ from spec_exec.samplers.step_options import StepOptions, step_edits
 from spec_exec.samplers.token_set import TokenSet
 
 from conformance import EVERY_MODE
-from gpu_stand_ins import DEVICE, ON_GPU
+from gpu_stand_ins import DEVICE, ON_GPU, SLOW_WITHOUT_A_GPU
 from tiny_models import PROMPTS, TARGET, self_drafting
 
 pytest.importorskip("triton")
@@ -116,7 +116,7 @@ MODES = {"chain": self_drafting(3), "tree": EVERY_MODE["eagle3-tree"].speculatio
 @pytest.mark.parametrize(
     ("backend", "mode"),
     [
-        pytest.param(backend, mode, marks=[pytest.mark.slow] * (backend == "triton" and not ON_GPU))
+        pytest.param(backend, mode, marks=SLOW_WITHOUT_A_GPU if backend == "triton" else [])
         for backend in BACKENDS
         for mode in MODES
     ],

@@ -10,7 +10,7 @@ from spec_exec.kernels.combinations import Combination, Formula
 from spec_exec.kernels.reference import ReferenceKernels
 
 from family_models import write_family
-from gpu_stand_ins import DEVICE, ON_GPU
+from gpu_stand_ins import DEVICE, ON_GPU, slow_without_a_gpu
 from probes import ids, runner_of
 from recurrent_layer import RecurrentLayer, at_once, stacked, with_drafts_and_snapshots
 from tiny_models import PROMPTS, self_drafting
@@ -30,12 +30,6 @@ def kernels():
     return TritonKernels(torch.float32, torch.device(DEVICE), num_processors=4)
 
 
-def slow_without_a_gpu(names, num_quick):
-    return [
-        pytest.param(name, marks=[pytest.mark.slow] * (not ON_GPU and name not in names[:num_quick])) for name in names
-    ]
-
-
 def test_a_row_has_the_same_bits_after_drafts_and_snapshots(kernels):
     sizes = {"key_dim": 128, "value_dim": 128} if ON_GPU else {"key_dim": 6}
     outputs = stacked(with_drafts_and_snapshots(RecurrentLayer(kernels, device=DEVICE, **sizes)))
@@ -53,7 +47,7 @@ def test_every_formula(kernels, formula):
         assert_close(kernels.combine(combination, a, other), expected, equal_nan=True, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", slow_without_a_gpu(FAMILIES, num_quick=0))
+@pytest.mark.parametrize("name", slow_without_a_gpu(FAMILIES))
 def test_a_model_on_triton_has_the_references_kernels_and_tokens(tmp_path, make_llm, name):
     write_family(tmp_path, name)
     options = SMALL | {"dtype": "float32"}
@@ -70,7 +64,7 @@ def test_a_model_on_triton_has_the_references_kernels_and_tokens(tmp_path, make_
         assert output.outputs[0].speculative_decoding.total_accepted_draft_tokens >= 4
 
 
-@pytest.mark.parametrize("name", slow_without_a_gpu(FAMILIES, num_quick=2))
+@pytest.mark.parametrize("name", slow_without_a_gpu(FAMILIES, quick=FAMILIES[:2]))
 def test_a_step_is_one_graph(tmp_path, make_llm, with_graphs, name):
     write_family(tmp_path, name)
     graphs = {"cuda_graph_config": {"batch_sizes": [2]}, "speculative_config": self_drafting(2, tmp_path)}

@@ -8,7 +8,7 @@ from spec_exec import SamplingParams
 from spec_exec.executor.startup.self_check import check_kernels
 from spec_exec.kernels.reference import ReferenceKernels
 
-from gpu_stand_ins import DEVICE, ON_GPU
+from gpu_stand_ins import DEVICE, ON_GPU, SLOW_WITHOUT_A_GPU
 from probes import ids, runner_of
 from sparse_kernels import run_sparse_kernels
 from sparse_models import write_with_drafter
@@ -24,7 +24,6 @@ SMALL = {
     "kv_cache_config": {"tokens_per_block": 4},
     "skip_tokenizer_init": True,
 }
-SLOW_WITHOUT_A_GPU = [pytest.mark.slow] * (not ON_GPU)
 MODELS = [("deepseek-v4", "DSpark"), ("glm-5.2", "MTP")]
 SOME_ROWS = slice(None) if ON_GPU else [3, 70, 135, 138, 146, 150]  # the interpreter takes its time over each
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -13,6 +14,12 @@ from spec_exec.executor.startup import devices
 
 ON_GPU = os.environ.get("SPEC_EXEC_TEST_DEVICE") == "cuda"
 DEVICE = "cuda" if ON_GPU else "cpu"
+SLOW_WITHOUT_A_GPU = [] if ON_GPU else [pytest.mark.slow]
+
+
+def slow_without_a_gpu(variants, quick=()):
+    """Returns a test's variants. All are quick on a GPU, and in the interpreter only those in `quick` are."""
+    return [pytest.param(variant, marks=[] if variant in quick else SLOW_WITHOUT_A_GPU) for variant in variants]
 
 
 def tensors_in(value):
