@@ -53,6 +53,11 @@ def both_ways(server, **fields):
     return choice
 
 
+def allow_only(name, mode):
+    tools = [{"type": "function", "function": {"name": name}}]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 @pytest.mark.parametrize("parser", ["hermes", "qwen3_coder"])
 @pytest.mark.sampled(3)
 def test_tool_choice_is_enforced(make_server, model, parser):
@@ -68,6 +73,8 @@ def test_tool_choice_is_enforced(make_server, model, parser):
         "tool_calls",
         [{}],
     )
+    subset = both_ways(server, tools=TOOLS, tool_choice=allow_only("now", "required"), parallel_tool_calls=False)
+    assert [call.function.name for call in subset.message.tool_calls] == ["now"]
 
 
 @pytest.mark.sampled(3)
@@ -83,6 +90,9 @@ def test_calls_that_the_model_chooses_to_make(make_server, model):
     )
     assert len(both_ways(server, **ask, parallel_tool_calls=False).message.tool_calls) == 1
     assert both_ways(server, **ask, tool_choice="none").message.content == text
+    subset = both_ways(server, **ask, tool_choice=allow_only("now", "auto")).message
+    assert [call.function.name for call in subset.tool_calls] == ["now"]
+    assert '"city": "Pisa"' in subset.content
 
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     loose = {"properties": {"a": {"type": "array", "uniqueItems": True}}}  # which no grammar can enforce

@@ -1,6 +1,7 @@
 """The body of `POST /v1/chat/completions`, and its translation into a `Conversation`."""
 
 import json
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -112,10 +113,24 @@ class NamedFunction(Body):
 
 
 class NamedTool(Body):
-    """A `tool_choice` that makes the model call one particular function."""
+    """One of the functions in `tools`. As the `tool_choice`, it must be called."""
 
     type: Literal["function"] = "function"
     function: NamedFunction
+
+
+class ToolSubset(Body):
+    """Some of the functions in `tools`, and whether one of them must be called."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool]
+
+
+class AllowedTools(Body):
+    """A `tool_choice` that allows only some of the functions."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class ChatPrompt(Body):
@@ -123,7 +138,7 @@ class ChatPrompt(Body):
 
     messages: Items[Message]
     tools: Items[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
@@ -154,9 +169,14 @@ class ChatPrompt(Body):
         )
 
     def _tool_choice(self) -> chat.ToolChoice:
-        if isinstance(self.tool_choice, NamedTool):
-            return chat.ToolChoice.of_function(self.tool_choice.function.name)
-        return chat.ToolChoice.of_mode(self.tool_choice, self.parallel_tool_calls)
+        choice = self.tool_choice
+        if isinstance(choice, NamedTool):
+            return chat.ToolChoice.of_function(choice.function.name)
+        if isinstance(choice, AllowedTools):
+            subset = choice.allowed_tools
+            names = frozenset(tool.function.name for tool in subset.tools)
+            return replace(chat.ToolChoice.of_mode(subset.mode, self.parallel_tool_calls), names=names)
+        return chat.ToolChoice.of_mode(choice, self.parallel_tool_calls)
 
 
 class ChatRequest(ChatPrompt, ChoicesRequest):
