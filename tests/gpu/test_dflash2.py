@@ -4,7 +4,7 @@ import pytest
 
 from spec_exec import SamplingParams
 
-from gpu_stand_ins import DEVICE
+from gpu_stand_ins import DEVICE, slow_without_a_gpu
 from probes import accept_length, ids, record_proposals
 from random_drafters import write_dflash2
 from tiny_models import PROMPTS
@@ -38,13 +38,13 @@ def test_a_padded_graph_drafts_what_each_request_gets_alone(run, plain, with_gra
     assert all(drafts[key][: len(expected[key])] == expected[key][: len(drafts[key])] for key in shared)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("kernels", slow_without_a_gpu(["triton"]))
 @pytest.mark.timeout(900)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_triton_kernels_draft_the_same(run):
+def test_the_triton_kernels_draft_the_same(run, kernels):
     pytest.importorskip("triton")
     params = SamplingParams(max_tokens=8)
-    *_, drafts = run(PROMPTS[:2], params, device=DEVICE, backend_kernels="triton", disable_overlap_scheduler=True)
+    *_, drafts = run(PROMPTS[:2], params, device=DEVICE, backend_kernels=kernels, disable_overlap_scheduler=True)
     *_, expected = run(PROMPTS[:2], params, device="cpu")
     assert drafts
     assert drafts == expected
