@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from spec_exec.bench import machine
 from spec_exec.bench.contender import Contender
+from spec_exec.bench.names import SPECULATIVE, check_names, fixed_name, plain_names
 from spec_exec.bench.race import Turn, race, warm_up
 from spec_exec.bench.report import Report
 from spec_exec.bench.summary import Summary, summarise
@@ -76,8 +77,6 @@ class Session(ExitStack):
         """Loads one more copy of a model, after `load`, and adds one contender that runs as `options` say."""
         from spec_exec.bench.local import LocalContender
 
-        if any(contender.name == name for contender in self.contenders):
-            raise ConfigError(f"--variant {name}: another contender has that name. Choose a different one.")
         try:
             executor = self._start_executor(options if reuse_prefixes else _without_prefix_cache(options))
         except SpecExecError as error:
@@ -90,8 +89,7 @@ class Session(ExitStack):
     def put_first(self, name: str) -> None:
         """Makes the contender of that name the baseline."""
         names = [contender.name for contender in self.contenders]
-        if name not in names:
-            raise ConfigError(f"--baseline: no contender is called {name}. Choose from {', '.join(names)}.")
+        check_names(names, baseline=name)
         self.contenders.insert(0, self.contenders.pop(names.index(name)))
 
     def run(self, workload: Workload, concurrencies: Sequence[int], rounds: int) -> Report:
@@ -116,8 +114,7 @@ class Session(ExitStack):
         if executor.drafter_always_runs:
             # This drafter works even for a request that wants no drafts, and plain decoding must not pay for that.
             executor = self._start_executor(options | {"speculative_config": None})
-        names = ["plain", "plain again"] if control else ["plain"]
-        return [LocalContender(name, executor, max_draft_len=0) for name in names]
+        return [LocalContender(name, executor, max_draft_len=0) for name in plain_names(control)]
 
     def _speculative_contenders(
         self, options: dict[str, Any], executor: "PyExecutor", fixed_lengths: Sequence[int]
@@ -127,7 +124,7 @@ class Session(ExitStack):
         config = executor.args.speculative_config
         if not isinstance(config, DecodingBaseConfig):
             return []
-        contenders: list[Contender] = [LocalContender("speculative", executor, **_drafter_facts(executor))]
+        contenders: list[Contender] = [LocalContender(SPECULATIVE, executor, **_drafter_facts(executor))]
 
         if fixed_lengths:
             longest = max(fixed_lengths)
@@ -143,7 +140,7 @@ class Session(ExitStack):
                 raise ConfigError(f"--fixed cannot run {longest} drafts. Lower it. {error}") from None
             for length in fixed_lengths:
                 facts = _drafter_facts(fixed_executor) | {"most_drafts": length}
-                contenders.append(LocalContender(f"fixed {length}", fixed_executor, max_draft_len=length, **facts))
+                contenders.append(LocalContender(fixed_name(length), fixed_executor, max_draft_len=length, **facts))
         return contenders
 
     def _start_bandwidth_meter(self, executor: "PyExecutor", contenders: Sequence[Contender]) -> None:
@@ -164,9 +161,8 @@ class Session(ExitStack):
 
     def _empty_report(self, workload: Workload, rounds: int) -> Report:
         """Returns a report that describes the run, and has no results yet."""
+        check_names([contender.name for contender in self.contenders])
         facts_by_name = {contender.name: contender.facts for contender in self.contenders}
-        if len(facts_by_name) < len(self.contenders):
-            raise ConfigError("Two contenders have the same name. Name each server, as in --url NAME=URL.")
         return Report(
             machine=machine.describe(),
             workload={

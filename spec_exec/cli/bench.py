@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument
 
+from spec_exec.bench.names import check_names, local_names
 from spec_exec.bench.workload import DEFAULT_MAX_TOKENS, from_file, synthetic
 from spec_exec.cli.options import (
     DRAFT_HELP,
@@ -55,6 +56,7 @@ def bench(
     draft_quantization: Annotated[Text, _local("draft-quantization", DRAFT_QUANTIZATION_HELP)] = None,
     no_lookup: Annotated[bool, _local("no-lookup", NO_LOOKUP_HELP)] = False,
     config: Annotated[File, _local("config", "A YAML file of LLM options.", "--extra_llm_api_options")] = None,
+    revision: Annotated[Text, _local("revision", "A branch, tag or commit.", "--hf_revision")] = None,
     lora: Annotated[Text, _local("lora", LORA_HELP)] = None,
     dtype: Annotated[Text, _local("dtype", "auto, bfloat16, float16 or float32.")] = None,
     quantization: Annotated[Text, _local("quantization", QUANTIZATION_HELP)] = None,
@@ -91,6 +93,7 @@ def bench(
     concurrencies = _parse_numbers("--concurrency", concurrency)
     fixed_lengths = _parse_numbers("--fixed", fixed) if fixed else []
     model_flags: dict[str, Any] = {
+        "revision": revision,
         "lora": lora,
         "dtype": dtype,
         "quantization": quantization,
@@ -133,7 +136,8 @@ def bench(
     _check_outputs(json, plot)
     options = llm_options(config, drafter, model=model, **model_flags)
     variants = [parse_variant(flag_value, options) for flag_value in variant or ()]
-    if not options.get("speculative_config"):
+    has_drafter = bool(options.get("speculative_config"))
+    if not has_drafter:
         _refuse_without("a drafter", fixed=fixed)
     extra_fields = json_object("--extra-body", extra_body)
     template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
@@ -156,6 +160,11 @@ def bench(
     servers: list[Contender] = []
     for server in url or ():
         servers += _server_contenders(server, **server_flags)
+
+    names = local_names(has_drafter=has_drafter, control=control, fixed_lengths=fixed_lengths) if model else []
+    names += [name for name, _ in variants]
+    names += [contender.name for contender in servers]
+    check_names(names, baseline)
 
     if model is not None:
         announce_loading(model)
