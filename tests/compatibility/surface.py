@@ -350,7 +350,8 @@ def request_fields(path, schema, definitions, entries):
     elif schema.get("type") == "boolean":
         facts["choices"] = [*facts.get("choices", ()), False, True]
     if "properties" in schema:
-        facts["required"] = sorted({*facts.get("required", ()), *schema.get("required", ())})
+        # A union's first object is its oldest form. One that is added after it asks nothing of old requests.
+        facts.setdefault("required", sorted(schema.get("required", ())))
     for name, field in schema.get("properties", {}).items():
         request_fields(f"{path}.{name}", field, definitions, entries)
     for alternative in schema.get("anyOf", ()):

@@ -75,6 +75,19 @@ def test_a_changed_fact_is_noticed(released, current, expected):
     assert surface.breaks({"x": released}, {"x": current, "y": {}}) == ([f"x: {expected}"] if expected else [])
 
 
+def union_of_objects(*required_fields):
+    forms = [{"type": "object", "properties": {}, "required": fields} for fields in required_fields]
+    entries = {}
+    surface.request_fields("x", {"anyOf": forms}, {}, entries)
+    return entries
+
+
+def test_a_union_may_gain_a_form_but_its_old_form_may_not_require_more():
+    released = union_of_objects(["a"])
+    assert surface.breaks(released, union_of_objects(["a"], ["b"])) == []
+    assert surface.breaks(released, union_of_objects(["a", "c"], ["b"])) == ["x: now requires c"]
+
+
 def test_damage_to_the_real_package_is_noticed(monkeypatch):
     from spec_exec import LLM, modes
 
