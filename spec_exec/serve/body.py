@@ -4,7 +4,16 @@ import difflib
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictInt,
+    ValidationInfo,
+    model_validator,
+)
 
 from spec_exec.chat.notices import notice_once
 
@@ -19,6 +28,24 @@ FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 # With `fail_fast`, a long list of wrong items costs one validation error, and not one for each.
 Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 TokenIds = Items[StrictInt]
+
+
+def _tool_choice_tag(choice: object) -> str | None:
+    """Returns the form of a `tool_choice`. It is spelt like a class, so that errors leave it out of their paths."""
+    if isinstance(choice, str):
+        return "Mode"
+    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", "")
+    if kind == "allowed_tools":
+        return "AllowedTools"
+    return "Function" if kind in ("function", None) else None
+
+
+# It picks one member of the union, so that a wrong value gets that member's errors, and not those of all.
+BY_TOOL_CHOICE_FORM = Discriminator(
+    _tool_choice_tag,
+    custom_error_type="tool_choice_form",
+    custom_error_message="should be none, auto, required, or an object whose type is function or allowed_tools",
+)
 
 
 def note_hint(name: str) -> None:

@@ -38,8 +38,7 @@ class ChatTurn:
         self.tokenizer = templates.tokenizer
         self.conversation = conversation
         self.functions = conversation.callable_functions
-        if conversation.tool_choice.is_required and not self.functions:
-            raise ConfigError("tool_choice: asks for a tool that is not among `tools`. Add it there.")
+        _check_tool_choice(conversation)
 
         self.call_format = template.call_format
         self.thought_format = template.thought_format
@@ -141,3 +140,15 @@ def _as_format(answer: GuidedDecodingParams) -> Format:
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"The answer's schema is not valid JSON: {error}") from None
     return {"type": "json_schema", "json_schema": schema, "strict": answer.strict}
+
+
+def _check_tool_choice(conversation: Conversation) -> None:
+    """Refuses a choice that names an unknown function, or that requires a call and leaves nothing to call."""
+    choice = conversation.tool_choice
+    unknown_names = sorted((choice.names or frozenset()) - {function.name for function in conversation.functions})
+    if unknown_names:
+        raise ConfigError(f"tool_choice: asks for {unknown_names[0]!a:.130}, which is not among `tools`. Add it there.")
+    if choice.is_required and not conversation.functions:
+        raise ConfigError("tool_choice: asks for a tool that is not among `tools`. Add it there.")
+    if choice.is_required and not conversation.callable_functions:
+        raise ConfigError("tool_choice: requires a call, but allows no tool. List one, or set its mode to auto.")

@@ -354,7 +354,7 @@ def request_fields(path, schema, definitions, entries):
         facts.setdefault("required", sorted(schema.get("required", ())))
     for name, field in schema.get("properties", {}).items():
         request_fields(f"{path}.{name}", field, definitions, entries)
-    for alternative in schema.get("anyOf", ()):
+    for alternative in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
         request_fields(path, alternative, definitions, entries)
     if schema.get("items"):
         request_fields(f"{path}[]", schema["items"], definitions, entries)

@@ -14,6 +14,12 @@ from tiny_models import self_drafting
 
 PROMPT = "the tea and the café"
 SEEDED = {"max_tokens": 40, "temperature": 1.0, "seed": 0}
+TOOL = {"type": "function", "function": {"name": "now"}}
+
+
+def allowed_tools(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
 
 
 def ban_the_best(request_id, logits, *_):
@@ -270,6 +276,12 @@ def test_the_chat_template_and_its_inputs(make_server):
         ("chat", {"top_logprobs": 2}, "needs logprobs"),
         ("chat", {"documents": [{"text": "a"}]}, "has no use for it"),
         ("chat", {"tool_choice": "required"}, "not among"),
+        ("chat", {"tool_choice": allowed_tools("auto", "misspelt")}, "'misspelt', which is not among"),
+        ("chat", {"tools": [TOOL], "tool_choice": allowed_tools("required")}, "allows no tool"),
+        ("chat", {"tool_choice": allowed_tools("any")}, "^tool_choice.allowed_tools.mode: [^;]*'required'$"),
+        ("chat", {"tool_choice": {"function": {}}}, "^tool_choice.function.name: Field required$"),
+        ("chat", {"tool_choice": {"type": "custom"}}, "^tool_choice: should be none, auto, required, or an object"),
+        ("chat", {"tool_choice": "any"}, "^tool_choice: Input should be 'none', 'auto' or 'required'$"),
     ],
 )
 def test_a_bad_request_is_refused_before_the_status_goes_out(server, route, fields, message, stream):

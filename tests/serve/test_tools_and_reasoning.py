@@ -54,7 +54,7 @@ def both_ways(server, **fields):
 
 
 def allow_only(name, mode):
-    tools = [{"type": "function", "function": {"name": name}}]
+    tools = [tool for tool in TOOLS if tool["function"]["name"] == name]
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
 
 

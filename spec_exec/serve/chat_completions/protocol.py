@@ -2,12 +2,24 @@
 
 import json
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Tag, field_validator, model_validator
 
 from spec_exec.chat import conversation as chat
-from spec_exec.serve.body import Body, Echo, FunctionName, Hint, Items, Name, TextPart, TokenIds, note_hint, text_of
+from spec_exec.serve.body import (
+    BY_TOOL_CHOICE_FORM,
+    Body,
+    Echo,
+    FunctionName,
+    Hint,
+    Items,
+    Name,
+    TextPart,
+    TokenIds,
+    note_hint,
+    text_of,
+)
 from spec_exec.serve.protocol import ChoicesRequest
 
 _CHAT_TEMPLATE_FIELDS = {
@@ -113,7 +125,7 @@ class NamedFunction(Body):
 
 
 class NamedTool(Body):
-    """One of the functions in `tools`. As the `tool_choice`, it must be called."""
+    """A `tool_choice` that makes the model call one particular function."""
 
     type: Literal["function"] = "function"
     function: NamedFunction
@@ -123,7 +135,7 @@ class ToolSubset(Body):
     """Some of the functions in `tools`, and whether one of them must be called."""
 
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[NamedTool]
+    tools: Items[Tool]  # only their names count, though clients may repeat whole entries of `tools`
 
 
 class AllowedTools(Body):
@@ -133,12 +145,20 @@ class AllowedTools(Body):
     allowed_tools: ToolSubset
 
 
+AnyToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("Mode")]
+    | Annotated[NamedTool, Tag("Function")]
+    | Annotated[AllowedTools, Tag("AllowedTools")],
+    BY_TOOL_CHOICE_FORM,
+]
+
+
 class ChatPrompt(Body):
     """The fields of a chat request that make up its prompt."""
 
     messages: Items[Message]
     tools: Items[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
+    tool_choice: AnyToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
     add_generation_prompt: bool = True

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, Tag, field_validator
 
 from spec_exec.chat import conversation as chat
 from spec_exec.config.guided_decoding import GuidedDecodingParams
 from spec_exec.serve.answer_formats import NamedSchema
-from spec_exec.serve.body import Body, Hint, Items
+from spec_exec.serve.body import BY_TOOL_CHOICE_FORM, Body, Hint, Items
 from spec_exec.serve.chat_completions.protocol import Function
 from spec_exec.serve.protocol import GenerationRequest
 from spec_exec.serve.responses.items import Item
@@ -35,6 +35,14 @@ class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
     tools: Items[ChosenFunction]
+
+
+AnyToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("Mode")]
+    | Annotated[ChosenFunction, Tag("Function")]
+    | Annotated[AllowedTools, Tag("AllowedTools")],
+    BY_TOOL_CHOICE_FORM,
+]
 
 
 class SchemalessFormat(Body):
@@ -78,7 +86,7 @@ class ResponsesRequest(GenerationRequest):
     store: bool = True
     max_output_tokens: PositiveInt | None = None
     tools: Items[Annotated[FunctionTool, Field(discriminator="type")]] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | ChosenFunction | AllowedTools = "auto"
+    tool_choice: AnyToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
