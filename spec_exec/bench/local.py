@@ -23,6 +23,7 @@ class LocalContender(Contender):
         self.name = name
         self.facts = {
             "model": args.model,
+            "revision": args.revision,
             "kernels": executor.kernels_name,
             "threads": args.num_threads,
             "ranks": args.tensor_parallel_size,

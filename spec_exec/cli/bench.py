@@ -136,7 +136,7 @@ def bench(
     _check_outputs(json, plot)
     options = llm_options(config, drafter, model=model, **model_flags)
     variants = [parse_variant(flag_value, options) for flag_value in variant or ()]
-    has_drafter = bool(options.get("speculative_config"))
+    has_drafter = options.get("speculative_config") is not None
     if not has_drafter:
         _refuse_without("a drafter", fixed=fixed)
     extra_fields = json_object("--extra-body", extra_body)

@@ -27,6 +27,8 @@ def parse_variant(flag_value: str, base_options: dict[str, Any]) -> Variant:
             f"--variant takes NAME=YAML, such as 'small={{quantization: int4}}', with a space after each colon, "
             f"not {flag_value}"
         )
+    if changes.get("model", base_options.get("model")) != base_options.get("model"):
+        changes.setdefault("revision", None)  # the command line's belongs to its own model
     options = _merged(base_options, changes)
     try:
         LlmArgs.coerce(options)  # so that a misspelt key does not wait for the other contenders to load

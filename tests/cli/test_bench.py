@@ -8,6 +8,7 @@ import pytest
 from spec_exec.bench import remote
 from spec_exec.bench.contender import Reply
 from spec_exec.bench.machine import Bandwidth
+from spec_exec.cli.variants import parse_variant
 from spec_exec.kernels import walks
 
 from serving import serving
@@ -177,6 +178,14 @@ def test_variants_race_in_turns_against_the_chosen_baseline(run, tmp_path):
         "speculative": ("bfloat16", "int4"),
         "alone": ("int4", None),
     }
+
+
+@pytest.mark.parametrize(
+    ("changes", "revision"),
+    [("{dtype: float32}", "v2"), ("{model: other}", None), ("{model: other, revision: v3}", "v3")],
+)
+def test_a_revision_stays_with_its_model(changes, revision):
+    assert parse_variant(f"a={changes}", {"model": "m", "revision": "v2"}).options["revision"] == revision
 
 
 @pytest.mark.usefixtures("no_weights_fetched")
