@@ -60,20 +60,22 @@ class SparseKernels:
         """
         cache, layout = inputs
         ratio, width = position_bias.shape
-        num_halves = width // dim
-        offsets = torch.arange(-num_halves * ratio, 0, device=position_bias.device)
+        num_groups = width // dim  # that an entry pools: 1, or 2 if they overlap
+        offsets = torch.arange(-num_groups * ratio, 0, device=position_bias.device)
         positions = layout.positions[:, None] + 1 + offsets  # [rows, members]
         known = positions.clamp(min=0)
         pages = layout.page_table[layout.sequence[:, None], known // cache.page_size]
         members = cache.keys[_places(cache, pages, known % cache.page_size)].float()
 
-        def own_halves(values: Tensor) -> Tensor:
-            groups = values.chunk(num_halves, dim=1)
-            return torch.cat([group[..., half * dim : (half + 1) * dim] for half, group in enumerate(groups)], dim=1)
+        def own_features(values: Tensor) -> Tensor:
+            """Narrows `[rows, members, width]` to `[rows, members, dim]`. Group g keeps the g-th run of features."""
+            groups = values.chunk(num_groups, dim=1)
+            return torch.cat([group.split(dim, dim=2)[index] for index, group in enumerate(groups)], dim=1)
 
         exists = positions[..., None] >= 0
-        candidates = own_halves(members[..., :width]).where(exists, 0)
-        scores = own_halves(members[..., width:] + position_bias.repeat(num_halves, 1)).where(exists, -torch.inf)
+        candidates = own_features(members[..., :width]).where(exists, 0)
+        biased_scores = members[..., width:] + position_bias.repeat(num_groups, 1)
+        scores = own_features(biased_scores).where(exists, -torch.inf)
         ends_group = (layout.key_end > 0) & ((layout.positions + 1) % ratio == 0)
         return (candidates * scores.softmax(1)).sum(1).where(ends_group[:, None], 0)
 
@@ -95,6 +97,7 @@ class SparseKernels:
         num_complete = layout.key_end[:, None] // cache.shape.ratio
         is_complete = torch.arange(count, device=scores.device) < num_complete
         ranked = scores.nan_to_num(torch.inf).where(is_complete, -torch.inf).argsort(descending=True, stable=True)
+        # With fewer than `top_k` entries, the rest is padded with an index beyond all, which sorts last.
         best = F.pad(ranked, (0, max(0, top_k - count)), value=count)[:, :top_k].sort().values
         return best.where(best < num_complete, NO_ENTRY)
 
@@ -152,6 +155,7 @@ def _seen_entries(reading: Reading, counts: list[int]) -> Tensor:
         index = torch.arange(counts[-1] + 1, device=layout.key_end.device)  # the last stands for `NO_ENTRY`
         is_seen = index < layout.key_end[:, None] // cache.shape.ratio
         if reading.selection is not None:
-            is_seen = torch.zeros_like(is_seen).scatter(1, reading.selection % len(index), True)
+            columns = reading.selection.where(reading.selection != NO_ENTRY, counts[-1])
+            is_seen = torch.zeros_like(is_seen).scatter(1, columns, True)
         masks.append(is_seen[:, :-1])
     return torch.cat(masks, dim=1)

@@ -21,7 +21,9 @@ class HashRouter:
                 "Check that its weights suit its config."
             )
 
-        # The kernel needs distinct experts. One that a token repeats weighs so many times, and a stand-in nothing.
+        # A table may name an expert twice for one token, but the kernel needs distinct experts. So such a row is
+        # filled up with other experts, and each weight is multiplied by how often the table names its expert:
+        # [3, 3, 5] becomes the experts [0, 3, 5] with the repeats [0, 2, 1].
         self._repeats = None
         if (table.diff() == 0).any():
             counts = torch.zeros(len(table), spec.num_experts).scatter_add(1, table, torch.ones(table.shape))

@@ -65,10 +65,14 @@ class SharedKvAttention:
         kernels = self.kernels
         spec = self.spec
         assert spec.window is not None
+        window_cache = caches[0]
+        compressor_caches = caches[1:3]  # its inputs and its entries, if the layer has one
+        indexer_caches = caches[3:]  # the same two, for the indexer's own compressor
+
         query_latent = kernels.rms_norm(self.q_a_proj(x), self.q_a_norm)
-        recent = self.fill_window(x, caches[0], shared)
-        distant = None if self.compressor is None else self.compressor(x, caches[1:3], shared)
-        selection = None if self.indexer is None else self.indexer(x, query_latent, caches[3:], shared)
+        recent = self.fill_window(x, window_cache, shared)
+        distant = None if self.compressor is None else self.compressor(x, compressor_caches, shared)
+        selection = None if self.indexer is None else self.indexer(x, query_latent, indexer_caches, shared)
 
         queries = kernels.rms_norm(self.q_b_proj(query_latent), self.q_b_norm)
         queries = kernels.rotate(queries, shared.rotary(spec.rope), spec.head_dim, last_pairs=True)

@@ -41,7 +41,7 @@ class SparseLatentAttention(LatentProjections):
         assert self.q_a_proj is not None
         assert self.q_a_norm is not None
         query_latent = kernels.rms_norm(self.q_a_proj(x), self.q_a_norm)
-        if self.indexer is not None:
+        if self.indexer is not None:  # a layer without one finds the choice of an earlier layer in the pass
             shared.selection = self.indexer(x, query_latent, shared.source(caches[1]), shared)
 
         queries = self.absorb_key(self.q_nope_proj(query_latent))
