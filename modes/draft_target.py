@@ -30,6 +30,7 @@ from spec_exec.kernels import AttentionLayout, Cache
 from spec_exec.kernels.interface import Layers
 from spec_exec.models.batch import Batch
 from spec_exec.models.causal_lm import CausalLM
+from spec_exec.models.tensor_check import check_tensors
 from spec_exec.modes import (
     DraftBatch,
     DraftDraw,
@@ -71,6 +72,10 @@ class LanguageModelMode(NeuralMode):
             draft_width=draft_len,  # the anchor, and a row for every draft but the last
             weight_bytes=self.plan.language_model_bytes(),
         )
+
+    def check_tensors(self) -> None:
+        if not self.plan.is_in_target_checkpoint:
+            check_tensors(self.plan.checkpoint, self.spec)
 
     def load_model(self, target: Target | None = None) -> CausalLM:
         """Loads the drafter. Given the `target`, one that is loaded from the same checkpoint shares its tables."""

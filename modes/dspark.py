@@ -162,17 +162,25 @@ class DFlashMode(NeuralMode):
             weight_bytes=self._weight_bytes(),
         )
 
+    def check_tensors(self) -> None:
+        block = self._block
+        load = self._plan.open_shapes()
+        if block.markov_rank:
+            MarkovHead(load, block)
+        ConfidenceHead.load_if_present(load, block)
+        if block.decoder.has_hyper_connections:
+            DeepseekV4Backbone(load, block)
+            self._check_all_read(load)
+        else:  # it may have tables, which are read only beside the target's, so a surplus cannot be told yet
+            DenseBackbone(load, block, rotation=None)
+
     def load_drafter(self, target: Target, sampler: SpecSampler) -> BlockDrafter:
         block = self._block
         load = self._plan.open_weights()
         backbone = self._load_backbone(load)
         mask_embedding = read_mask_embedding(self.route.checkpoint, block)
         drafter = BlockDrafter(load, block, backbone, target=target, sampler=sampler, mask_embedding=mask_embedding)
-
-        load.weights.skip("verifier_")  # a speculators export may hold tensors of its target
-        if self._markov_is_turned_off:
-            load.weights.skip(f"{block.names.markov_head}.", f"{block.names.confidence_head}.")
-        load.weights.check_all_read(block.names.scope)
+        self._check_all_read(load)
         return drafter
 
     def describe(self) -> dict[str, Any]:
@@ -255,6 +263,14 @@ class DFlashMode(NeuralMode):
             if dflash2_part is not None:
                 matrices += dflash2_part.matrices(decoder)
         return self._plan.weight_bytes(matrices)
+
+    def _check_all_read(self, load: WeightLoader) -> None:
+        """Refuses a drafter with tensors that nothing has read."""
+        names = self._block.names
+        load.weights.skip("verifier_")  # a speculators export may hold tensors of its target
+        if self._markov_is_turned_off:
+            load.weights.skip(f"{names.markov_head}.", f"{names.confidence_head}.")
+        load.weights.check_all_read(names.scope)
 
     def _load_backbone(self, load: WeightLoader) -> BlockBackbone:
         block = self._block

@@ -77,6 +77,9 @@ class Eagle3Mode(NeuralMode):
             weight_bytes=weight_bytes,
         )
 
+    def check_tensors(self) -> None:
+        Eagle3Model(self._plan.open_shapes(), self._eagle)
+
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
         load = self._plan.open_weights()
         drafter = Eagle3Drafter(load, self._eagle, target, sampler)

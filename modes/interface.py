@@ -121,6 +121,9 @@ class Mode(ABC):
         It refuses what cannot work with a `ConfigError`. It reads no weights, so that `spec-exec inspect` needs none.
         """
 
+    def check_tensors(self) -> None:  # noqa: B027
+        """Raises the error that `load_drafter` would for a faulty checkpoint, before a large target is loaded."""
+
     def load_drafter(self, target: Target, sampler: SpecSampler) -> "Drafter[Any] | None":
         """Loads the drafter that runs on the device, if the mode has one."""
         return None

@@ -67,6 +67,14 @@ class MTPMode(NeuralMode):
             weight_bytes=sum(self._module_bytes(names) for names in self._used_modules),
         )
 
+    def check_tensors(self) -> None:
+        load = self._plan.open_shapes()
+        module_class = DeepseekV4MtpDrafter if self._decoder.has_hyper_connections else MtpModule
+        for names in self._used_modules:
+            module_class.check_tensors(load, self._decoder, names)
+            load.weights.skip(f"{names.embedding}.", f"{names.head}.")
+            load.weights.check_all_read(f"{names.layer}.")
+
     def load_drafter(self, target: Target, sampler: SpecSampler) -> Drafter[Any]:
         load = self._plan.open_weights()
         if self._decoder.has_hyper_connections:
@@ -90,11 +98,10 @@ class MTPMode(NeuralMode):
                 f"{self._num_modules} and use_mtp_vanilla is {config.use_mtp_vanilla}. Draft a chain."
             )
         if self._decoder.caches_entries:
-            raise ConfigError(
-                "A model with sparse attention drafts with one MTP layer that is run repeatedly, but there are "
-                f"{self._num_modules} and speculative_config.use_mtp_vanilla is {config.use_mtp_vanilla}. "
-                "Remove that, or draft with SA."
-            )
+            rule = "A model with sparse attention drafts with one MTP layer that is run repeatedly"
+            if self._num_modules > 1:
+                raise ConfigError(f"{rule}, but this one has {self._num_modules}. Name a drafter, or use lookup.")
+            raise ConfigError(f"{rule}. Remove speculative_config.use_mtp_vanilla.")
 
     def _module_bytes(self, names: MtpNames) -> int:
         decoder = self._decoder

@@ -73,6 +73,7 @@ class DeepseekV4Backbone(BlockBackbone):
     def run_block(self, batch: DraftBatch, embedded: Tensor) -> BlockStates:
         rows = self._block_rows(batch)
         causal = rows.causal.layout
+        # A layout's positions place each row's window. The whole block shares the one that ends before the anchor.
         window_ends = (rows.anchors - 1).clamp(min=0)
         layout = replace(causal, positions=window_ends, key_end=rows.block_ends())
         streams = embedded.flatten(0, 1).repeat(1, self.hc_mult)
@@ -123,6 +124,11 @@ class DeepseekV4MtpDrafter(AutoregressiveDrafter):
             load, target, spec, spec.vocab_size, embedding=names.embedding, head=names.head
         )
         load.weights.check_all_read(f"{names.layer}.")
+
+    @staticmethod
+    def check_tensors(load: WeightLoader, spec: DecoderSpec, names: MtpNames) -> None:
+        """Reads all of the module but its embedding and its head, for which the target has to be loaded."""
+        _MtpLayers(load, _Decoder(load, spec), names, spec.hidden_size)
 
     def ingest(self, batch: DraftBatch) -> Tensor:
         rows = Batch(batch.next_tokens(), batch.rows.layout)

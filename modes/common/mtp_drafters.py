@@ -34,6 +34,11 @@ class MtpModule:
         )
         load.weights.check_all_read(f"{names.layer}.")
 
+    @staticmethod
+    def check_tensors(load: WeightLoader, spec: DecoderSpec, names: MtpNames) -> None:
+        """Reads all of the module but its embedding and its head, for which the target has to be loaded."""
+        _MtpLayers(load, spec, names)
+
     def __call__(self, rows: Batch, states: Tensor, caches: Sequence[KvCache]) -> Tensor:
         """Returns the `[rows, hidden]` states that follow `states`, and caches the rows."""
         (next_states,) = self._run_layers(self.vocabulary.embed(rows.tokens), states, rows.layout, tuple(caches))

@@ -25,6 +25,7 @@ from spec_exec.models.layers.matrices import widen
 from spec_exec.models.sizes import WeightSizes
 from spec_exec.models.tables import TablesLoader, borrow_tables, load_drafter_tables
 from spec_exec.models.target import Target
+from spec_exec.models.tensor_check import open_shapes
 from spec_exec.modes.common.suffix_drafter import SuffixDrafter, default_pool_size
 from spec_exec.modes.interface import Mode, ModeSetup
 
@@ -78,6 +79,10 @@ class DrafterPlan:
 
     def open_weights(self) -> WeightLoader:
         return WeightLoader.open(self.checkpoint, self.spec, self.kernels, self.group, self.weight_format)
+
+    def open_shapes(self) -> WeightLoader:
+        """Returns a loader for `Mode.check_tensors`. The layers that it builds have no values, and cannot run."""
+        return open_shapes(self.checkpoint, self.spec)
 
     def _sizes(self) -> WeightSizes:
         dtype = self.kernels.weight_dtype(self.spec.dtype)

@@ -95,10 +95,13 @@ def _read_header(path: Path) -> dict[str, _HeaderEntry]:
     header = {}
     for key, fields in fields_by_key.items():
         shape = fields["shape"]
-        if fields["dtype"] == "F4":  # the header counts values, and torch counts pairs of them
+        dtype_name = fields["dtype"]
+        if dtype_name == "F4":  # the header counts values, and torch counts pairs of them
+            if shape[-1] % 2:
+                dtype_name = "F4 in rows of odd length"
             shape[-1] //= 2
         start, stop = fields["data_offsets"]
-        header[key] = _HeaderEntry(fields["dtype"], tuple(shape), data_start + start, data_start + stop)
+        header[key] = _HeaderEntry(dtype_name, tuple(shape), data_start + start, data_start + stop)
     return header
 
 

@@ -39,6 +39,8 @@ def reading_config(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())
+        if isinstance(error, KeyError):  # its message is only the key
+            reason = f"{reason} is a key that it lacks, or a value that its family does not know."
         raise CheckpointError(f"The config.json of {name} cannot be used: {reason}") from None
 
 

@@ -73,8 +73,11 @@ class NativePlan(TargetPlan):
     def loading_bytes(self, kernels: Kernels) -> int:
         return self._sizes(kernels).loading_bytes(self.spec)
 
+    def checks_tensors_first(self, kernels: Kernels) -> bool:
+        return self._sizes(kernels).target_bytes(self.spec) >= _SLOW_TO_LOAD_BYTES
+
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> CausalLM:
-        if self._sizes(kernels).target_bytes(self.spec) >= _SLOW_TO_LOAD_BYTES:
+        if self.checks_tensors_first(kernels):
             check_tensors(self._checkpoint, self.spec)
         return CausalLM(
             self._checkpoint,

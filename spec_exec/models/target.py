@@ -120,6 +120,10 @@ class TargetPlan(ABC):
         """Returns the free memory that the target may use, given what is free on the executor's own device."""
         return on_device
 
+    def checks_tensors_first(self, kernels: Kernels) -> bool:
+        """Returns whether loading takes so long that the tensors, the drafter's too, are checked before it starts."""
+        return False
+
     @abstractmethod
     def load(self, kernels: Kernels, group: Group, drafter_bytes: int) -> Target:
         """Loads the weights. `drafter_bytes` must stay free on the kernels' device."""

@@ -23,14 +23,19 @@ _NO_VALUES = torch.device("meta")
 
 def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
     """Raises the error that loading would, if a layer's tensor is missing, misshapen or unexplained."""
-    kernels = ReferenceKernels(torch.float32, num_threads=1, device=_NO_VALUES)
-    weights = _ShapesOnly(checkpoint, spec.respellings)
-    load = replace(WeightLoader.open(checkpoint, spec, kernels, ALONE, UNQUANTISED), weights=weights)
+    load = open_shapes(checkpoint, spec)
     DecoderStack(load, spec, activity="Checking")
     # Loading starts with these three, so a fault in one shows at once anyway.
-    weights.skip(f"{spec.embedding_name}.weight", f"{spec.head_name}.weight", "norm.weight")
+    load.weights.skip(f"{spec.embedding_name}.weight", f"{spec.head_name}.weight", "norm.weight")
     if not spec.allows_surplus:
-        weights.check_all_read()
+        load.weights.check_all_read()
+
+
+def open_shapes(checkpoint: Checkpoint, spec: DecoderSpec) -> WeightLoader:
+    """Returns a loader that finds and measures each tensor as the real one does, and reads no matrix."""
+    kernels = ReferenceKernels(torch.float32, num_threads=1, device=_NO_VALUES)
+    weights = _ShapesOnly(checkpoint, spec.respellings)
+    return replace(WeightLoader.open(checkpoint, spec, kernels, ALONE, UNQUANTISED), weights=weights)
 
 
 class _ShapesOnly(Weights):
@@ -40,5 +45,5 @@ class _ShapesOnly(Weights):
         stored = super()._stored(name)
         if len(stored.shape) < 2 or name.endswith("tid2eid"):
             return stored
-        read = partial(torch.empty, stored.shape, device=_NO_VALUES)
+        read = partial(torch.empty, stored.shape, dtype=stored.dtype, device=_NO_VALUES)
         return replace(stored, read=read, read_expert=None, read_shard=None)

@@ -75,8 +75,9 @@ def test_reading_neither_parses_the_header_again_nor_holds_the_file_open(tmp_pat
     assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
-def test_a_dtype_that_torch_lacks_is_named(tmp_path):
-    header = {"weight": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]}}
+@pytest.mark.parametrize(("dtype", "shape"), [("F6_E2M3", [4]), ("F4", [2, 3])])
+def test_what_torch_cannot_hold_is_named(tmp_path, dtype, shape):
+    header = {"weight": {"dtype": dtype, "shape": shape, "data_offsets": [0, 3]}}
     write_raw(tmp_path / "model.safetensors", header, bytes(3))
-    with pytest.raises(CheckpointError, match="stores weight as F6_E2M3"):
+    with pytest.raises(CheckpointError, match=f"stores weight as {dtype}"):
         open_tensor_file(tmp_path / "model.safetensors")["weight"].read()

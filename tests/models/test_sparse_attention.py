@@ -106,7 +106,10 @@ def test_an_mtp_layer_drafts_with_an_indexer_of_its_own(make_llm, tmp_path, name
             {"speculative_config": {"decoding_type": "MTP", "use_dynamic_tree": True, "dynamic_tree_max_topK": 2}},
             "cannot verify a tree",
         ),
-        ({"speculative_config": {"decoding_type": "MTP", "use_mtp_vanilla": True}}, "run repeatedly"),
+        (
+            {"speculative_config": {"decoding_type": "MTP", "use_mtp_vanilla": True}},
+            "Remove speculative_config.use_mtp",
+        ),
     ],
 )
 def test_what_cannot_run_is_refused(tmp_path, options, message):
@@ -125,6 +128,37 @@ def test_sets_of_experts_that_cannot_apply_get_a_notice(caplog, options, reason)
     assert reason in notice
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("glm-5.2", {"index_topk": 0}, "index_topk should be at least 1, but is 0"),
+        ("glm-5.2", {"index_head_dim": 4}, "index_head_dim is 4, but RoPE rotates 8"),
+        ("glm-5.2", {"indexer_types": ["full", "Shared", "full", "shared"]}, "full or shared for each of the 4"),
+        ("deepseek-v4", {"index_topk": -1}, "index_topk should be at least 1, but is -1"),
+        ("deepseek-v4", {"sliding_window": 0}, "sliding_window should be at least 1"),
+        (
+            "deepseek-v4",
+            {"layer_types": None, "compress_ratios": [0, 4, 7]},
+            "7 is .* a value that its family does not",
+        ),
+    ],
+)
+def test_a_size_that_cannot_run_is_named(tmp_path, name, changes, message):
+    write_sparse(tmp_path, name)
+    extend(tmp_path, {}, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        read_decoder_spec(Checkpoint(str(tmp_path)))
+
+
+def test_several_mtp_layers_are_refused_by_name_and_passed_over_by_auto(tmp_path):
+    write_with_drafter(tmp_path, "glm-5", "MTP")
+    extend(tmp_path, {}, num_nextn_predict_layers=2)
+    with pytest.raises(ConfigError, match=r"this one has 2\. Name a drafter, or use lookup"):
+        LLM(tmp_path, skip_tokenizer_init=True, speculative_config={"decoding_type": "MTP"})
+    with LLM(tmp_path, skip_tokenizer_init=True, speculative_config={"speculative_model": "auto"}) as llm:
+        assert llm.args.speculative_config.decoding_type == "SA"
+
+
 def check(folder):
     checkpoint = Checkpoint(str(folder))
     check_tensors(checkpoint, read_decoder_spec(checkpoint))
@@ -135,6 +169,7 @@ def check(folder):
     [
         ({"layers.2.ffn.experts.3.w2.weight": None}, r"lacks the tensor layers.2.ffn.experts.3.w2.weight"),
         ({"layers.0.attn.indexer.wq_b.weight": torch.zeros(2, 2)}, "1 tensors that its config.json does not explain"),
+        ({"layers.3.attn.wkv.weight": torch.zeros(2, 2)}, "1 tensors that its config.json does not explain"),
         ({"layers.1.attn.compressor.ape": torch.zeros(2, 2)}, r"as \[2, 2\], but its config.json implies \[4, 32\]"),
     ],
 )

@@ -10,7 +10,8 @@ from spec_exec.checkpoints.drafters.routing import Route, count_mtp_layers, is_d
 from spec_exec.checkpoints.families import decoder_spec, qwen3_next
 from spec_exec.checkpoints.target_spec import TargetSpec
 
-_NATIVE_MODEL_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa")
+_SPARSE_MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_NATIVE_MODEL_TYPES = ("deepseek_v3", "glm4_moe", *_SPARSE_MODEL_TYPES)
 
 
 class MtpNames(NamedTuple):
@@ -34,9 +35,11 @@ class MtpSpec:
 
 
 def can_read_mtp(config: DrafterConfig) -> bool:
-    """Returns whether `read_mtp_spec` knows the layout of a family's modules."""
+    """Returns whether a target's modules have a layout that can draft. With sparse attention there must be just one."""
     model_type = config.get("model_type", str)
-    return is_deepseek_v4(config) or model_type in (*qwen3_next.MODEL_TYPES, *_NATIVE_MODEL_TYPES)
+    if is_deepseek_v4(config) or model_type in _SPARSE_MODEL_TYPES:
+        return count_mtp_layers(config) == 1
+    return model_type in (*qwen3_next.MODEL_TYPES, *_NATIVE_MODEL_TYPES)
 
 
 def read_mtp_spec(route: Route, target: TargetSpec) -> MtpSpec:

@@ -7,6 +7,7 @@ import torch
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
 from spec_exec.checkpoints.layer_spec import GqaSpec, LayerSpec, RopeSpec
+from spec_exec.checkpoints.sparse_spec import IndexerSpec
 from spec_exec.checkpoints.target_spec import MODEL_DTYPES
 from spec_exec.kernels import Router
 
@@ -119,6 +120,25 @@ def default_inv_freq(theta: float, rotary_dim: int) -> torch.Tensor:
 def ungrouped_router(top_k: int, *, normalise: bool, scale: float = 1.0) -> Router:
     """Returns a router without groups, a sigmoid or a bias."""
     return Router(top_k, num_groups=1, top_groups=1, sigmoid=False, bias=None, normalise=normalise, scale=scale)
+
+
+def check_sizes(config: Config, *keys: str) -> None:
+    """Refuses a config in which one of these keys is unset, or is below 1."""
+    for key in keys:
+        size = getattr(config, key)
+        if size is None or size < 1:
+            raise ValueError(f"{key} should be at least 1, but is {size}.")
+
+
+def read_indexer(config: Config, rope: RopeSpec) -> IndexerSpec:
+    """Returns the indexer of a model with sparse attention."""
+    check_sizes(config, "index_n_heads", "index_head_dim", "index_topk")
+    rotary_dim = 2 * len(rope.inv_freq)
+    if config.index_head_dim < rotary_dim:
+        raise ValueError(f"index_head_dim is {config.index_head_dim}, but RoPE rotates {rotary_dim} features.")
+    return IndexerSpec(
+        num_heads=config.index_n_heads, head_dim=config.index_head_dim, top_k=config.index_topk, rope=rope
+    )
 
 
 def check_router(router: Router, num_experts: int) -> None:

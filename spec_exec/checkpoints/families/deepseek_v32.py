@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.families.common import Config, read_decoder
+from spec_exec.checkpoints.families.common import Config, read_decoder, read_indexer
 from spec_exec.checkpoints.families.deepseek_v3 import read_mla, read_moe
 from spec_exec.checkpoints.layer_spec import LayerSpec, MlpSpec
-from spec_exec.checkpoints.sparse_spec import IndexerSpec, SparseMlaSpec
+from spec_exec.checkpoints.sparse_spec import SparseMlaSpec
 
 
 def read_deepseek_v32(config: Config) -> DecoderSpec:
@@ -15,22 +15,20 @@ def read_deepseek_v32(config: Config) -> DecoderSpec:
 
 def read_glm_moe_dsa(config: Config) -> DecoderSpec:
     """Returns GLM-5. From 5.2 on, most layers have no indexer, and share the choice of the last one that has."""
-    if config.indexer_types[0] != "full":
+    indexer_types = config.indexer_types
+    if len(indexer_types) < config.num_hidden_layers or not set(indexer_types) <= {"full", "shared"}:
+        raise ValueError(f"indexer_types must say full or shared for each of the {config.num_hidden_layers} layers.")
+    if indexer_types[0] != "full":
         raise ValueError("indexer_types must start with a full indexer.")
     is_interleaved = getattr(config, "indexer_rope_interleave", True)
-    return _read_decoder(config, config.indexer_types, is_indexer_interleaved=is_interleaved)
+    return _read_decoder(config, indexer_types, is_indexer_interleaved=is_interleaved)
 
 
 def _read_decoder(config: Config, indexer_types: list[str], *, is_indexer_interleaved: bool) -> DecoderSpec:
     if not config.q_lora_rank:
         raise ValueError("q_lora_rank is not set, and the indexer reads the queries' latent.")
     mla = read_mla(config, interleaved=getattr(config, "rope_interleave", True))
-    indexer = IndexerSpec(
-        num_heads=config.index_n_heads,
-        head_dim=config.index_head_dim,
-        top_k=config.index_topk,
-        rope=replace(mla.rope, interleaved=is_indexer_interleaved),
-    )
+    indexer = read_indexer(config, replace(mla.rope, interleaved=is_indexer_interleaved))
     attentions = {
         "full": SparseMlaSpec(**vars(mla), indexer=indexer),
         "shared": SparseMlaSpec(**vars(mla), indexer=None),

@@ -3,9 +3,17 @@
 from dataclasses import replace
 
 from spec_exec.checkpoints.decoder_spec import DecoderSpec
-from spec_exec.checkpoints.families.common import Config, check_router, read_decoder, read_rope, ungrouped_router
+from spec_exec.checkpoints.families.common import (
+    Config,
+    check_router,
+    check_sizes,
+    read_decoder,
+    read_indexer,
+    read_rope,
+    ungrouped_router,
+)
 from spec_exec.checkpoints.layer_spec import HyperConnectionSpec, LayerNames, LayerSpec, MoeSpec
-from spec_exec.checkpoints.sparse_spec import CompressorSpec, IndexerSpec, SharedKvSpec
+from spec_exec.checkpoints.sparse_spec import CompressorSpec, SharedKvSpec
 from spec_exec.kernels.combinations import Combination, Formula
 
 MODEL_TYPES = ("deepseek_v4", "deepseek_ref")  # the second is what SGLang's copies say
@@ -47,6 +55,7 @@ def read_deepseek_v4(config: Config) -> DecoderSpec:
         embedding_name="embed",
         head_name="head",
         respellings=RESPELLINGS,
+        num_mtp_layers=0,  # none is numbered after the model's own layers, as in DeepSeek-V3
         other_parts=("mtp.",),
     )
 
@@ -57,6 +66,7 @@ def read_sliding_layers(config: Config, num_layers: int) -> DecoderSpec:
 
 
 def _read_layer(config: Config, layer_type: str, *, is_hashed: bool) -> LayerSpec:
+    check_sizes(config, "sliding_window", "q_lora_rank", "o_groups", "o_lora_rank", "hc_mult", "hc_sinkhorn_iters")
     return LayerSpec(
         attention=_read_attention(config, layer_type),
         mlp=_read_moe(config, is_hashed=is_hashed),
@@ -72,12 +82,11 @@ def _read_attention(config: Config, layer_type: str) -> SharedKvSpec:
     rope = replace(read_rope(config, config.head_dim, may_be_partial=True, layer_type=rope_name), interleaved=True)
     compressor = None
     if layer_type != _SLIDING:
-        compressor = CompressorSpec(ratio=config.compress_rates[layer_type], overlaps=layer_type == _INDEXED)
-    indexer = None
-    if layer_type == _INDEXED:
-        indexer = IndexerSpec(
-            num_heads=config.index_n_heads, head_dim=config.index_head_dim, top_k=config.index_topk, rope=rope
-        )
+        ratio = config.compress_rates[layer_type]
+        if ratio < 1:
+            raise ValueError(f"compress_rates should be at least 1, but is {ratio} for {layer_type}.")
+        compressor = CompressorSpec(ratio=ratio, overlaps=layer_type == _INDEXED)
+    indexer = read_indexer(config, rope) if layer_type == _INDEXED else None
     return SharedKvSpec(
         num_attention_heads=config.num_attention_heads,
         num_key_value_heads=config.num_key_value_heads,

@@ -60,6 +60,8 @@ def _load_step(resolved: ResolvedConfig, max_seq_len: int) -> Step:
     """Loads the target and the drafter, and returns a step that has no KV pages yet."""
     args = resolved.args
     kernels = resolved.kernels
+    if resolved.mode and resolved.target.checks_tensors_first(kernels):
+        resolved.mode.check_tensors()
     target = resolved.target.load(kernels, resolved.group, resolved.needs.weight_bytes)
     # Some targets show that they cannot take drafts only once they have run.
     if resolved.choice is not None and not may_speculate(args.model, resolved.choice, target.why_no_rollback):
