@@ -153,7 +153,7 @@ def sum_blocks(
         inputs = tl.load(input_ptrs[None, :] + columns, is_read, 0)
         weights = load_weights(matrices, weight_rows, block, FORM, SPAN, inputs.dtype, BLOCK_COLUMNS)
         sums = tl.dot(weights, inputs, sums, input_precision="ieee")
-        if _DOTS_ARE_ASYNCHRONOUS and FORM.bits != 0:
+        if _DOTS_ARE_ASYNCHRONOUS and FORM.bits != 0 and inputs.dtype != tl.float32:  # which uses no tensor core
             _wait_for_dots()
     return sums
 
