@@ -32,7 +32,6 @@ def start(source, output):
         [*command, "--draft", "lookup", "--max-tokens", "24", "--num-threads", "1"],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it as ignored
     )
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import openai
 import psutil
@@ -65,6 +65,16 @@ def mark(monkeypatch):
         for process in processes(own):
             with suppress(psutil.Error):
                 process.kill()
+
+
+@contextmanager
+def running(*command):
+    """Yields a job that never ends by itself. It is killed at the end, so that a failing test does not wait for it."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
 
 
 def finish(*command):
@@ -176,8 +186,7 @@ def test_shutdown_ends_a_rank_that_hangs(mark):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_when_a_launched_rank_hangs_the_job_ends(mark, rank):
     script = ENDLESS.replace("size=2", "size=2, step_timeout=3")
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*launcher(2), sys.executable, "-c", script], **pipes) as job:
+    with running(*launcher(2), sys.executable, "-c", script) as job:
         assert job.stdout.readline() == "ready\n"
         ranks(mark)[rank].suspend()
         assert job.wait(90) != 0
@@ -188,8 +197,7 @@ def test_when_a_launched_rank_hangs_the_job_ends(mark, rank):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("is_loading", [False, True])
 def test_an_interrupted_script_leaves_nothing_behind(mark, start, number, is_loading):
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*start, sys.executable, "-c", ENDLESS], **pipes) as job:
+    with running(*start, sys.executable, "-c", ENDLESS) as job:
         wait_until(lambda: len(ranks(mark)) == 2 and ranks(mark)[0].children())
         assert is_loading or job.stdout.readline() == "ready\n"
         job.send_signal(number)

@@ -36,6 +36,7 @@ def test_logits_match_transformers(tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["glm-5.2", "deepseek-v4"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.timeout(900)
 def test_logits_on_triton_match_transformers(tmp_path, name):
     model = write_sparse(tmp_path, name)
     assert_logits_match(our_logits(tmp_path, "triton"), model)

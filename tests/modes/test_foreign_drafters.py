@@ -62,6 +62,7 @@ DRAFTERS = {
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.timeout(900)  # for the Triton interpreter
 def test_every_drafts_logits_after_rounds_that_accept_none_some_and_all(make_llm, tmp_path, name, backend):
     speculation, statement, expected = DRAFTERS[name](tmp_path)
     options = {
